@@ -17,7 +17,7 @@ SAMPLE = 10_000
 MEASURE = """
 import json, sys, time
 import torch, molbatch as mb
-from molbatch.data.converting import convert
+from molbatch.data.convert import convert
 def megabytes(name):
     lines = open("/proc/self/status")
     return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1024

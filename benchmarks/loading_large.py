@@ -24,7 +24,7 @@ def first_batches(report, data, path):
     import numpy as np
 
     from molbatch import Loader
-    from molbatch.io.store import write_store
+    from molbatch.store import write_store
 
     rng, chunk = np.random.default_rng(0), 50_000
     draws = (rng.integers(len(data), size=chunk) for _ in range(MOLECULES // chunk))

@@ -1,8 +1,8 @@
 from . import nn as nn, viz as viz
-from .data.converting import convert as convert
+from .data.convert import convert as convert
 from .data.dataset import Dataset as Dataset
 from .data.inspection import inspect as inspect
-from .data.loading import (
+from .data.loader import (
     Center as Center,
     Loader as Loader,
     RandomRotation as RandomRotation,
@@ -11,10 +11,10 @@ from .data.loading import (
     to_pyg as to_pyg,
 )
 from .errors import MolbatchError as MolbatchError, MolbatchWarning as MolbatchWarning
-from .geometry import neighbors as neighbors, pair_vectors as pair_vectors
+from .geometry.neighbors import neighbors as neighbors, pair_vectors as pair_vectors
 from .io.objects import stack as stack, to_ase as to_ase, to_rdkit as to_rdkit
-from .io.reading import read as read
-from .io.writing import write as write
+from .io.read import read as read
+from .io.write import write as write
 from .nn import load_model as load_model, predict as predict
 from .ragged import (
     Batch as Batch,
@@ -38,10 +38,10 @@ from .ragged import (
 )
 from .simulation import Calculator as Calculator
 from .simulation.dynamics import dynamics as dynamics
-from .simulation.relaxation import relax as relax
+from .simulation.relax import relax as relax
 from .simulation.vibrations import vibrations as vibrations
-from .training.evaluation import evaluate as evaluate
-from .training.run import train as train
+from .training.evaluate import evaluate as evaluate
+from .training.train import train as train
 from .viz.showing import show as show
 
 __version__: str

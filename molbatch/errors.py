@@ -18,3 +18,22 @@ class MissingFieldError(MolbatchError, KeyError):
 
 class OutOfRangeError(MolbatchError, IndexError):
     """An index points past the molecules or rows that there are."""
+
+
+class StructureError(MolbatchError):
+    """One structure of a batch is at fault. `geometry.structures.structure_error` makes it.
+
+    Attributes:
+        position: Its place in the batch, for callers that go on without it.
+        number: What the message calls it, which is its place in the user's data.
+    """
+
+    def __init__(self, position: int, number: int, name: str | None, fault: str) -> None:
+        super().__init__(position, number, name, fault)
+        self.position, self.number, self.name, self.fault = position, number, name, fault
+
+    def __str__(self) -> str:
+        return f"Structure {self.number}{f' ({self.name})' if self.name else ''} {self.fault}"
+
+    def at(self, number: int) -> "StructureError":  # SHIM
+        return StructureError(self.position, number, self.name, self.fault)

@@ -9,9 +9,9 @@ from rdkit import Chem
 from rdkit.Chem import rdDistGeom
 
 from molbatch.errors import MolbatchWarning
-from molbatch.io.options import ReadOptions
-from molbatch.io.reading import read_packed
+from molbatch.io.read import read_packed
 from molbatch.io.report import ReadReport
+from molbatch.options import ReadOptions
 
 WITH_FORCES = "Properties=species:S:1:pos:R:3:forces:R:3"
 CUBE = 'Lattice="2 0 0 0 2 0 0 0 2"'

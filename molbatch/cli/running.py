@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from molbatch.errors import MolbatchError
-from molbatch.io.options import ReadOptions
+from molbatch.options import ReadOptions
 
 if TYPE_CHECKING:
     from molbatch.nn.committee import Committee
@@ -34,13 +34,13 @@ def require_apart(source: str, destination: Path) -> None:
 
 def load_committee(models: list[Path], device: str | None) -> "Committee":
     from molbatch.nn.committee import Committee
-    from molbatch.training.ranks import choose_device
+    from molbatch.training.distributed import choose_device
 
     return Committee(models, choose_device(device))
 
 
 def read_and_report(source: str, reading: dict[str, Any]) -> "Batch":
-    from molbatch.io.reading import read_packed
+    from molbatch.io.read import read_packed
     from molbatch.io.report import ReadReport
 
     report = ReadReport()

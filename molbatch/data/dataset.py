@@ -14,19 +14,20 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from molbatch.data import mapping, splits
-from molbatch.data.opening import open_source, packed, paths_in, refuse_options, streamed
-from molbatch.data.sources import Computation, OnDisk, Root, Source
-from molbatch.data.views import Chosen, Concatenated, Interleaved, Strided, first
+from molbatch.data.origins import open_source, packed, refuse_options, streamed
+from molbatch.data.sources import CHUNK_ATOMS, Computation, OnDisk, Root, Source
+from molbatch.data.views import Chosen, Concatenated, Interleaved, Numbered, Strided, first
 from molbatch.data.zipping import Zipped
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.formats import format_by_name
-from molbatch.io.report import ReadReport
-from molbatch.io.store import write_store
-from molbatch.io.store.gathering import Keys
-from molbatch.io.store.reading import merged_report, readings
-from molbatch.ragged import Batch, Key, KeyLike, Meta, as_key, as_keys, missing_field
+from molbatch.io.report import ReadReport, merged_report, readings
+from molbatch.keys import DATASET_INDEX, Key
+from molbatch.paths import paths_in
+from molbatch.ragged import Batch, KeyLike, Meta, as_key, as_keys, missing_field
 from molbatch.ragged.columns import as_positions, is_scalar_index
 from molbatch.ragged.meta import is_key
+from molbatch.store import write_store
+from molbatch.store.gather import Keys
 
 if TYPE_CHECKING:
     import pandas
@@ -305,6 +306,29 @@ class Dataset(torch.utils.data.Dataset):
         """For a dataset made from this one: where its molecules first came from."""
         origins = readings(self._history())
         return {"derived_from": origins} if origins else {}
+
+
+def numbered_view(data: Dataset, positions: Tensor) -> Dataset:
+    """Return `data[positions]`, except that its molecules keep their numbers from `data`."""
+    return Dataset(Numbered(data._source, positions.numpy()))
+
+
+def frame_numbers(data: Dataset, positions: np.ndarray | None = None) -> Tensor:
+    """Return the number that messages give each molecule, or those at [n] positions."""
+    positions = np.arange(len(data)) if positions is None else positions.astype(np.int64)
+    return torch.from_numpy(data._source.frame_numbers(positions))
+
+
+def numbered_chunks(
+    data: Dataset, keys: Iterable[Key], atoms: int = CHUNK_ATOMS, share: slice = slice(None)
+) -> Iterator[Batch]:
+    """Yield all molecules in order, about `atoms` atoms at a time, with their "dataset_index".
+
+    `share` picks some of the chunks, as `slice(rank, None, world_size)` does for one process.
+    """
+    paths = _as_paths(keys)
+    for span in list(data._source.spans(np.arange(len(data)), atoms))[share]:
+        yield data.gather(span, paths).with_fields({DATASET_INDEX: frame_numbers(data, span)})
 
 
 def _as_paths(keys: Iterable[KeyLike] | None) -> Keys:

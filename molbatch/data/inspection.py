@@ -13,13 +13,14 @@ from ase.data import chemical_symbols
 from torch import Tensor
 
 from molbatch.data.audit import Finding, audit
-from molbatch.data.audit.findings import NUMBERS, holds, periodic_axes
+from molbatch.data.audit.findings import holds, periodic_axes
 from molbatch.data.dataset import Dataset
-from molbatch.data.opening import paths_in
 from molbatch.io.report import ReadReport
-from molbatch.io.store import is_store
-from molbatch.io.store.schema import Kind
-from molbatch.ragged import Batch, Key
+from molbatch.keys import NUMBERS, Key
+from molbatch.paths import paths_in
+from molbatch.ragged import Batch
+from molbatch.ragged.schema import Kind
+from molbatch.store import is_store
 
 
 @dataclass

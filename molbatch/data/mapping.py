@@ -12,10 +12,10 @@ from torch import Tensor
 
 from molbatch.data.sources import InMemory
 from molbatch.errors import MolbatchError
-from molbatch.io.store.arrow import column_names
-from molbatch.io.store.schema import Schema, without_unheld
 from molbatch.ragged import Batch, Column, as_key, join, pack, text_column
 from molbatch.ragged.columns import as_value
+from molbatch.ragged.schema import Schema, without_unheld
+from molbatch.store.arrow import column_names
 
 if TYPE_CHECKING:
     import pandas

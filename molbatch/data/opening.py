@@ -1,82 +1,44 @@
-"""From what a user passes to a source of molecules."""
+"""From whatever a user passes to a dataset or a packed batch."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
-import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, Unpack
 
-from tensordict import TensorDictBase
+import torch
+from ase import Atoms
 
-from molbatch.data.sources import InMemory, OnDisk, Source
-from molbatch.data.views import Concatenated
-from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.io.options import ReadOptions
-from molbatch.io.report import ReadReport
-from molbatch.io.store import is_store
-from molbatch.ragged import Batch, pack
+from molbatch.data.dataset import Dataset
+from molbatch.data.origins import packed
+from molbatch.errors import MolbatchError
+from molbatch.io.read import read_packed
+from molbatch.options import ReadKeywords, ReadOptions
+from molbatch.paths import paths_in
+from molbatch.ragged import Batch, Molecules, as_layout, like
 
-
-def open_source(source: Any, options: Mapping[str, Any]) -> Source:
-    paths = paths_in(source)
-    if paths is None:
-        refuse_options(options)
-        return InMemory(packed(source).clone(), {})
-    reading = ReadOptions.of(**options)
-    if not reading.repair and all(map(is_store, paths)):
-        if unused := provenance_of(paths, reading)["options"]:
-            message = f"A store has been read already, so {', '.join(unused)} did not apply to it."
-            warnings.warn(message, MolbatchWarning, stacklevel=3)
-        return OnDisk(paths[0]) if len(paths) == 1 else Concatenated(list(map(OnDisk, paths)))
-
-    from molbatch.io.reading import read_packed
-
-    report = ReadReport()
-    batch = read_packed(source, reading, report)
-    return InMemory(batch, {**provenance_of(paths, reading), "report": report.to_dict()})
+Data: TypeAlias = (
+    Molecules | Dataset | Atoms | str | os.PathLike[str] | Mapping[str, object] | Sequence[object]
+)
+"""Any layout, a dataset, files as for `mb.read`, or whatever `mb.stack` takes."""
 
 
-def streamed(
-    paths: list[Any], options: Mapping[str, Any], provenance: dict[str, Any]
-) -> Iterator[Batch]:
-    """The molecules of files, chunk by chunk. After the last, `provenance` is filled in."""
-    from molbatch.io.reading import read_chunks
-
-    reading, report = ReadOptions.of(**options), ReadReport()
-    yield from read_chunks(paths, reading, report)
-    provenance.update(provenance_of(paths, reading), report=report.to_dict())
+def open_dataset(source: Data, **reading: Unpack[ReadKeywords]) -> Dataset:
+    """Return the source as a dataset, which must hold some molecules."""
+    data = source if isinstance(source, Dataset) and not reading else Dataset(source, **reading)
+    if not len(data):
+        raise MolbatchError("The data holds no molecules. Check the source and its filters.")
+    return data
 
 
-def paths_in(source: Any) -> list[Any] | None:
-    """The paths that a source names, or None if it is molecules."""
-    items = list(source) if isinstance(source, list | tuple) else [source]
-    return items if items and all(isinstance(item, str | os.PathLike) for item in items) else None
-
-
-def packed(molecules: Any) -> Batch:
-    """Any layout, or one or many dicts, ase.Atoms or RDKit molecules, as a packed batch."""
-    if isinstance(molecules, Batch | TensorDictBase):
-        return pack(molecules)
-    from molbatch.io.objects import stack
-
-    alone = hasattr(molecules, "get_positions") or hasattr(molecules, "GetNumAtoms")
-    return pack(stack([molecules] if alone else molecules))
-
-
-def provenance_of(paths: list[Any], options: ReadOptions) -> dict[str, Any]:
-    """The sources as the user named them, and the options that differ from their defaults."""
-    given, defaults = dataclasses.asdict(options), dataclasses.asdict(type(options)())
-    return {
-        "sources": [os.fspath(path) for path in paths],
-        "options": {name: value for name, value in given.items() if value != defaults[name]},
-    }
-
-
-def refuse_options(options: Mapping[str, Any]) -> None:
-    if options:
-        raise MolbatchError(
-            f"Reading options ({', '.join(options)}) apply to files, and these molecules have "
-            "been read already. Give the options where the files are read."
-        )
+def open_molecules(
+    x: Data, **reading: Unpack[ReadKeywords]
+) -> tuple[Batch, Callable[[Batch], Any]]:
+    """Return `x` as a packed batch, and the function that gives a result in the kind of `x`."""
+    if paths_in(x):
+        return read_packed(x, ReadOptions.of(**reading)), lambda out: as_layout(out, "lazy")
+    if isinstance(x, Dataset):
+        return x.gather(torch.arange(len(x))), Dataset
+    if hasattr(x, "get_positions") or hasattr(x, "GetNumAtoms"):
+        return packed(x), lambda out: out[0]
+    return packed(x), lambda out: like(out, x)

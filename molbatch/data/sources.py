@@ -14,13 +14,13 @@ import numpy as np
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.io.atomic import replacing
-from molbatch.io.store import Store, write_store
-from molbatch.io.store.gathering import Keys
-from molbatch.io.store.manifest import CACHE, digest
-from molbatch.io.store.memory import MemoryColumns
-from molbatch.io.store.schema import Schema, without_unheld
+from molbatch.paths import replacing
 from molbatch.ragged import Batch, join
+from molbatch.ragged.schema import Schema, without_unheld
+from molbatch.store import Store, write_store
+from molbatch.store.gather import Keys
+from molbatch.store.manifest import CACHE, digest
+from molbatch.store.memory import MemoryColumns
 
 CHUNK_ATOMS = 200_000
 CHUNK_MOLECULES = 8192
@@ -70,15 +70,19 @@ class Source(ABC):
         """A source in which today's positions keep their meaning, whatever is appended."""
         return self
 
-    def spans(self, positions: np.ndarray) -> Iterable[np.ndarray]:
-        """The positions in runs that are small enough to gather at once."""
+    def frame_numbers(self, positions: np.ndarray) -> np.ndarray:
+        """Return the numbers that messages give the molecules at these positions."""
+        return positions
+
+    def spans(self, positions: np.ndarray, atoms: int = CHUNK_ATOMS) -> Iterable[np.ndarray]:
+        """Cut the positions into runs of about this many atoms, to gather at once."""
         for start in range(0, len(positions), CHUNK_MOLECULES):
             span = positions[start : start + CHUNK_MOLECULES]
             if "atoms" not in self.schema.levels:
                 yield span
                 continue
             firsts = self.gather(span, COUNTS_ONLY).offsets["atoms"][:-1].numpy()
-            yield from np.split(span, np.flatnonzero(np.diff(firsts // CHUNK_ATOMS)) + 1)
+            yield from np.split(span, np.flatnonzero(np.diff(firsts // atoms)) + 1)
 
     def computed(self, computation: Computation, positions: np.ndarray) -> np.ndarray:
         """The values at some positions (at least one), computing only those not yet known."""

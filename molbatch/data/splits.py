@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.data.grouping import group_ids
+from molbatch.data.groups import group_ids
 from molbatch.errors import MolbatchError
-from molbatch.io.atomic import replacing
-from molbatch.io.store.manifest import SPLITS
+from molbatch.paths import replacing
 from molbatch.ragged import KeyLike
 from molbatch.ragged.columns import as_positions
+from molbatch.store.manifest import SPLITS
 
 if TYPE_CHECKING:
     from molbatch.data.dataset import Dataset

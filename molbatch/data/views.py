@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from molbatch.data.sources import Computation, Root, Source
-from molbatch.io.store.gathering import Keys, check_range
-from molbatch.io.store.manifest import digest
-from molbatch.io.store.schema import Schema
 from molbatch.ragged import Batch, join
+from molbatch.ragged.schema import Schema
+from molbatch.store.gather import Keys, check_range
+from molbatch.store.manifest import digest
 
 
 class View(Source):
@@ -58,6 +58,17 @@ class Chosen(View):
 
     def fingerprint(self) -> str:
         return digest([self.source.fingerprint(), hashlib.sha256(self._positions.data).hexdigest()])
+
+
+class Numbered(Chosen):
+    """Chosen molecules that keep the numbers which they had in the source, for messages."""
+
+    def __init__(self, source: Source, positions: np.ndarray) -> None:
+        super().__init__(source, positions)
+        self._numbers = source.frame_numbers(positions).copy()
+
+    def frame_numbers(self, positions: np.ndarray) -> np.ndarray:
+        return self._numbers[positions]
 
 
 class Strided(View):

@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from molbatch.errors import MolbatchError
-from molbatch.io.store.writing import Interrupted
+from molbatch.store.writer import Interrupted
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 

@@ -11,11 +11,12 @@ import torch
 
 from molbatch.data.sources import Root, Source
 from molbatch.errors import MolbatchError
-from molbatch.io.store.gathering import Keys, check_range
-from molbatch.io.store.manifest import digest
-from molbatch.io.store.schema import Schema
-from molbatch.ragged import Batch, Column, Key, Meta, show_key
+from molbatch.keys import Key
+from molbatch.ragged import Batch, Column, Meta, show_key
 from molbatch.ragged.meta import merge_meta
+from molbatch.ragged.schema import Schema
+from molbatch.store.gather import Keys, check_range
+from molbatch.store.manifest import digest
 
 _WAY_OUT = "Give one of them a name, as in Dataset.zip(a, other=b), to keep its fields apart."
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from molbatch.geometry.compiling import kernel
+from molbatch.jit import kernel
 
 # In Å. No material's lattice planes are this close.
 THINNEST_CELL = 0.01

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from molbatch.geometry.compiling import kernel
+from molbatch.jit import kernel
 
 BIN_BITS = 20
 # Wrapping rounds the positions. Pairs this near the cutoff, relative to the size of the

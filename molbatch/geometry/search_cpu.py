@@ -8,9 +8,10 @@ exist, so that memory follows the atoms and not the box.
 from __future__ import annotations
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from molbatch.geometry.clouds import into_bins, with_images
-from molbatch.geometry.compiling import kernel, lowest_bit
+from molbatch.jit import kernel
 
 # Up to this many points, or this many atoms, scanning everything beats sorting into bins.
 SCAN_POINTS = 400
@@ -204,7 +205,7 @@ def _scan_cloud(
                 near |= np.uint64(square < outer) << np.uint64(bit)
                 sure += square < inner
             while near:
-                hits[np.uint64(end)] = candidates[np.uint64(block + lowest_bit(near))]
+                hits[np.uint64(end)] = candidates[np.uint64(block + np.int64(trailing_zeros(near)))]  # type: ignore[call-arg]
                 near &= near - np.uint64(1)
                 end += 1
         xs[place_of[own]] = x

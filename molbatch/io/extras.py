@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from molbatch.errors import MolbatchError
-from molbatch.io.records import NUMBERS, POSITIONS, BadRecord, Record
+from molbatch.io.records import BadRecord, Record
 from molbatch.io.values import plain_value, to_json
-from molbatch.ragged import Key
+from molbatch.keys import NUMBERS, POSITIONS, Key
 from molbatch.ragged.meta import INDEX_NAMES
 
 KEY = "molbatch_fields"

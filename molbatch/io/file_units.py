@@ -10,10 +10,10 @@ import numpy as np
 
 from molbatch.errors import MolbatchError
 from molbatch.io import units
-from molbatch.io.options import ReadOptions, spelled
 from molbatch.io.records import Dialect
 from molbatch.io.report import Place, ReadReport
-from molbatch.ragged import Key
+from molbatch.keys import Key
+from molbatch.options import ReadOptions, spelled
 
 POWERS = {
     "energy": units.ENERGY, "forces": units.FORCE, "gradient": units.FORCE,

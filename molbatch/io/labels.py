@@ -11,13 +11,14 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.io import units
+from molbatch.io.field_types import Schema, renamed
 from molbatch.io.file_units import POWERS, UNIT_KEY, FileUnits
 from molbatch.io.names import LABELS, SPIN_NAMES, USUAL, chosen_key, quantity_of
-from molbatch.io.options import ReadOptions, spelled
-from molbatch.io.records import NUMBERS, POSITIONS, Dialect
+from molbatch.io.records import Dialect
 from molbatch.io.report import Place, ReadReport
-from molbatch.io.schema import Schema, renamed
-from molbatch.ragged import Batch, Key, join
+from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.options import ReadOptions, spelled
+from molbatch.ragged import Batch, join
 from molbatch.ragged.columns import along_rows
 
 _KEYS = {"energy": ("energy",), "forces": ("atoms", "forces"), "stress": ("stress",)}

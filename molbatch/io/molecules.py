@@ -12,8 +12,9 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io import extras
-from molbatch.io.records import NUMBERS, POSITIONS, Record
-from molbatch.ragged import Batch, Key, layout_of, pack, unbind
+from molbatch.io.records import Record
+from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.ragged import Batch, layout_of, pack, unbind
 
 
 def batches_of(x: Any) -> list[Batch]:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from molbatch.io.options import ReadOptions
-from molbatch.ragged import Key
+from molbatch.keys import Key
+from molbatch.options import ReadOptions
 
 LABELS = {"energy": ("energy",), "forces": ("forces", "gradient"), "stress": ("stress", "virial")}
 """Each label, and the quantities that it can be read from."""

@@ -14,8 +14,9 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from molbatch import ragged
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.molecules import batches_of, nested, records_of
-from molbatch.io.records import POSITIONS, BadRecord, Record
+from molbatch.io.records import BadRecord, Record
 from molbatch.io.values import Spelled
+from molbatch.keys import POSITIONS
 from molbatch.ragged import KeyLike
 from molbatch.ragged.meta import RESERVED_IN_LEVELS
 from molbatch.ragged.molecules import as_molecule
@@ -53,7 +54,7 @@ def to_ase(x: Any) -> Any:
 
     Labels become the results of a single-point calculator, and other fields `info` and `arrays`.
     """
-    from molbatch.io.ase_objects import to_atoms
+    from molbatch.io.ase import to_atoms
 
     def convert(record: Record) -> Atoms:
         if POSITIONS not in record.fields:
@@ -69,7 +70,7 @@ def to_rdkit(x: Any) -> Any:
     Other fields become properties. A molecule without the level "bonds" gets none; RDKit's
     `rdDetermineBonds` can work them out.
     """
-    from molbatch.io.rdkit_objects import to_mol
+    from molbatch.io.rdkit import to_mol
 
     return _each(x, to_mol)
 
@@ -114,7 +115,7 @@ def _converted(item: Any, position: int | None) -> Any:
 
 
 def _of_atoms(atoms: Atoms) -> Record:
-    from molbatch.io.ase_objects import from_atoms, full_stress
+    from molbatch.io.ase import from_atoms, full_stress
 
     record = from_atoms(atoms)
     for *_, name in record.fields:
@@ -132,7 +133,7 @@ def _of_atoms(atoms: Atoms) -> Record:
 
 
 def _of_mol(mol: Any) -> Record:
-    from molbatch.io.rdkit_objects import from_mol
+    from molbatch.io.rdkit import from_mol
 
     if mol.GetNumConformers() > 1:
         _warn(

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from molbatch.io.values import Spelled, plain_value, to_json
-from molbatch.ragged import Key, text_column
+from molbatch.keys import Key
+from molbatch.ragged import text_column
 
-NUMBERS, POSITIONS = ("atoms", "numbers"), ("atoms", "positions")
 CHUNK_RECORDS, CHUNK_ATOMS = 2048, 200_000
 
 

@@ -12,11 +12,12 @@ from torch import Tensor
 from molbatch.io.completeness import marked
 from molbatch.io.embedding import embed
 from molbatch.io.molecules import records_of
-from molbatch.io.options import ReadOptions
-from molbatch.io.rdkit_objects import HYDROGENS, graph_of, graph_to_mol
-from molbatch.io.records import POSITIONS, BadRecord, Record
+from molbatch.io.rdkit import HYDROGENS, graph_of, graph_to_mol
+from molbatch.io.records import BadRecord, Record
 from molbatch.io.report import Place, ReadReport, bad_record
-from molbatch.ragged import Batch, Key, join
+from molbatch.keys import POSITIONS, Key
+from molbatch.options import ReadOptions
+from molbatch.ragged import Batch, join
 
 
 def repaired(

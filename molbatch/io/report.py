@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -126,3 +127,22 @@ class ReadReport:
             f"Skipped {Place(bad['file'], bad['record'], bad['line'])}: {bad['reason']}."
             for bad in self.skipped
         ]
+
+
+def merged_report(history: Iterable[dict[str, Any]]) -> ReadReport:
+    """One report for all the readings in a history."""
+
+    report = ReadReport()
+    for reading in readings(history):
+        report.merge(ReadReport.from_dict(reading.get("report", {})))
+    return report
+
+
+def readings(history: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The sources, options and report of each reading of files that the molecules go back to."""
+    found: list[dict[str, Any]] = []
+    for entry in history:
+        found += [earlier for earlier in entry.get("derived_from", ()) if earlier not in found]
+        if reading := {k: v for k, v in entry.items() if k in ("sources", "options", "report")}:
+            found.append(reading)
+    return found

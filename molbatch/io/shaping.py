@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
+from molbatch.io.field_types import as_text
 from molbatch.io.names import PER_ATOM_ENDINGS, quantity_of
-from molbatch.io.options import ReadOptions
 from molbatch.io.records import Part, Records
-from molbatch.io.schema import as_text
-from molbatch.ragged import Key
+from molbatch.keys import Key
+from molbatch.options import ReadOptions
 
 _SHAPES = {"energy": (), "forces": (3,), "gradient": (3,), "stress": (3, 3), "virial": (3, 3)}
 _GEOMETRY: dict[Key, tuple[int, ...]] = {("cell",): (3, 3), ("pbc",): (3,)}

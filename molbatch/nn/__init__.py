@@ -1,14 +1,14 @@
 """Models: the contract, the architectures, model files and prediction."""
 
-from molbatch.nn.checks import check_model
-from molbatch.nn.contract import PackedInputs, PaddedInputs
+from molbatch.nn.architectures.moments import Moments
+from molbatch.nn.architectures.painn import PaiNN
+from molbatch.nn.architectures.schnet import SchNet
+from molbatch.nn.check import check_model
 from molbatch.nn.files import load_model
+from molbatch.nn.inputs import PackedInputs, PaddedInputs
 from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff
-from molbatch.nn.moments import Moments
-from molbatch.nn.painn import PaiNN
 from molbatch.nn.potential import Potential
 from molbatch.nn.prediction import predict
-from molbatch.nn.schnet import SchNet
 
 __all__ = [
     "AtomEmbedding", "Moments", "PackedInputs", "PaddedInputs", "PaiNN", "Potential", "Readout",

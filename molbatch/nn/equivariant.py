@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from molbatch.nn.fusion import Operand, Program, run
+from molbatch.nn.harmonics import HIGHEST_RANK, gaunt, grid, harmonics, members, ranks_up_to
 from molbatch.nn.pairs import Pairs
 from molbatch.nn.scaling import ExactBuffers
-from molbatch.nn.sphere import HIGHEST_RANK, gaunt, grid, harmonics, members, ranks_up_to
 
 _DIRECTIONS = Operand(members(HIGHEST_RANK).stop - 1, shared=True)
 

@@ -14,21 +14,14 @@ from torch import Tensor
 
 from molbatch import __version__
 from molbatch.errors import MolbatchError
-from molbatch.io.atomic import replacing
 from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.potential import Potential
 from molbatch.nn.rebuilding import build
+from molbatch.paths import as_path, replacing
 
 VERSION = 1
 _HEADER = "molbatch_model"
 _DTYPES = {str(d): d for d in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
-
-
-def as_path(value: Any, what: str) -> Path:
-    """A user's path with `~` expanded, so that checks, reads and writes all mean the same file."""
-    if not isinstance(value, str | os.PathLike):
-        raise MolbatchError(f"{what} must be given as one path, not as a {type(value).__name__}.")
-    return Path(os.path.expanduser(value))
 
 
 def describe_model(model: Potential) -> dict[str, Any]:

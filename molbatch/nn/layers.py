@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from molbatch.errors import MolbatchError
-from molbatch.nn.contract import PackedInputs, PaddedInputs
+from molbatch.nn.inputs import PackedInputs, PaddedInputs
 from molbatch.nn.potential import Potential
 
 

@@ -9,18 +9,13 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.nn.contract import PackedInputs, Padding, pad_inputs
-from molbatch.nn.structures import Structures
-from molbatch.ragged import Key
+from molbatch.keys import ENERGIES, FORCES, STRESS, Key
+from molbatch.nn.inputs import PackedInputs, Padding, pad_inputs
+from molbatch.nn.preparation import Structures
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
 
-ENERGY: Key = ("energy",)
-STRESS: Key = ("stress",)
-ENERGIES: Key = ("atoms", "energies")
-FORCES: Key = ("atoms", "forces")
-UNITS = {ENERGY: "eV", ENERGIES: "eV", FORCES: "eV/Å", STRESS: "eV/Å³"}
 Fields = dict[Key, Tensor]
 Compute = Callable[["Potential", Structures, bool, bool, bool], tuple[Fields, Fields]]
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.nn.contract import PackedInputs
 from molbatch.nn.fusion import HalfPairs, Operand, Program, can_fuse, run
+from molbatch.nn.inputs import PackedInputs
 
 
 class Pairs:

@@ -17,11 +17,12 @@ from ase.data import chemical_symbols
 from torch import Tensor, nn
 
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.nn.outputs import UNITS, Compute, compute
+from molbatch.keys import UNITS, Key
+from molbatch.nn.outputs import Compute, compute
+from molbatch.nn.preparation import INPUT_KEYS, as_elements, pack_inputs, prepare, symbol_of
 from molbatch.nn.scaling import Scaling
-from molbatch.nn.structures import INPUT_KEYS, as_elements, pack_inputs, prepare, symbol_of
-from molbatch.nn.zbl import ZBL
-from molbatch.ragged import Batch, Key, Meta, like
+from molbatch.nn.terms import ZBL
+from molbatch.ragged import Batch, Meta, like
 
 TARGET_KINDS = ("sum", "mean", "atom", "dipole")
 _Init = TypeVar("_Init", bound=Callable[..., None])
@@ -304,7 +305,7 @@ class Potential(nn.Module):
 def compiled_compute(dynamic: bool, **options: Any) -> Compute | None:
     """A compiling stand-in for `compute`; or None, with a warning, if this torch cannot trace."""
     try:
-        from molbatch.nn.compiled import Compiled
+        from molbatch.nn.compile.graphs import Compiled
     except ImportError as error:
         warnings.warn(
             f"The model runs uncompiled, since molbatch cannot trace with torch "

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from molbatch.data.dataset import Dataset
-from molbatch.data.opening import packed, paths_in
-from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.geometry.structures import StructureError
+from molbatch.data.opening import open_molecules
+from molbatch.errors import MolbatchError, MolbatchWarning, StructureError
 from molbatch.io.completeness import require_complete
-from molbatch.io.options import ReadOptions
-from molbatch.io.reading import read_packed
+from molbatch.keys import Key
 from molbatch.nn.committee import Committee, Models
 from molbatch.nn.layers import require_counts
-from molbatch.nn.structures import INPUT_KEYS
-from molbatch.ragged import Batch, Key, as_layout, join, like, reduce, show_key
+from molbatch.nn.preparation import INPUT_KEYS
+from molbatch.paths import paths_in
+from molbatch.ragged import Batch, join, reduce, show_key
 
 PREFIX = "predicted_"
 # A CPU is fastest on what fits its cache; a GPU needs more to be busy.
@@ -55,7 +53,7 @@ def predict(
         raise MolbatchError(
             f"mb.predict has no option {next(iter(reading))!r} for molecules that are read already."
         )
-    batch, give_back = opened(data, **reading)
+    batch, give_back = open_molecules(data, **reading)
     [result] = predict_chunks(
         committee, [batch], forces=forces, stress=stress, prefix=prefix, max_atoms=max_atoms
     )
@@ -77,7 +75,9 @@ def predict_chunks(
         raise MolbatchError(f"The prefix must be text, such as {PREFIX!r}, not {prefix!r}.")
     done = 0
     for chunk in chunks:
-        require_complete(chunk, torch.arange(done, done + chunk.size))
+        require_complete(
+            chunk.with_fields({("dataset_index",): torch.arange(done, done + chunk.size)})
+        )
         warn_of_unread_state(chunk)
         inputs = chunk.only(INPUT_KEYS).without(["dataset_index"])
         results = []
@@ -90,17 +90,6 @@ def predict_chunks(
             results.append(result)
             done += part.size
         yield _beside(chunk, join(results), prefix)
-
-
-def opened(x: Any, **reading: Any) -> tuple[Batch, Callable[[Batch], Any]]:
-    """`x` as a packed batch, and the function that gives a result in the same kind."""
-    if paths_in(x):
-        return read_packed(x, ReadOptions.of(**reading)), lambda out: as_layout(out, "lazy")
-    if isinstance(x, Dataset):
-        return x.gather(torch.arange(len(x))), Dataset
-    if hasattr(x, "get_positions") or hasattr(x, "GetNumAtoms"):
-        return packed(x), lambda out: out[0]
-    return packed(x), lambda out: like(out, x)
 
 
 def warn_of_unread_state(batch: Batch) -> None:

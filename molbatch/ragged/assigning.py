@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import Column, as_value, stays_absent, text_column
 from molbatch.ragged.meta import (
     RESERVED_IN_LEVELS,
     RESERVED_KEY,
     STANDARD_LEVELS,
-    Key,
     outdates_pairs,
     show_key,
 )

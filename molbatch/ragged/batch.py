@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from molbatch.errors import MissingFieldError, MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.columns import (
     Column,
     along_rows,
@@ -23,7 +24,6 @@ from molbatch.ragged.columns import (
 )
 from molbatch.ragged.meta import (
     NO_META,
-    Key,
     KeyLike,
     Meta,
     as_key,
@@ -214,6 +214,23 @@ class Batch:
         if not isinstance(column, Tensor):
             raise MolbatchError(f"The field {show_key(path)} holds text; this needs numbers.")
         return column
+
+    def column_or(self, key: Key, default: Tensor) -> Tensor:
+        """Return a numeric field in the dtype of `default`, and that wherever it is absent.
+
+        `default` has a row for each molecule, or for each row of the field's level.
+        """
+        if key not in self.fields:
+            return default
+        column = self.column(key).to(default.dtype)
+        if key not in self.presence:
+            return column
+        return torch.where(along_rows(self.present_rows(key), column), column, default)
+
+    def present_rows(self, key: Key) -> Tensor:
+        """Return whether a field is present, for each row of its level or else each molecule."""
+        level = self.level_of(key)
+        return self.present(key)[self.batch_ids(level)] if level else self.present(key)
 
     def take(self, positions: Tensor) -> Batch:
         """The molecules at [n] positions, unchecked: one gather a field, into new memory."""

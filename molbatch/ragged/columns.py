@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError, OutOfRangeError
-from molbatch.ragged.meta import Key, show_key
+from molbatch.keys import Key
+from molbatch.ragged.meta import show_key
 
 Column = Tensor | np.ndarray
 
@@ -105,6 +106,11 @@ def in_common_dtype(key: Key, parts: Sequence[Tensor]) -> Sequence[Tensor]:
 def offsets_of(counts: Tensor) -> Tensor:
     """[B + 1] row offsets from [B] row counts."""
     return torch.constant_pad_nd(counts.cumsum(0), (1, 0))
+
+
+def segment_sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
+    """Return the [size, ...] sums of the [n, ...] rows that share each of the [n] ids."""
+    return rows.new_zeros(size, *rows.shape[1:]).index_add(0, ids, rows)
 
 
 def along_rows(per_row: Tensor, like: Tensor) -> Tensor:

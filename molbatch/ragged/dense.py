@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import Column, blank_value, text_column
-from molbatch.ragged.meta import STANDARD_LEVELS, Key, Meta, show_key
+from molbatch.ragged.meta import STANDARD_LEVELS, Meta, show_key
 from molbatch.ragged.trees import flat_text, read_extras
 from molbatch.ragged.validation import check_values
 

@@ -11,6 +11,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import (
     Column,
@@ -40,7 +41,6 @@ from molbatch.ragged.lazy import (
 )
 from molbatch.ragged.meta import (
     STANDARD_LEVELS,
-    Key,
     KeyLike,
     Meta,
     as_keys,

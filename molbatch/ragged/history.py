@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import Column, along_rows, as_positions
 from molbatch.ragged.editing import join
 from molbatch.ragged.layouts import like, pack
-from molbatch.ragged.meta import Key, KeyLike, as_keys, show_key
+from molbatch.ragged.meta import KeyLike, as_keys, show_key
 
 MASK_KEY = ("history_mask",)
 STATE_VERSION = 1

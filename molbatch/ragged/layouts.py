@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -11,10 +11,11 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import text_column
 from molbatch.ragged.lazy import entries_of, from_grid, from_lazy, grid_of
-from molbatch.ragged.meta import NO_META, RESERVED_KEY, Key, KeyLike, Meta, as_key
+from molbatch.ragged.meta import NO_META, RESERVED_KEY, KeyLike, Meta, as_key
 from molbatch.ragged.molecules import as_molecule, collate, split
 from molbatch.ragged.nested import from_nested, to_nested
 from molbatch.ragged.padded import (
@@ -31,6 +32,9 @@ from molbatch.ragged.trees import batch_dims, is_group
 
 Molecules: TypeAlias = Batch | TensorDictBase
 """Molecules in any layout, or a single one."""
+
+SameLayout = TypeVar("SameLayout", bound=Molecules)
+"""For a function whose result has the layout of its argument."""
 
 Layout = Literal["lazy", "nested", "padded", "packed", "molecule"]
 

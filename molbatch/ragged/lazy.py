@@ -12,6 +12,7 @@ from tensordict import LazyStackedTensorDict, TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError, OutOfRangeError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import (
     as_positions,
@@ -25,7 +26,6 @@ from molbatch.ragged.columns import (
 from molbatch.ragged.meta import (
     RESERVED_KEY,
     STANDARD_LEVELS,
-    Key,
     as_key,
     is_key,
     missing_field,

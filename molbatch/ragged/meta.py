@@ -8,22 +8,19 @@ from difflib import get_close_matches
 from typing import Any
 
 from molbatch.errors import MissingFieldError, MolbatchError
+from molbatch.keys import GEOMETRY_KEYS, PAIR_KEYS, Key
 
-Key = tuple[str, ...]
 KeyLike = str | Sequence[str]
 
 RESERVED_KEY = "_molbatch"
 RESERVED_IN_LEVELS = ("mask", "batch")
 STANDARD_LEVELS = ("atoms", "pairs", "bonds")
 INDEX_NAMES = ("i", "j", "k", "l")
-# Pairs are complete only for the geometry that they were built on.
-GEOMETRY_KEYS = (("atoms", "positions"), ("cell",), ("pbc",))
-_PAIR_KEYS = (("pairs", "i"), ("pairs", "j"), ("pairs", "shift"))
 
 
 def outdates_pairs(key: Key) -> bool:
     """Whether the pairs may be incomplete once this field or group is set or removed."""
-    return any(path[: len(key)] == key for path in (*GEOMETRY_KEYS, *_PAIR_KEYS))
+    return any(path[: len(key)] == key for path in (*GEOMETRY_KEYS, *PAIR_KEYS))
 
 
 def is_key(index: Any) -> bool:

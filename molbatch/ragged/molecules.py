@@ -11,6 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import (
     Column,
@@ -25,7 +26,6 @@ from molbatch.ragged.meta import (
     RESERVED_IN_LEVELS,
     RESERVED_KEY,
     STANDARD_LEVELS,
-    Key,
     Meta,
     merge_meta,
     show_key,

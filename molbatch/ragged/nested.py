@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import Column, offsets_of, text_column
 from molbatch.ragged.dense import finish_packing, molecule_column, naming_levels
-from molbatch.ragged.meta import RESERVED_KEY, STANDARD_LEVELS, Key, show_key
+from molbatch.ragged.meta import RESERVED_KEY, STANDARD_LEVELS, show_key
 from molbatch.ragged.molecules import split_column
 from molbatch.ragged.trees import (
     build_tree,

@@ -13,6 +13,7 @@ from tensordict import NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import Column, along_rows, as_signed, offsets_of, take_rows
 from molbatch.ragged.dense import finish_packing, molecule_column, naming_levels
@@ -20,7 +21,6 @@ from molbatch.ragged.meta import (
     RESERVED_IN_LEVELS,
     RESERVED_KEY,
     STANDARD_LEVELS,
-    Key,
     as_key,
     missing_field,
     show_key,

@@ -9,10 +9,11 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import blank_rows, text_column
 from molbatch.ragged.dense import naming_levels
-from molbatch.ragged.meta import RESERVED_IN_LEVELS, RESERVED_KEY, Key, show_key
+from molbatch.ragged.meta import RESERVED_IN_LEVELS, RESERVED_KEY, show_key
 from molbatch.ragged.padded import (
     PadValue,
     choose_widths,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.ragged.batch import Batch
-from molbatch.ragged.columns import along_rows, as_value, take_rows
+from molbatch.ragged.columns import along_rows, as_value, segment_sum, take_rows
 from molbatch.ragged.layouts import pack
 from molbatch.ragged.meta import as_key, is_key, show_key
 from molbatch.ragged.trees import batch_dims
@@ -89,6 +89,16 @@ def broadcast(x: Any, key: Any, level: str = "atoms") -> Any:
     return field_like(x, batch, take_rows(values.to(batch.device), batch.batch_ids(level)), level)
 
 
+def sum_by_molecule(batch: Batch, rows: Tensor, level: str = "atoms") -> Tensor:
+    """Return [B, ...] sums of a level's [n, ...] packed rows, without the checks of `reduce`."""
+    return segment_sum(rows, batch.batch_ids(level), batch.size)
+
+
+def max_by_molecule(batch: Batch, rows: Tensor, level: str = "atoms") -> Tensor:
+    """Return [B, ...] maxima of a level's [n, ...] packed rows, and 0 where there are no rows."""
+    return _extreme(rows, batch.batch_ids(level), batch.size, "max")
+
+
 def _level_rows(x: Any, batch: Batch, key: Any, level: str) -> tuple[Tensor, str]:
     if not is_key(key):
         return rows_of(x, batch, key, level), level
@@ -105,7 +115,7 @@ def _level_rows(x: Any, batch: Batch, key: Any, level: str) -> tuple[Tensor, str
 def _sum(rows: Tensor, ids: Tensor, size: int) -> Tensor:
     # In half precision a running sum stops growing after a few hundred rows.
     rows = rows.float() if rows.dtype in (torch.float16, torch.bfloat16) else rows
-    return rows.new_zeros(size, *rows.shape[1:]).index_add(0, ids, rows)
+    return segment_sum(rows, ids, size)
 
 
 def _extreme(rows: Tensor, ids: Tensor, size: int, how: str) -> Tensor:

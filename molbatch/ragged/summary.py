@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
-from molbatch.ragged.meta import Key
 
 
 def describe(batch: Batch, title: str) -> str:

@@ -11,7 +11,8 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.ragged.meta import NO_META, RESERVED_KEY, Key, Meta, merge_meta
+from molbatch.keys import Key
+from molbatch.ragged.meta import NO_META, RESERVED_KEY, Meta, merge_meta
 
 
 def new_node(entries: dict[str, Any], batch_size: Sequence[int], cls: Any = TensorDict) -> Any:

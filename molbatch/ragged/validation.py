@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import Column, along_rows, is_integer
-from molbatch.ragged.meta import Key, show_key
+from molbatch.ragged.meta import show_key
 
 _CAST_ADVICE = (
     "TensorDict.to(dtype) casts every field; mb.to(x, dtype=...) casts only those that may be."

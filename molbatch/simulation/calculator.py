@@ -14,9 +14,9 @@ from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from molbatch.errors import MolbatchError
-from molbatch.geometry import neighbors
+from molbatch.geometry.neighbors import neighbors
+from molbatch.keys import NUMBERS, POSITIONS
 from molbatch.nn.committee import SPREAD, Committee, Models
-from molbatch.nn.structures import NUMBERS, POSITIONS
 from molbatch.ragged import Batch
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from molbatch.geometry.structures import StructureError
-from molbatch.nn.structures import POSITIONS
+from molbatch.geometry.structures import structure_error
+from molbatch.keys import CELL, PBC, POSITIONS
 from molbatch.ragged import Batch, offsets_of
 from molbatch.simulation.optimizers import ROWS, X
-from molbatch.simulation.surface import CELL, PBC, Answer, longest
+from molbatch.simulation.surface import Answer, longest
 
 FREE = ("atoms", "free")
 # In Å³ an atom; diamond has 5.7. A cell that shrinks below it would soon fill memory with pairs.
@@ -58,9 +58,9 @@ class PositionsAndCell(Positions):
         self.pressure = pressure
         flat = _periodic_axes(inputs).any(1) & (_volumes(inputs) < 1e-9)
         if flat.any():
-            raise StructureError(
+            raise structure_error(
+                inputs,
                 int(flat.nonzero()[0]),
-                None,
                 "is periodic, but its cell has no volume and so no stress. Give it three "
                 "independent cell vectors, or relax it with a fixed cell.",
             )

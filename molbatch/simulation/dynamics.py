@@ -11,15 +11,14 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.geometry.structures import StructureError
+from molbatch.geometry.structures import structure_error
+from molbatch.keys import ENERGY, FIXED, FORCES, MASSES, MOMENTA, POSITIONS, Key
 from molbatch.nn.committee import Models
 from molbatch.nn.layers import require_counts
-from molbatch.nn.outputs import ENERGY, FORCES
 from molbatch.nn.prediction import within_budget
-from molbatch.nn.structures import POSITIONS
-from molbatch.ragged import Batch, Column, Key, join
-from molbatch.simulation import integrator
-from molbatch.simulation.integrator import (
+from molbatch.ragged import Batch, Column, join
+from molbatch.simulation import integrators
+from molbatch.simulation.integrators import (
     FRICTION,
     REPLICA,
     SEED,
@@ -30,11 +29,8 @@ from molbatch.simulation.integrator import (
     TIMESTEP,
 )
 from molbatch.simulation.progress import showing
-from molbatch.simulation.structures import (
+from molbatch.simulation.results import (
     FAILED,
-    FIXED,
-    MASSES,
-    MOMENTA,
     dressed,
     free_atoms,
     masses_of,
@@ -45,7 +41,7 @@ from molbatch.simulation.structures import (
     without_labels,
 )
 from molbatch.simulation.surface import INDEX, Surface, chosen, longest
-from molbatch.simulation.trajectories import Trajectory, checked_path, last_frames
+from molbatch.simulation.trajectory import Trajectory, checked_path, last_frames
 
 _END, _VELOCITIES = ("end",), ("atoms", "velocities")
 # In eV/Å and eV an atom. Rounding moves no model's answer this far.
@@ -112,7 +108,7 @@ def dynamics(
         state.fields |= {key: last.column(key).to(state.column(key).dtype) for key in STATE}
         drawn = torch.zeros_like(drawn)
     state.fields |= _settings(state, source, ensemble, temperature, timestep, friction, seed)
-    state = integrator.prepared(state, ~state.column(FIXED), drawn)
+    state = integrators.prepared(state, ~state.column(FIXED), drawn)
     added, bath = [REPLICA, STEP, TIME, FAILED], temperature if isinstance(temperature, str) else ""
     kept = without_labels(source.without([MOMENTA]), surface.committee.targets, added, [(bath,)])
     warn_of(
@@ -124,18 +120,18 @@ def dynamics(
         unused = ~drawn & (state.column(FRICTION) == 0) & (state.column(STEP) == 0)
         warn_of(unused, "have momenta already, so NVE does not use the temperature for them.")
 
-    dress = functools.partial(dressed, kept, units=integrator.UNITS)
+    dress = functools.partial(dressed, kept, units=integrators.UNITS)
     writer = None if path is None else Trajectory(path, dress, overwrite, resuming)
-    groups = [integrator.started(surface, g) for g in within_budget(state, surface.max_atoms)]
+    groups = [integrators.started(surface, g) for g in within_budget(state, surface.max_atoms)]
     if last is not None:
         warn_of(
             _disagreeing(join(groups), last),
             f"have other energies or forces in {path} than this model gives. The trajectory "
             "goes on with this one, and so mixes two models.",
         )
-    finished = [integrator.frames_of(state.with_fields(surface.unknown(state))[:0])]
+    finished = [integrators.frames_of(state.with_fields(surface.unknown(state))[:0])]
     if writer and not resuming and groups:
-        writer.add(integrator.frames_of(join(groups)))
+        writer.add(integrators.frames_of(join(groups)))
         writer.flush()
     total = int((state.column(_END) - state.column(STEP)).clamp(min=0).max()) if groups else 0
     try:
@@ -167,15 +163,15 @@ def _run(
     def going_on(group: Batch, record: bool) -> Batch:
         leaving = group.column(FAILED) | (group.column(STEP) >= group.column(_END))
         if writer and record and (due := leaving | (group.column(STEP) % every == 0)).any():
-            writer.add(integrator.frames_of(group if due.all() else group.take(chosen(due))))
+            writer.add(integrators.frames_of(group if due.all() else group.take(chosen(due))))
         if not leaving.any():
             return group
-        finished.append(integrator.frames_of(group.take(chosen(leaving))))
+        finished.append(integrators.frames_of(group.take(chosen(leaving))))
         return group.take(chosen(~leaving))
 
     groups, done = [going_on(group, False) for group in groups], 0
     while groups := [group for group in groups if group.size]:
-        groups = [going_on(integrator.advanced(surface, group), True) for group in groups]
+        groups = [going_on(integrators.advanced(surface, group), True) for group in groups]
         show(done := done + 1)
     return finished
 
@@ -212,7 +208,7 @@ def _first_state(source: Batch, inputs: Batch) -> tuple[Batch, Tensor]:
     owners = source.batch_ids()[~momenta.isfinite().all(1)]
     if len(broken := owners[source.present(MOMENTA)[owners]]):
         fault = f"has {MOMENTA} that are not finite. Correct them, or drop them for thermal ones."
-        raise StructureError(int(broken[0]), None, fault)
+        raise structure_error(source, int(broken[0]), fault)
     fields |= {MOMENTA: momenta.double(), MASSES: masses_of(source), FIXED: ~free_atoms(source)}
     return inputs.with_fields(fields), ~source.present(MOMENTA)
 

@@ -9,9 +9,10 @@ from ase.data import covalent_radii
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.nn.structures import DEFAULT_STATE, NUMBERS, POSITIONS
-from molbatch.ragged import Batch, Key, missing_field, show_key
-from molbatch.simulation.surface import PBC, chosen, sums
+from molbatch.keys import NUMBERS, PBC, POSITIONS, Key
+from molbatch.nn.preparation import DEFAULT_STATE
+from molbatch.ragged import Batch, missing_field, show_key
+from molbatch.simulation.surface import chosen, sums
 
 INTACT, RANK, RELATIVE_ENERGY = ("intact",), ("rank",), ("relative_energy",)
 # A bond has broken at this many times the sum of its atoms' covalent radii.

@@ -8,16 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from molbatch.errors import MolbatchError
-from molbatch.geometry.structures import StructureError
+from molbatch.errors import MolbatchError, StructureError
 from molbatch.io.completeness import require_complete
+from molbatch.keys import ENERGY, FORCES, PAIR_KEYS, PBC, POSITIONS, STRESS, Key
 from molbatch.nn.committee import Committee, Models
-from molbatch.nn.outputs import ENERGY, FORCES, STRESS
 from molbatch.nn.prediction import atom_budget, warn_of_unread_state
-from molbatch.nn.structures import INPUT_KEYS, PAIR_KEYS, POSITIONS, prepare
-from molbatch.ragged import Batch, Column, Key
+from molbatch.nn.preparation import INPUT_KEYS, prepare
+from molbatch.ragged import Batch, Column
 
-CELL, PBC, INDEX = ("cell",), ("pbc",), ("index",)
+INDEX = ("index",)
 
 
 class Answer(NamedTuple):

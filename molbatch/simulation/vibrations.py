@@ -10,21 +10,20 @@ import torch
 from ase import units
 from torch import Tensor
 
-from molbatch.geometry.structures import StructureError
+from molbatch.errors import StructureError
+from molbatch.keys import FORCES, PBC, POSITIONS, Key
 from molbatch.nn.committee import Models, evaluating
-from molbatch.nn.outputs import FORCES
 from molbatch.nn.prediction import within_budget
-from molbatch.nn.structures import POSITIONS
-from molbatch.ragged import Batch, Column, Key, offsets_of
+from molbatch.ragged import Batch, Column, offsets_of
 from molbatch.simulation.progress import showing
-from molbatch.simulation.structures import (
+from molbatch.simulation.results import (
     MAX_FORCE,
     free_atoms,
     making_room,
     masses_of,
     structures_in,
 )
-from molbatch.simulation.surface import INDEX, PBC, Surface, chosen, longest, sums
+from molbatch.simulation.surface import INDEX, Surface, chosen, longest, sums
 
 FREQUENCIES, HESSIAN = ("modes", "frequencies"), ("hessian", "values")
 DISPLACEMENTS, _FREE = ("displacements", "vectors"), ("atoms", "free")
@@ -80,7 +79,7 @@ def vibrations(
             for place, index in enumerate(group.column(INDEX).tolist()):
                 if not hessians[place].isfinite().all():
                     fault = "has a Hessian that is not finite. Correct it, or leave it out."
-                    raise StructureError(index, None, fault)
+                    raise StructureError(index, index, None, fault)
                 modes = _modes(group, place, hessians[place], masses[index], remove_rigid)
                 results[index] = (*modes, hessians[place].flatten())
             show(len(results))

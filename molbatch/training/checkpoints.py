@@ -15,7 +15,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.io.atomic import replacing
+from molbatch.paths import replacing
 
 FORMAT = "molbatch-checkpoint"
 VERSION = 1

@@ -15,11 +15,11 @@ from rdkit.Chem import rdDistGeom, rdForceFieldHelpers
 
 from molbatch import ragged
 from molbatch.io.objects import stack
-from molbatch.io.writing import write
-from molbatch.training.evaluation import evaluate
-from molbatch.training.folder import RunFolder
-from molbatch.training.run import train_since
+from molbatch.io.write import write
+from molbatch.training.evaluate import evaluate
+from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import TrainSettings
+from molbatch.training.train import train_since
 
 SEEN = """
     O N C CO CN CC C=O C=C CCO COC CCN CNC CCC CC=O CC=C OCCO NCCO CC(C)O CC(C)=O CC(=O)O CC(N)=O

@@ -10,12 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from molbatch.errors import MolbatchError
-from molbatch.geometry.structures import StructureError
+from molbatch.errors import MolbatchError, StructureError
+from molbatch.keys import DATASET_INDEX, NUMBERS, Key
 from molbatch.nn import Potential
-from molbatch.ragged import Batch, Key, show_key
+from molbatch.ragged import Batch, show_key
 
-NUMBERS, INDEX = ("atoms", "numbers"), ("dataset_index",)
 # All that a model reads, and what names a frame in a message or marks it as incomplete.
 STRUCTURE_KEYS: tuple[Key, ...] = (
     NUMBERS, ("atoms", "positions"), ("cell",), ("pbc",), ("charge",), ("multiplicity",),
@@ -101,10 +100,10 @@ def labels_of(model: Potential) -> list[Label]:
 def predict_labels(model: Potential, batch: Batch, labels: Iterable[Label]) -> Batch:
     """Predictions, with forces and stress only if they are among the labels."""
     kinds = {label.kind for label in labels}
-    with numbered_by(batch.column(INDEX)):
+    with numbered_by(batch.column(DATASET_INDEX)):
         # The only pairs here are those that the training loader has just found.
         return model(
-            batch.without([INDEX]), forces="forces" in kinds, stress="stress" in kinds,
+            batch.without([DATASET_INDEX]), forces="forces" in kinds, stress="stress" in kinds,
             reuse_pairs=True,
         )  # fmt: skip
 
@@ -144,7 +143,7 @@ def _parse_target(text: str) -> tuple[str, str]:
 
 def name_frames(batch: Batch, chosen: Tensor) -> str:
     """The frames that a [B] mask picks, by their places in the source and by their names."""
-    names, positions = batch.fields.get(("name",)), batch.column(INDEX)
+    names, positions = batch.fields.get(("name",)), batch.column(DATASET_INDEX)
     rows = chosen.nonzero().flatten().tolist()
     shown = []
     for row in rows[:10]:

@@ -14,23 +14,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from molbatch.data.loading import Loader
+from molbatch.data.loader import Loader
 from molbatch.errors import MolbatchError
+from molbatch.keys import DATASET_INDEX
 from molbatch.nn import Potential
 from molbatch.ragged import Batch
 from molbatch.training.checkpoints import Checkpoint
-from molbatch.training.compiling import CompiledStep
-from molbatch.training.evaluation import Evaluation
-from molbatch.training.folder import RunFolder
+from molbatch.training.compiled_step import CompiledStep
+from molbatch.training.distributed import Ranks
+from molbatch.training.evaluate import Evaluation
 from molbatch.training.interrupts import Interrupts
-from molbatch.training.labels import INDEX, STRUCTURE_KEYS, name_frames, numbered_by, predict_labels
+from molbatch.training.labels import STRUCTURE_KEYS, name_frames, numbered_by, predict_labels
+from molbatch.training.learning_rate import Limits, rate_factor
 from molbatch.training.loss import Loss
-from molbatch.training.parts import Part, Parts
-from molbatch.training.progress import Display
-from molbatch.training.ranks import Ranks
-from molbatch.training.schedule import Limits, rate_factor
+from molbatch.training.monitor import Display
+from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import TrainSettings
 from molbatch.training.soap import WIDEST_ROTATED, Soap
+from molbatch.training.split import Part, Parts
 
 VALIDATIONS = 20
 CLOSING_SECONDS = 2.5
@@ -235,7 +236,7 @@ class Trainer:
 
     def _step(self, batch: Batch, rate_share: float) -> None:
         state, optimizer, settings = self.state, self.optimizer, self.settings
-        batch.fields[INDEX] = self._positions[batch.column(INDEX)]
+        batch.fields[DATASET_INDEX] = self._positions[batch.column(DATASET_INDEX)]
         self._seed_step()
         with self._compiled.in_use() if self._compiled else nullcontext():
             predicted = predict_labels(self.model, batch, self.loss.labels)
@@ -267,7 +268,7 @@ class Trainer:
             torch.cuda.manual_seed(seed)
 
     def _not_finite(self, predicted: Batch, batch: Batch) -> MolbatchError:
-        faulty, index = self.loss.non_finite_frames(predicted, batch), batch.column(INDEX)
+        faulty, index = self.loss.non_finite_frames(predicted, batch), batch.column(DATASET_INDEX)
         (worst,) = self.ranks.largest(max(index[faulty].tolist(), default=-1))
         if faulty.any():
             fault = f"The loss is not finite for {name_frames(batch, faulty)}"

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.ragged import Batch, Key, show_key
+from molbatch.keys import Key
+from molbatch.ragged import Batch, show_key
 from molbatch.training.labels import Label
 from molbatch.training.metrics import group_names
 from molbatch.training.settings import TrainSettings

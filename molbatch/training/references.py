@@ -9,21 +9,14 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.geometry import count_pairs
+from molbatch.geometry.neighbors import count_pairs
+from molbatch.keys import DATASET_INDEX, NUMBERS
 from molbatch.nn import Potential
 from molbatch.nn.potential import by_element
 from molbatch.ragged import Batch
-from molbatch.training.labels import (
-    INDEX,
-    NUMBERS,
-    STRUCTURE_KEYS,
-    Label,
-    labels_of,
-    numbered_by,
-    predict_labels,
-)
-from molbatch.training.parts import ATOMS_A_PASS, Part, Parts, symbols
+from molbatch.training.labels import STRUCTURE_KEYS, Label, labels_of, numbered_by, predict_labels
 from molbatch.training.settings import TrainSettings
+from molbatch.training.split import ATOMS_A_PASS, Part, Parts, symbols
 
 SAMPLED_FRAMES = 2000
 ENERGY, FORCES = Label("energy", "sum", "eV"), Label("forces", "forces", "eV/Å")
@@ -76,7 +69,7 @@ def calibrate(
                 model.calibrate(label.name, scale=_scale(model, label, part))
         pairs = 0
         for batch in sample.batches(STRUCTURE_KEYS):
-            with numbered_by(batch.column(INDEX)):
+            with numbered_by(batch.column(DATASET_INDEX)):
                 pairs += int(count_pairs(batch, model.cutoff).sum())
         if not pairs and sample.atoms() > len(sample):
             warnings.warn(

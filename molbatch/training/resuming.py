@@ -14,8 +14,8 @@ from molbatch.nn.files import describe_model
 from molbatch.nn.rebuilding import build
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.loss import Loss
-from molbatch.training.parts import Parts
 from molbatch.training.settings import FREE_ON_RESUME, TrainSettings, overlay
+from molbatch.training.split import Parts
 
 _LIMITS = ("minutes", "epochs", "steps")
 

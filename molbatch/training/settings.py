@@ -16,7 +16,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
 from molbatch.errors import MolbatchError
-from molbatch.io.options import ReadOptions
+from molbatch.options import ReadOptions
 
 
 def _setting(default: Any, text: str, **rules: Any) -> Any:

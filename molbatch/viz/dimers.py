@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from molbatch.errors import MolbatchError
+from molbatch.keys import NUMBERS, POSITIONS
 from molbatch.nn import Potential, load_model
 from molbatch.nn.prediction import predict
-from molbatch.nn.structures import NUMBERS, POSITIONS, as_elements, symbol_of
+from molbatch.nn.preparation import as_elements, symbol_of
 from molbatch.ragged import Batch
 from molbatch.viz.figures import COLORS, GREY, label, legend, new_figure
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from molbatch.data.dataset import Dataset
 from molbatch.errors import MolbatchError
-from molbatch.io.store.schema import Kind
-from molbatch.nn.structures import NUMBERS
-from molbatch.ragged import Batch, Key
+from molbatch.keys import NUMBERS, Key
+from molbatch.ragged import Batch
+from molbatch.ragged.schema import Kind
 from molbatch.viz import markup
 from molbatch.viz.choosing import Collection
 from molbatch.viz.distributions import bin_edges, draw_histogram

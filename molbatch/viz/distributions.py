@@ -17,7 +17,8 @@ from tensordict import TensorDictBase
 from molbatch import ragged
 from molbatch.data.dataset import Dataset
 from molbatch.errors import MolbatchError
-from molbatch.nn.structures import NUMBERS, symbol_of
+from molbatch.keys import NUMBERS
+from molbatch.nn.preparation import symbol_of
 from molbatch.viz.choosing import Collection
 from molbatch.viz.figures import BLUE, COLORS, label, legend, new_figure
 

@@ -12,8 +12,8 @@ from ase.data import chemical_symbols, covalent_radii
 from ase.data.colors import jmol_colors
 from ase.formula import Formula
 
-from molbatch.nn.structures import NUMBERS, POSITIONS
-from molbatch.ragged import Batch, Key
+from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.ragged import Batch
 from molbatch.viz.markup import plural
 
 ARROW_COLOR = "#d01c8b"

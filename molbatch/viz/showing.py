@@ -12,9 +12,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.io.atomic import replacing
-from molbatch.nn.structures import NUMBERS, POSITIONS
-from molbatch.ragged import Batch, Key, KeyLike, as_key, as_keys, missing_field, show_key
+from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.paths import replacing
+from molbatch.ragged import Batch, KeyLike, as_key, as_keys, missing_field, show_key
 from molbatch.viz import markup
 from molbatch.viz.choosing import Collection
 from molbatch.viz.formulas import structural_formula

@@ -11,7 +11,7 @@ from rdkit.Chem.Scaffolds import MurckoScaffold
 from store_support import molecules, plain
 
 import molbatch as mb
-from molbatch.data.grouping import group_ids
+from molbatch.data.groups import group_ids
 
 
 def sizes(splits):

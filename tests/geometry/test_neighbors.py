@@ -11,7 +11,8 @@ from hypothesis import given, strategies as st
 
 import molbatch as mb
 from molbatch import ragged
-from molbatch.geometry import count_pairs, pair_vectors, pairs, search_torch
+from molbatch.geometry import neighbors, search_torch
+from molbatch.geometry.neighbors import count_pairs, pair_vectors
 
 
 def structure(positions, cell=None, pbc=(False, False, False), **fields):
@@ -61,7 +62,7 @@ def assert_as_brute_force(molecules, cutoff):
 def search(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "torch":
-            patch.setattr(pairs, "find_with_kernel", pairs.find_with_torch)
+            patch.setattr(neighbors, "find_with_kernel", neighbors.find_with_torch)
             patch.setattr(search_torch, "CANDIDATES", 5000)
         yield
 

@@ -109,7 +109,7 @@ def test_damaged_xyz_reads_alike_in_blocks_of_any_size(tmp_path, monkeypatch):
         except mb.MolbatchError:
             return None, None
 
-    monkeypatch.setattr("molbatch.io.pieces._SMALL_BYTES", 0)
+    monkeypatch.setattr("molbatch.io.tasks._SMALL_BYTES", 0)
     for _ in range(ROUNDS // 4):
         path = saved(tmp_path, damaged := mutated(data, rng))
         (whole, report), (cut, cut_report) = outcome(path, 1 << 20), outcome(path, 90)

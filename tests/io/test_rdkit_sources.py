@@ -81,7 +81,7 @@ def test_incomplete_structures_are_marked_refused_and_repaired(tmp_path):
     assert batch["is_2d"].tolist() == [False, True, False, True]
     assert batch["lacks_hydrogens"].tolist() == [False, True, True, False]
     with pytest.raises(mb.MolbatchError, match=r"Structure 11 is a 2D.*repair=True"):
-        require_complete(batch, [10, 11, 12, 13])
+        require_complete(batch.with_fields({("dataset_index",): torch.arange(10, 14)}))
     mb.write(tmp_path / "marked.xyz", batch)
     for source in (path, tmp_path / "marked.xyz"):
         whole = packed(source, repair=True)

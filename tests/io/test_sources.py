@@ -13,9 +13,9 @@ from io_support import embedded, frame, labelled, packed, reported, saved, sdf_t
 import molbatch as mb
 from molbatch.io import limits
 from molbatch.io.formats import smiles, xyz, xyz_frames
-from molbatch.io.options import ReadOptions
-from molbatch.io.reading import plan_pieces, read_chunks, read_piece
+from molbatch.io.read import plan_pieces, read_chunks, read_piece
 from molbatch.io.report import ReadReport
+from molbatch.options import ReadOptions
 from molbatch.ragged import join
 
 FILES = {f"set/frame_{n}.xyz": labelled(float(n)) for n in (1, 2, 10)}

@@ -7,7 +7,7 @@ from loading_support import dataset, flat, ids, molecules
 
 import molbatch as mb
 from molbatch import ragged
-from molbatch.data.loading import Center, RandomRotation, building, schedule
+from molbatch.data.loader import Center, RandomRotation, building, schedule
 
 DATA = dataset(periodic_every=4)
 MOST_PAIRS = int(mb.neighbors(DATA.gather(range(60)), 3.0).counts("pairs").max())

@@ -7,7 +7,7 @@ import torch
 from loading_support import dataset, flat, ids, molecules
 
 import molbatch as mb
-from molbatch.data.loading import RandomRotation
+from molbatch.data.loader import RandomRotation
 
 DATA = dataset()
 

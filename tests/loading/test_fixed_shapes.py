@@ -3,8 +3,8 @@ import torch
 from loading_support import dataset, molecules
 
 import molbatch as mb
-from molbatch.data.loading import RandomRotation
-from molbatch.geometry import pair_vectors
+from molbatch.data.loader import RandomRotation
+from molbatch.geometry.neighbors import pair_vectors
 
 DATA = dataset(30, periodic_every=4)
 BUDGETS = [{"batch_size": 7}, {"max_atoms": 60}, {"max_pairs": 700}, {"max_padded_atoms": 90}]

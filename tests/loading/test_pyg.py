@@ -3,7 +3,7 @@ import torch
 from loading_support import molecules
 
 import molbatch as mb
-from molbatch.geometry import pair_vectors
+from molbatch.geometry.neighbors import pair_vectors
 
 pyg = pytest.importorskip("torch_geometric")
 

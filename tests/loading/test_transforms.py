@@ -7,7 +7,7 @@ from ase.calculators.emt import EMT
 from loading_support import dataset
 
 import molbatch as mb
-from molbatch.data.loading import Center, RandomRotation
+from molbatch.data.loader import Center, RandomRotation
 
 
 def labelled(atoms):

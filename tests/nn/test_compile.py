@@ -15,10 +15,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map
 
 import molbatch as mb
-from molbatch.nn import compiled, tracing
-from molbatch.nn.contract import plan_padding
+from molbatch.nn.compile import tracing
+from molbatch.nn.inputs import plan_padding
 from molbatch.nn.outputs import compute
-from molbatch.nn.structures import prepare
+from molbatch.nn.preparation import prepare
 
 pytestmark = pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -238,7 +238,7 @@ def test_a_failure_warns_once_and_runs_uncompiled(backend, finish, reason):
 
 
 def test_ever_new_shapes_stop_compiling(monkeypatch):
-    monkeypatch.setattr(compiled, "MOST_GRAPHS", 1)
+    monkeypatch.setattr("molbatch.nn.compile.graphs.MOST_GRAPHS", 1)
     model = Springs().double().eval()
     counter = Counter(model, dynamic=False)
     model(waters(2))
@@ -250,7 +250,7 @@ def test_ever_new_shapes_stop_compiling(monkeypatch):
 
 
 def test_a_torch_without_the_tracer_warns(monkeypatch):
-    monkeypatch.setitem(sys.modules, "molbatch.nn.compiled", None)
+    monkeypatch.setitem(sys.modules, "molbatch.nn.compile.graphs", None)
     model = Springs().eval()
     with pytest.warns(mb.MolbatchWarning, match="cannot trace with torch"):
         model.compile()

@@ -144,7 +144,7 @@ def test_pairs_of_a_geometry_that_was_changed_in_place_are_not_used(key, copied)
 
 def test_a_batchs_own_pairs_are_used_on_request(monkeypatch):
     batch, expected = mb.neighbors(packed(), 4.0), seeded()(packed())["energy"]
-    monkeypatch.delattr("molbatch.geometry.neighbors")
+    monkeypatch.delattr("molbatch.nn.preparation.neighbors")
     assert_close(seeded()(batch, reuse_pairs=True)["energy"], expected)
 
 

@@ -1,6 +1,6 @@
 import numpy as np
 
-from molbatch.nn.sphere import gaunt, harmonics, members
+from molbatch.nn.harmonics import gaunt, harmonics, members
 
 
 def directions(seed):

@@ -10,7 +10,7 @@ from ase.md.verlet import VelocityVerlet
 from simulation_support import dimer, mixed, morse, organics, packed, painn, with_calculator
 
 import molbatch as mb
-from molbatch.simulation import noise, trajectories
+from molbatch.simulation import noise, trajectory
 
 POSITIONS, MOMENTA = ("atoms", "positions"), ("atoms", "momenta")
 both_formats = pytest.mark.parametrize("name", ["run.store", "run.xyz"])
@@ -132,7 +132,7 @@ def test_an_interrupted_run_resumes_to_the_same_trajectory(tmp_path, name, monke
             on_disk.append(len(frames_in(path)))
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(trajectories, "_ATOMS_HELD", 1)
+    monkeypatch.setattr(trajectory, "_ATOMS_HELD", 1)
     model.register_forward_pre_hook(interrupt)
     with pytest.raises(KeyboardInterrupt):
         mb.dynamics(model, x, 11, trajectory=path, every=3, resume=True, **settings)

@@ -13,9 +13,9 @@ from typer.testing import CliRunner
 
 import molbatch as mb
 from molbatch.cli import app
-from molbatch.data import converting, workers
-from molbatch.data.converting import convert
-from molbatch.io.store import Store
+from molbatch.data import convert as converting, workers
+from molbatch.data.convert import convert
+from molbatch.store import Store
 
 FILES, FRAMES = 3, 30
 
@@ -120,7 +120,7 @@ def test_a_scheduler_that_does_not_answer(folder, monkeypatch):
 def test_a_killed_conversion_is_plainly_unfinished_and_resumes(folder, monkeypatch):
     script = """
 import os, signal
-from molbatch.data import converting
+from molbatch.data import convert as converting
 read = converting.read_piece
 def dying(piece, *rest):
     if piece.path.name == "2.xyz":

@@ -9,9 +9,9 @@ import torch
 from store_support import everything, molecules, plain
 
 import molbatch as mb
-from molbatch.io.parquet import read_parquet, write_parquet
-from molbatch.io.store import parts
 from molbatch.ragged import Meta, join
+from molbatch.store import parts
+from molbatch.store.parquet import read_parquet, write_parquet
 
 
 @pytest.fixture

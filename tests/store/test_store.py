@@ -15,9 +15,9 @@ import torch
 from store_support import everything, molecules, plain
 
 import molbatch as mb
-from molbatch.io.atomic import replacing
-from molbatch.io.store import Store, is_store, mapping, parts, write_store
+from molbatch.paths import replacing
 from molbatch.ragged import Batch, Meta, join, text_column
+from molbatch.store import Store, is_store, mapped, parts, write_store
 
 VERSION_1 = Path(__file__).parent / "version_1.store"
 
@@ -212,7 +212,7 @@ def test_a_damaged_part_is_named(store, fault):
 
 
 def test_a_huge_store_is_checked_within_one_pass_whatever_the_damage(store, monkeypatch):
-    monkeypatch.setattr(mapping, "CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr(mapped, "CHECKED_AT_ONCE", 0)
     path = part_files(store)[0]
     whole, rng = path.read_bytes(), np.random.default_rng(0)
     for place in rng.integers(0, len(whole), 150):

@@ -8,7 +8,7 @@ from training_support import frame, frames, history, partly_labelled, tiny_model
 
 import molbatch as mb
 from molbatch.training import soap
-from molbatch.training.compiling import CompiledStep
+from molbatch.training.compiled_step import CompiledStep
 
 pytestmark = pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
 SETTINGS = {"steps": 6, "batch_size": 4, "dtype": "float64", "validate_every": 3}
@@ -62,7 +62,7 @@ def test_a_run_that_cannot_compile_goes_on_with_the_same_results(tmp_path, monke
     def refuse(*_):
         raise RuntimeError("no compiler here")
 
-    monkeypatch.setattr("molbatch.nn.tracing.Graph", refuse)
+    monkeypatch.setattr("molbatch.nn.compile.tracing.Graph", refuse)
     settings = {**SETTINGS, "model": "moments", "features": 4, "layers": 1, "cutoff": 3.0}
     expected = train(frames(), tmp_path / "eager", **settings)
     with pytest.warns(mb.MolbatchWarning, match="no compiler here") as notices:

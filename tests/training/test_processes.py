@@ -25,7 +25,7 @@ WORKER = """
 import os, signal, sys, torch
 from safetensors.torch import save_file
 from molbatch.cli import app
-from molbatch.training import loop, run, soap
+from molbatch.training import loop, soap, train as run
 
 rank, step, predict = os.environ["RANK"], soap.Soap.step, loop.predict_labels
 seen = {}

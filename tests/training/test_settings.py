@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from molbatch import MolbatchError
 from molbatch.cli import app
-from molbatch.training.schedule import Limits, rate_factor
+from molbatch.training.learning_rate import Limits, rate_factor
 from molbatch.training.settings import TrainSettings, as_toml, overlay, read_config, separate
 
 ROOT = Path(__file__).parents[2]

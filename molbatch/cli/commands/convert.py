@@ -2,8 +2,8 @@ from typing import Annotated, Any
 
 import typer
 
-from molbatch.cli.options import with_options
-from molbatch.io.options import ReadOptions
+from molbatch.cli.flags import with_options
+from molbatch.options import ReadOptions
 
 
 @with_options(reading=ReadOptions)
@@ -24,7 +24,7 @@ def command(
     ] = None,
 ) -> None:
     """Convert files to a store or another format. If it is stopped, run it again to resume."""
-    from molbatch.data.converting import convert
+    from molbatch.data.convert import convert
     from molbatch.data.inspection import printable
 
     report = convert(

@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from molbatch.cli.options import with_options
-from molbatch.io.options import ReadOptions
+from molbatch.cli.flags import with_options
+from molbatch.options import ReadOptions
 
 
 @with_options(reading=ReadOptions)
@@ -30,7 +30,7 @@ def command(
     ] = None,
 ) -> None:
     """Print a model's errors on labelled data."""
-    from molbatch.training.evaluation import evaluate
+    from molbatch.training.evaluate import evaluate
 
     metrics = evaluate(
         model, sources, group_by=group_by, split=split, part=part, plot=plot, device=device,

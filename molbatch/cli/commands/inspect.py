@@ -3,8 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-from molbatch.cli.options import with_options
-from molbatch.io.options import ReadOptions
+from molbatch.cli.flags import with_options
+from molbatch.options import ReadOptions
 
 
 @with_options(reading=ReadOptions)

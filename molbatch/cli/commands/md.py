@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from molbatch.cli.options import with_options
+from molbatch.cli.flags import with_options
 from molbatch.cli.running import (
     Device,
     MaxAtoms,
@@ -17,7 +17,7 @@ from molbatch.cli.running import (
     require_apart,
 )
 from molbatch.errors import MolbatchError
-from molbatch.io.options import ReadOptions
+from molbatch.options import ReadOptions
 
 
 @with_options(reading=ReadOptions)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from molbatch.cli.options import with_options
+from molbatch.cli.flags import with_options
 from molbatch.cli.running import (
     Device,
     MaxAtoms,
@@ -16,7 +16,7 @@ from molbatch.cli.running import (
     load_committee,
     require_apart,
 )
-from molbatch.io.options import ReadOptions
+from molbatch.options import ReadOptions
 
 
 @with_options(reading=ReadOptions)
@@ -35,9 +35,9 @@ def command(
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    from molbatch.io.reading import read_chunks
+    from molbatch.io.read import read_chunks
     from molbatch.io.report import ReadReport
-    from molbatch.io.writing import write_chunks
+    from molbatch.io.write import write_chunks
     from molbatch.nn.prediction import predict_chunks
     from molbatch.ragged import Batch
 

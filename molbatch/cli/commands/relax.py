@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from molbatch.cli.options import with_options
+from molbatch.cli.flags import with_options
 from molbatch.cli.running import (
     Device,
     MaxAtoms,
@@ -18,7 +18,7 @@ from molbatch.cli.running import (
     require_apart,
 )
 from molbatch.errors import MolbatchError
-from molbatch.io.options import ReadOptions
+from molbatch.options import ReadOptions
 
 
 @with_options(reading=ReadOptions)
@@ -43,10 +43,10 @@ def command(
 ) -> None:
     """Relax structures, and write them with the model's energies in place of their labels."""
 
-    from molbatch.io.writing import write_chunks
+    from molbatch.io.write import write_chunks
     from molbatch.ragged import Batch
     from molbatch.simulation.ranking import in_order_of_rank
-    from molbatch.simulation.relaxation import relax
+    from molbatch.simulation.relax import relax
 
     require_apart(source, destination)
     committee = load_committee(models, device)

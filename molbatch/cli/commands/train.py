@@ -4,8 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
-from molbatch.cli.options import with_options
-from molbatch.io.options import ReadOptions
+from molbatch.cli.flags import with_options
+from molbatch.options import ReadOptions
 from molbatch.training.settings import TrainSettings
 
 
@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Train a model, and leave it with its metrics and plots in a folder."""
     started = time.monotonic()  # Before the imports, which count against --minutes too.
-    from molbatch.training.run import train_since
+    from molbatch.training.train import train_since
 
     given = {**settings, **reading}
     train_since(started, sources, out, validation or None, config, resume, overwrite, given)

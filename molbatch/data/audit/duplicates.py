@@ -7,15 +7,10 @@ import math
 import numpy as np
 import torch
 
-from molbatch.data.audit.findings import (
-    NUMBERS,
-    POSITIONS,
-    Finding,
-    per_frame,
-    periodic_vectors,
-)
-from molbatch.data.audit.structures import LEAST_REACH, Contacts
-from molbatch.geometry.compiling import kernel
+from molbatch.data.audit.contacts import LEAST_REACH, Contacts
+from molbatch.data.audit.findings import Finding, per_frame, periodic_vectors
+from molbatch.jit import kernel
+from molbatch.keys import NUMBERS, POSITIONS
 
 TOLERANCE = 2e-4  # Å: above the rounding of four decimals, far below a step of dynamics.
 _WAVES = ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from torch import Tensor
 
-from molbatch.data.audit.findings import NUMBERS, ONE_EV_IN, Finding, found, per_frame
+from molbatch.data.audit.findings import ONE_EV_IN, Finding, found, per_frame
+from molbatch.keys import NUMBERS
 from molbatch.ragged import Batch
 
 

@@ -9,10 +9,8 @@ import torch
 from ase import units
 from torch import Tensor
 
-from molbatch.ragged import Batch, Key
-
-NUMBERS, POSITIONS, FORCES = ("atoms", "numbers"), ("atoms", "positions"), ("atoms", "forces")
-ENERGY = ("energy",)
+from molbatch.keys import NUMBERS, Key
+from molbatch.ragged import Batch
 
 # What one eV reads as in each unit.
 ONE_EV_IN = {

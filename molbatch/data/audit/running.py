@@ -10,12 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.data.audit import duplicates, energies, structures, work
+from molbatch.data.audit import duplicates, energies, forces
+from molbatch.data.audit.contacts import (
+    Contacts,
+    bad_cells,
+    bohr_evidence,
+    contacts_of,
+    overlapping,
+)
 from molbatch.data.audit.findings import (
-    ENERGY,
-    FORCES,
-    NUMBERS,
-    POSITIONS,
     Finding,
     found,
     holds,
@@ -23,7 +26,8 @@ from molbatch.data.audit.findings import (
     periodic_axes,
     species_ids,
 )
-from molbatch.ragged import Batch, Key, show_key
+from molbatch.keys import ENERGY, FORCES, NUMBERS, POSITIONS, Key
+from molbatch.ragged import Batch, show_key
 
 HUGE_FORCE = 50.0  # eV/Å
 _INCOMPLETE = {"is_2d": "are 2D drawings", "lacks_hydrogens": "lack hydrogens"}
@@ -76,7 +80,7 @@ def audit(chunks: Iterable[Batch], against: Iterable[Batch] | None = None) -> li
         seen["with_energy"], seen["energy"], seen["estimate"], seen["energy_species"]
     )
     findings += _force_findings(seen)
-    findings += work.contradictions(seen["first"], seen["second"], seen["ratio"])
+    findings += forces.contradictions(seen["first"], seen["second"], seen["ratio"])
     return findings + _duplicates(seen, None if against is None else _gather(against, labels=False))
 
 
@@ -122,21 +126,19 @@ def _look_at_forces(chunk: Batch, finite: Tensor, seen: Evidence) -> None:
     seen.mark("zero_and_open", several & (largest == 0) & ~periodic_axes(chunk).any(1))
 
 
-def _look_at_geometry(
-    chunk: Batch, finite: dict[Key, Tensor], seen: Evidence
-) -> structures.Contacts:
+def _look_at_geometry(chunk: Batch, finite: dict[Key, Tensor], seen: Evidence) -> Contacts:
     numbers = chunk.column(NUMBERS).long()
     strange = per_frame(chunk, ((numbers < 1) | (numbers > 118)).long(), "sum") > 0
     seen.mark("element", strange & finite[NUMBERS])
     usable = ~strange & finite[NUMBERS] & finite[POSITIONS] & (chunk.counts() > 0)
     if ("cell",) in finite:
         usable &= finite["cell",] | ~chunk.present("cell")
-    contacts = structures.contacts_of(chunk, usable & ~structures.bad_cells(chunk))
+    contacts = contacts_of(chunk, usable & ~bad_cells(chunk))
     seen.mark("cell", usable.index_fill(0, contacts.kept, False))
     if contacts.batch.size:
-        seen.mark("overlap", structures.overlapping(contacts), contacts.kept)
+        seen.mark("overlap", overlapping(contacts), contacts.kept)
         names = "has_bonds", "bohr", "surely_bohr"
-        for name, mask in zip(names, structures.bohr_evidence(contacts), strict=True):
+        for name, mask in zip(names, bohr_evidence(contacts), strict=True):
             seen.mark(name, mask, contacts.kept)
         seen.add(
             signed=seen.size + contacts.kept,
@@ -146,9 +148,7 @@ def _look_at_geometry(
     return contacts
 
 
-def _look_at_energies(
-    contacts: structures.Contacts, finite: dict[Key, Tensor], seen: Evidence
-) -> None:
+def _look_at_energies(contacts: Contacts, finite: dict[Key, Tensor], seen: Evidence) -> None:
     batch, frames = contacts.batch, seen.size + contacts.kept
     held = finite[ENERGY][contacts.kept]
     seen.add(
@@ -159,7 +159,7 @@ def _look_at_energies(
     )
     if holds(batch, FORCES, (3,)):
         both = (held & finite[FORCES][contacts.kept]).nonzero().squeeze(1)
-        for first, second, ratio in work.work_ratios(batch.take(both)) if len(both) else ():
+        for first, second, ratio in forces.work_ratios(batch.take(both)) if len(both) else ():
             seen.add(first=frames[both[first]], second=frames[both[second]], ratio=ratio)
 
 

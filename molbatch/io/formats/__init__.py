@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from molbatch.errors import MolbatchError
-from molbatch.io.files import bare_name
+from molbatch.io.streams import bare_name
 
 _MODULES = {
     "xyz": "xyz", "npz": "npz", "hdf5": "hdf5", "sdf": "sdf", "mol2": "mol2", "pdb": "pdb",

@@ -11,9 +11,10 @@ import numpy as np
 
 from molbatch.io import limits, records
 from molbatch.io.names import PER_ATOM_ENDINGS
-from molbatch.io.records import NUMBERS, POSITIONS, BadRecord, Dialect, Records
+from molbatch.io.records import BadRecord, Dialect, Records
 from molbatch.io.values import atomic_number, plain_value
-from molbatch.ragged import Key, text_column
+from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.ragged import text_column
 
 POSITION_NAMES = ("positions", "coordinates", "coords", "conformations", "R", "pos")
 ELEMENT_NAMES = ("atomic_numbers", "numbers", "nuclear_charges", "species", "z", "Z", "symbols")

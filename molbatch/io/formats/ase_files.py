@@ -15,12 +15,12 @@ import numpy as np
 from ase.io.formats import UnknownFileTypeError, filetype
 
 from molbatch.errors import MolbatchError
-from molbatch.io.ase_objects import from_atoms
-from molbatch.io.files import Entry
+from molbatch.io.ase import from_atoms
 from molbatch.io.formats import checked_format, format_by_name
-from molbatch.io.options import ReadOptions
 from molbatch.io.records import BadRecord, Dialect, Placed, Record, Records, in_chunks
 from molbatch.io.report import Place
+from molbatch.io.streams import Entry
+from molbatch.options import ReadOptions
 
 # ASE reads these from a server or a folder, not from a file.
 _NOT_FILES = ("postgresql", "mysql", "bundletrajectory")

@@ -11,11 +11,11 @@ import numpy as np
 
 from molbatch.errors import MolbatchError
 from molbatch.io import limits
-from molbatch.io.files import Entry, damaged, too_large
 from molbatch.io.formats.arrays import POSITION_NAMES, Conformers, first_of, read_conformers
-from molbatch.io.options import ReadOptions
 from molbatch.io.records import Dialect, Records
+from molbatch.io.streams import Entry, damaged, too_large
 from molbatch.io.values import plain_value
+from molbatch.options import ReadOptions
 
 _ANI_1X_LEVEL = "wb97x_dz"
 _MOST_DEPTH = 16

@@ -9,11 +9,12 @@ import numpy as np
 from ase.data import atomic_numbers
 from rdkit import Chem, rdBase
 
-from molbatch.io.files import Entry
-from molbatch.io.options import ReadOptions
-from molbatch.io.rdkit_objects import from_mol
-from molbatch.io.records import POSITIONS, BadRecord, Placed, Record, Records, in_chunks
+from molbatch.io.rdkit import from_mol
+from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
+from molbatch.io.streams import Entry
 from molbatch.io.values import parse_float
+from molbatch.keys import POSITIONS
+from molbatch.options import ReadOptions
 
 Sections = dict[str, list[tuple[int, str]]]
 _SECTION = "@<TRIPOS>"

@@ -13,10 +13,10 @@ from tokenize import TokenError
 import numpy as np
 
 from molbatch.io import limits
-from molbatch.io.files import Entry, damaged, too_large
 from molbatch.io.formats.arrays import Conformers, first_of, read_conformers
-from molbatch.io.options import ReadOptions
 from molbatch.io.records import NO_UNITS, Dialect, Records
+from molbatch.io.streams import Entry, damaged, too_large
+from molbatch.options import ReadOptions
 
 _RENAMED = {"e_unit": "energy_unit", "r_unit": "length_unit", "lattice": "cell"}
 _RMD17 = Dialect(

@@ -11,11 +11,12 @@ import numpy as np
 from ase.geometry import cellpar_to_cell
 from rdkit import Chem, rdBase
 
-from molbatch.io.files import Entry
-from molbatch.io.options import ReadOptions
-from molbatch.io.rdkit_objects import HYDROGENS, from_mol
-from molbatch.io.records import NUMBERS, POSITIONS, BadRecord, Placed, Record, Records, in_chunks
+from molbatch.io.rdkit import HYDROGENS, from_mol
+from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
+from molbatch.io.streams import Entry
 from molbatch.io.values import atomic_number, parse_float
+from molbatch.keys import NUMBERS, POSITIONS
+from molbatch.options import ReadOptions
 
 _ATOM = ("ATOM", "HETATM")
 _INDENTED_ATOM = re.compile(r"[^\w#].{0,15}?(?:ATOM|HETATM) *[0-9]")

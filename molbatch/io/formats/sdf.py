@@ -11,13 +11,13 @@ from rdkit import Chem, rdBase
 
 from molbatch.errors import MolbatchError
 from molbatch.io import limits
-from molbatch.io.files import Entry
 from molbatch.io.formats.tables import Table
-from molbatch.io.options import ReadOptions
-from molbatch.io.rdkit_objects import from_mol
+from molbatch.io.rdkit import from_mol
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.report import Place
+from molbatch.io.streams import Entry
 from molbatch.io.values import Spelled, parse_float
+from molbatch.options import ReadOptions
 
 _NON_METALS = (0, 1, 2, 5, 6, 7, 8, 9, 10, 14, 15, 16, 17, 18, 33, 34, 35, 36, 52, 53, 54)
 _PROPERTY = re.compile(r">[^<]*<(.*)>")

@@ -9,11 +9,11 @@ from rdkit import Chem, rdBase
 
 from molbatch.io.molecules import units_to_state
 from molbatch.io.names import quantity_of
-from molbatch.io.options import ReadOptions
-from molbatch.io.rdkit_objects import to_mol
-from molbatch.io.records import POSITIONS, BadRecord, Record
+from molbatch.io.rdkit import to_mol
+from molbatch.io.records import BadRecord, Record
 from molbatch.io.values import to_json
-from molbatch.ragged import Key
+from molbatch.keys import POSITIONS, Key
+from molbatch.options import ReadOptions
 
 
 def render(record: Record, units: Mapping[Key, str]) -> str:

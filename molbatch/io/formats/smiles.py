@@ -12,13 +12,14 @@ from rdkit import Chem, rdBase
 from molbatch.errors import MolbatchError
 from molbatch.io import limits
 from molbatch.io.embedding import embed
-from molbatch.io.files import Entry
 from molbatch.io.formats import checked_format, format_by_name
 from molbatch.io.formats.tables import WHITE_SPACE, Table
-from molbatch.io.options import ReadOptions, spelled
-from molbatch.io.rdkit_objects import from_mol
-from molbatch.io.records import POSITIONS, BadRecord, Placed, Record, Records, in_chunks
+from molbatch.io.rdkit import from_mol
+from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
+from molbatch.io.streams import Entry
 from molbatch.io.values import Spelled, parse_cell
+from molbatch.keys import POSITIONS
+from molbatch.options import ReadOptions, spelled
 
 _SPAN_ROWS, _MOST_SPANS = 128, 256
 _NAMES = ("smiles", "canonical_smiles", "isomeric_smiles", "smi", "mol")

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from molbatch.errors import MolbatchError
-from molbatch.io.files import Entry
 from molbatch.io.records import BadRecord
 from molbatch.io.report import Place
+from molbatch.io.streams import Entry
 from molbatch.io.values import Spelled, parse_cell, parse_scalar
 
 WHITE_SPACE = " "

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from molbatch.io import limits
-from molbatch.io.files import Entry
 from molbatch.io.formats import xyz_frames
 from molbatch.io.formats.xyz_atoms import AtomLines, Property, parse_layout
 from molbatch.io.formats.xyz_comments import BARE_ENERGY, QM9, Comments
 from molbatch.io.formats.xyz_frames import Block, Origin, cut_blocks, joined_block
 from molbatch.io.formats.xyz_kernels import BLANK
-from molbatch.io.options import ReadOptions
 from molbatch.io.records import ASE_UNITS, BadRecord, Part, Record, Records, rows_of_spans
+from molbatch.io.streams import Entry
 from molbatch.io.values import atomic_number, parse_float
+from molbatch.options import ReadOptions
 
 SPAN_BYTES = 32 << 20
 _PLAIN = [Property("species", "S", 1), Property("pos", "R", 3)]

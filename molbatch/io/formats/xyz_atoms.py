@@ -11,8 +11,9 @@ from ase.data import atomic_numbers
 
 from molbatch.io.formats.xyz_frames import Lines
 from molbatch.io.formats.xyz_kernels import read_words
-from molbatch.io.records import NUMBERS, POSITIONS, BadRecord, Records, rows_of_spans
+from molbatch.io.records import BadRecord, Records, rows_of_spans
 from molbatch.io.values import atomic_number, decode, parse_float, parse_scalar
+from molbatch.keys import NUMBERS, POSITIONS, Key
 from molbatch.ragged import text_column
 
 _WORD = re.compile(rb"\S+")
@@ -105,7 +106,8 @@ class AtomLines:
         for column in layout:
             span = start if column.width == 1 else slice(start, start + column.width)
             start += column.width
-            key, kind = ("atoms", column.name), column.kind
+            key: Key = ("atoms", column.name)
+            kind = column.kind
             if column is element:
                 key, kind = NUMBERS, "element"
             elif column is position:

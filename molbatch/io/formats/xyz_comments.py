@@ -9,7 +9,6 @@ import numpy as np
 
 from molbatch.io import extras
 from molbatch.io.formats.xyz_kernels import distinct_spans, read_pairs, read_words
-from molbatch.io.options import ReadOptions
 from molbatch.io.records import (
     NO_UNITS,
     BadRecord,
@@ -20,6 +19,7 @@ from molbatch.io.records import (
 )
 from molbatch.io.units import ENERGY, parse_unit
 from molbatch.io.values import Spelled, decode, parse_extxyz_value, parse_float, parse_scalar
+from molbatch.options import ReadOptions
 
 _QM9_UNITS = {
     "A": "GHz", "B": "GHz", "C": "GHz", "mu": "debye", "alpha": "bohr^3", "homo": "hartree",

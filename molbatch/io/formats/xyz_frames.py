@@ -10,8 +10,8 @@ import numpy as np
 
 from molbatch.errors import MolbatchError
 from molbatch.io import limits
-from molbatch.io.files import line_too_long
 from molbatch.io.formats.xyz_kernels import BLANK, line_counts
+from molbatch.io.streams import line_too_long
 from molbatch.io.values import decode
 
 BLOCK_BYTES = 4 << 20

@@ -6,8 +6,10 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from numba import int64, njit
+from numba import int64
 from numba.cpython.unsafe.numbers import trailing_zeros
+
+from molbatch.jit import kernel
 
 BLANK, OTHER = -1, -2
 _MAX_EXPONENT = 60
@@ -22,7 +24,7 @@ def _powers_of_ten() -> np.ndarray:
 _POWERS = _powers_of_ten()
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def line_counts(text: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """For each line, the whole number that stands alone on it, else BLANK or OTHER."""
     counts = np.empty(len(starts), np.int64)
@@ -42,12 +44,12 @@ def line_counts(text: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.nd
     return counts
 
 
-@njit(cache=True, nogil=True, inline="always")
+@kernel(inline="always")
 def _is_space(byte: int) -> bool:
     return byte == 32 or 9 <= byte <= 13
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _scaled(digits: int, exponent: int) -> float:
     """digits × 10^exponent, correctly rounded, or NaN where that cannot be shown.
 
@@ -72,7 +74,7 @@ def _scaled(digits: int, exponent: int) -> float:
     return result if result == product + (rest - error) else np.nan
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _eight_bytes(text: np.ndarray, at: np.uint64) -> int:
     """As one integer with the first byte lowest. The compiler makes this a single load."""
     packed: Any = 0
@@ -81,7 +83,7 @@ def _eight_bytes(text: np.ndarray, at: np.uint64) -> int:
     return packed
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _eight_digits(text: np.ndarray, at: np.uint64) -> int:
     """The value of the next eight bytes if all are digits, else -1 (Lemire 2021)."""
     packed = _eight_bytes(text, at)
@@ -93,7 +95,7 @@ def _eight_digits(text: np.ndarray, at: np.uint64) -> int:
     return (value * 10_000 + (value >> 32)) & 0xFFFFFFFF
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _leading_digits(word: np.ndarray) -> tuple[int, int]:
     """The first 18 significant digits, and how many follow them."""
     digits = dropped = 0
@@ -105,7 +107,7 @@ def _leading_digits(word: np.ndarray) -> tuple[int, int]:
     return digits, dropped
 
 
-@njit(cache=True, nogil=True, error_model="numpy", locals={"digits": int64, "exponent": int64})
+@kernel(locals={"digits": int64, "exponent": int64})
 def read_words(
     text: np.ndarray, starts: np.ndarray, ends: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -184,7 +186,7 @@ def read_words(
     return counts, values[:word], places[:word], integers[:word]
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _word_end(text: np.ndarray, at: int, end: int, is_key: bool) -> tuple[int, int, int]:
     """The start and end of a key or value, without quotes, and where the next begins."""
     opening = text[at]
@@ -207,7 +209,7 @@ def _word_end(text: np.ndarray, at: int, end: int, is_key: bool) -> tuple[int, i
     return at, stop, stop
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def read_pairs(
     text: np.ndarray, starts: np.ndarray, ends: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -259,7 +261,7 @@ def read_pairs(
     return pairs[:count], loose
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def distinct_spans(
     text: np.ndarray, starts: np.ndarray, ends: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -283,7 +285,7 @@ def distinct_spans(
     return firsts[:count], which
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _hash(word: np.ndarray) -> int:
     code = 0
     for byte in word:
@@ -291,7 +293,7 @@ def _hash(word: np.ndarray) -> int:
     return code
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def _same(one: np.ndarray, other: np.ndarray) -> bool:
     same = len(one) == len(other)
     for n in range(len(one) if same else 0):

@@ -11,9 +11,9 @@ from ase.data import chemical_symbols
 
 from molbatch.io import extras
 from molbatch.io.molecules import encode_rest, units_to_state
-from molbatch.io.records import NUMBERS, POSITIONS, BadRecord, Record
+from molbatch.io.records import BadRecord, Record
 from molbatch.io.values import JSON_PREFIX, parse_extxyz_value, to_json
-from molbatch.ragged import Key
+from molbatch.keys import NUMBERS, POSITIONS, Key
 
 _KINDS = {"f": "R", "i": "I", "u": "I", "b": "L", "O": "S"}
 _PLAIN = re.compile(r"[\w.+\-/()]+")

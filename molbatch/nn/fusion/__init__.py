@@ -2,6 +2,6 @@
 
 from molbatch.nn.fusion.operation import HalfPairs, can_fuse, run
 from molbatch.nn.fusion.programs import Operand, Program
-from molbatch.nn.fusion.terms import Term
+from molbatch.nn.fusion.symbols import Term
 
 __all__ = ["HalfPairs", "Operand", "Program", "Term", "can_fuse", "run"]

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from molbatch.geometry.compiling import kernel
+from molbatch.jit import kernel
 from molbatch.nn.fusion.programs import AT_I, AT_J, OWN, Operand, Place, Program
 
 VECTOR_BYTES = 64

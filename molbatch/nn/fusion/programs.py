@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from molbatch.nn.fusion.terms import LEAVES, Graph, Step, Term
+from molbatch.nn.fusion.symbols import LEAVES, Graph, Step, Term
 
 # Whose row an entry is in: the loop's own, or that of a pair's atom i or j.
 OWN, AT_I, AT_J = range(3)

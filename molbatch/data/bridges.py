@@ -1,0 +1,204 @@
+"""To and from PyTorch Geometric, which is imported only when these are called."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from molbatch.errors import MolbatchError
+from molbatch.keys import Key
+from molbatch.ragged import Batch, Column, Meta, join, offsets_of, pack, show_key, text_column
+from molbatch.ragged.columns import as_value, take_rows
+from molbatch.ragged.meta import merge_meta
+from molbatch.ragged.molecules import split_column
+from molbatch.ragged.validation import check_values
+
+_ORIGIN = "molbatch"
+_ENDS = (("pairs", "j"), ("pairs", "i"))  # PyG's messages flow from row 0 to row 1.
+_NAMES: dict[Key, str] = {("atoms", "numbers"): "z", ("atoms", "positions"): "pos"}
+_KEYS: dict[str, Key] = {
+    **{name: key for key, name in _NAMES.items()},
+    **{name: ("atoms", name) for name in ("x", "forces")},
+    **{name: ("pairs", name) for name in ("edge_attr", "edge_weight", "edge_type", "shift")},
+    "force": ("atoms", "forces"),
+}
+_SHAPES = {"cell": (3, 3), "stress": (3, 3), "pbc": (3,), "dipole": (3,)}
+_STRUCTURE = ("edge_index", "batch", "ptr", "num_nodes", "_num_nodes", _ORIGIN)
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What PyG has no place for, kept with each graph so that `from_pyg` need not be told."""
+
+    keys: dict[str, Key]
+    meta: Meta
+    rows: dict[str, int]
+    absent: frozenset[Key]
+
+
+def to_pyg(x: Any) -> Any:
+    """Molecules in any layout as a `torch_geometric.data.Batch`.
+
+    Atomic numbers become `z`, positions `pos`, and pairs `edge_index`, whose rows are j and i.
+    Other fields keep their names; those of further levels gain the level's, as in `bonds_order`.
+    """
+    pyg = _pyg_data()
+    batch = pack(x).with_local_indices()
+    if batch.size == 0:
+        raise MolbatchError("PyG has no batch of no graphs. Skip empty batches before to_pyg.")
+    keys = _attribute_names(batch)
+    counts = {
+        level: batch.counts(level).tolist() for level in dict.fromkeys(["atoms", *batch.offsets])
+    }
+    parts: dict[str, Any] = {}
+    for name, key in keys.items():
+        column = batch.fields[key]
+        ones = [1] * batch.size if isinstance(column, Tensor) else None
+        parts[name] = split_column(column, counts.get(key[0], ones))
+        if key in batch.index_keys():  # PyG joins indices along their last dimension.
+            parts[name] = [part.movedim(0, -1) for part in parts[name]]
+    if _ENDS[0] in batch.fields and _ENDS[1] in batch.fields:
+        edges = torch.stack([batch.column(key).long() for key in _ENDS])
+        parts["edge_index"] = edges.split(counts["pairs"], 1)
+    held = {key: mask.tolist() for key, mask in batch.presence.items()}
+    # PyG code may move atoms or drop edges, after which the pairs are complete to no cutoff.
+    meta = dataclasses.replace(batch.meta, cutoff=None)
+    graphs = []
+    for n in range(batch.size):
+        rows = {level: each[n] for level, each in counts.items()}
+        origin = Origin(keys, meta, rows, frozenset(key for key in held if not held[key][n]))
+        own = {name: part[n] for name, part in parts.items()}
+        graphs.append(pyg.Data(**own, **{_ORIGIN: origin}, num_nodes=rows["atoms"]))
+    return pyg.Batch.from_data_list(graphs)
+
+
+def from_pyg(data: Any, *, per_atom: Iterable[str] = (), per_pair: Iterable[str] = ()) -> Batch:
+    """A PyG `Batch`, a `Data`, or a list or dataset of them, as a packed batch.
+
+    `z`, `pos`, `x` and `force` or `forces` are per atom; `edge_index`, `edge_attr`, `edge_weight`,
+    `edge_type` and `shift` are per pair. Any other attribute is per molecule unless it is named in
+    `per_atom` or `per_pair`, or came from `to_pyg`.
+    """
+    pyg = _pyg_data()
+    named: dict[str, Key] = {
+        name: (level, name)
+        for level, names in (("atoms", per_atom), ("pairs", per_pair))
+        for name in ([names] if isinstance(names, str) else names)
+    }
+    if isinstance(data, pyg.Data):
+        graphs = data if isinstance(data, pyg.Batch) else pyg.Batch.from_data_list([data])
+        return _from_graphs(graphs, named)
+    items = list(data) if isinstance(data, list | tuple | pyg.Dataset) else [data]
+    for item in items:
+        if not isinstance(item, pyg.Data):
+            raise MolbatchError(f"from_pyg takes PyG's Data or Batch, not a {type(item).__name__}.")
+    parts = [from_pyg(item, per_atom=per_atom, per_pair=per_pair) for item in items]
+    return join(parts) if parts else pack([])
+
+
+def _from_graphs(graphs: Any, named: dict[str, Key]) -> Batch:
+    values = graphs.to_dict()
+    for name in named.keys() - values.keys():
+        raise MolbatchError(f"The graphs have no attribute {name!r}; they have {list(values)}.")
+    origins: list[Origin] = values.get(_ORIGIN, [])
+    keys = {**_KEYS, **{n: k for origin in origins for n, k in origin.keys.items()}, **named}
+    meta = merge_meta(origin.meta for origin in origins)
+    size, offsets = graphs.num_graphs, {"atoms": graphs.ptr}
+    fields: dict[Key, Column] = {}
+    order = None
+    if "edge_index" in values:
+        j, (i, order) = values["edge_index"][0], values["edge_index"][1].sort(stable=True)
+        fields["pairs", "i"], fields["pairs", "j"] = i, j[order]
+        offsets["pairs"] = torch.searchsorted(i, graphs.ptr)
+    for level in origins[0].rows if origins else ():
+        counts = torch.tensor([origin.rows[level] for origin in origins], device=graphs.ptr.device)
+        offsets.setdefault(level, offsets_of(counts))
+    for name, value in values.items():
+        if name in _STRUCTURE:
+            continue
+        key = keys.get(name, (name,))
+        if key in fields:
+            raise MolbatchError(f"Two attributes would both be {show_key(key)}. Remove {name!r}.")
+        if key[0] in offsets or key[0] == "pairs":
+            rows = int(offsets[key[0]][-1]) if key[0] in offsets else 0
+            column = _level_column(name, value, key[0], rows, meta.is_index(key))
+            fields[key] = (
+                take_rows(column, order) if key[0] == "pairs" and order is not None else column
+            )
+        else:
+            fields[key] = _molecule_column(name, value, size, from_molbatch=name in keys)
+    presence = {
+        key: torch.tensor(
+            [key not in origin.absent for origin in origins], device=graphs.ptr.device
+        )
+        for key in {key for origin in origins for key in origin.absent}
+        if key in fields or (len(key) == 1 and key[0] in offsets)
+    }
+    batch = Batch(size, fields, offsets, presence, meta)
+    check_values(batch.with_local_indices())
+    return batch
+
+
+def _level_column(name: str, value: Any, level: str, rows: int, is_index: bool) -> Column:
+    if isinstance(value, Tensor):
+        column: Column = value.movedim(-1, 0) if is_index or _is_special(name) else value
+    else:
+        flat = [row for graph in value for row in graph]
+        numbers = as_value(flat)
+        column = numbers if isinstance(numbers, Tensor) and flat else text_column(flat)
+    if len(column) != rows:
+        raise MolbatchError(
+            f"The attribute {name!r} has {len(column)} rows, but the graphs have {rows} {level}. "
+            "Give it one for each, or rename it."
+        )
+    return column
+
+
+def _molecule_column(name: str, value: Any, size: int, from_molbatch: bool) -> Column:
+    column = as_value(value)
+    if not isinstance(column, Tensor):
+        column = text_column(value if isinstance(value, list | tuple) else [value] * size)
+    elif name in _SHAPES and not from_molbatch:
+        shape = torch.Size([size, *_SHAPES[name]])
+        column = column.reshape(shape) if column.numel() == shape.numel() else column
+    if column.shape[:1] != (size,):
+        raise MolbatchError(
+            f"The attribute {name!r} has shape {list(column.shape)} for {size} graphs. Name it in "
+            "per_atom= or per_pair=, or give it a first dimension of 1 in each graph."
+        )
+    return column
+
+
+def _is_special(name: str) -> bool:
+    """Whether PyG, going by the name, would shift this attribute's values when it joins graphs."""
+    return "index" in name or "batch" in name or name == "face"
+
+
+def _attribute_names(batch: Batch) -> dict[str, Key]:
+    keys: dict[str, Key] = {}
+    has_edges = all(key in batch.fields for key in _ENDS)
+    for key in batch.fields:
+        if has_edges and key in _ENDS:
+            continue
+        name = _NAMES.get(key, "_".join(key[1:] if key[0] in ("atoms", "pairs") else key))
+        if key not in _NAMES and (name in keys or (name,) in batch.fields) and len(key) > 1:
+            name = "_".join(key)
+        name = name.replace("index", "idx").replace("batch", "group").lstrip("_")
+        name += "_index" if key in batch.index_keys() else ""
+        taken = {*keys, *_STRUCTURE, "face", *(v for k, v in _NAMES.items() if k != key)}
+        while name in taken:
+            name += "_"
+        keys[name] = key
+    return keys
+
+
+def _pyg_data() -> Any:
+    try:
+        from torch_geometric import data
+    except ImportError as error:
+        raise MolbatchError("This needs PyG: pip install torch-geometric.") from error
+    return data

@@ -1,0 +1,147 @@
+"""Filler that brings every batch to the same shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from molbatch.errors import MolbatchError
+from molbatch.keys import DATASET_INDEX, FILLER, NUMBERS, POSITIONS, Key
+from molbatch.ragged import Batch, Column, blank_rows, offsets_of
+from molbatch.ragged.padded import to_padded
+
+# Filler atoms are at least this far apart, in Å, in case a model builds pairs of its own.
+SPACING = 20.0
+_HELD_BY_FILLER = (NUMBERS, POSITIONS, ("cell",), ("pbc",), ("pairs", "shift"), DATASET_INDEX)
+
+
+class Capacity(NamedTuple):
+    """The fixed shapes: molecules, and each level's rows in all (packed) or a molecule (padded)."""
+
+    molecules: int
+    rows: dict[str, int]
+    padded: bool
+
+
+def capacity_of(
+    counts: Mapping[str, np.ndarray], molecules: int, limits: Mapping[str, int], padded: bool
+) -> Capacity:
+    """Shapes that hold any batch within the budgets, whatever the shuffle.
+
+    Args:
+        counts: [N] rows of each molecule, by level.
+        molecules: The most real molecules in a batch.
+        limits: The most real rows in a batch, for the levels that have a budget.
+        padded: Whether the shapes are for the padded layout.
+    """
+    molecules = min(molecules, len(counts["atoms"]))
+    for level, limit in limits.items():
+        molecules = min(molecules, int((np.sort(counts[level]).cumsum() <= limit).sum()))
+    if padded:
+        widths = {level: int(rows.max(initial=0)) for level, rows in counts.items()}
+        return Capacity(molecules, {**widths, "atoms": padded_width(counts)}, True)
+    totals = {}
+    for level, rows in counts.items():
+        totals[level] = int(np.sort(rows)[len(rows) - molecules :].sum())
+        for other, limit in limits.items():
+            if not rows[counts[other] == 0].any():
+                densest = (rows / np.maximum(counts[other], 1)).max(initial=0)
+                totals[level] = min(totals[level], math.ceil(limit * densest))
+    # One filler molecule of two atoms is always there, to hold the filler pairs.
+    return Capacity(molecules + 1, {**totals, "atoms": totals["atoms"] + 2}, False)
+
+
+def padded_width(counts: Mapping[str, np.ndarray]) -> int:
+    """The fixed width of "atoms". Pairs need a spare slot for their padding to point at."""
+    return int(counts["atoms"].max(initial=1)) + ("pairs" in counts)
+
+
+def fill(batch: Batch, capacity: Capacity, element: int) -> Batch:
+    """The batch and then filler molecules, which hold geometry and nothing else.
+
+    Packed, the first filler molecule takes all spare rows. Padded, each has one atom.
+    `element` is for the filler of a batch that has no atoms of its own.
+    """
+    _require_room(batch, capacity)
+    spare = capacity.molecules - batch.size
+    offsets, extra = {}, {}
+    for level in batch.offsets:
+        counts = torch.full((spare,), int(capacity.padded and level == "atoms"))
+        if not capacity.padded:
+            counts[0] = capacity.rows[level] - batch.rows(level)
+        offsets[level] = offsets_of(torch.cat([batch.counts(level), counts]))
+        extra[level] = int(counts.sum())
+    fields: dict[Key, Column] = {}
+    for key, column in batch.fields.items():
+        rows = _filler_rows(batch, key, extra.get(key[0], spare), element)
+        join = torch.cat if isinstance(column, Tensor) else np.concatenate
+        fields[key] = join([column, rows])  # type: ignore[list-item]
+    filler = torch.arange(capacity.molecules) >= batch.size
+    held = {*_HELD_BY_FILLER, *batch.index_keys(), *((level,) for level in offsets)}
+    presence = {
+        key: torch.cat([batch.present(key), torch.full((spare,), key in held)])
+        for key in {**batch.fields, **batch.presence}
+        if key not in held or key in batch.presence
+    }
+    return Batch(capacity.molecules, {**fields, FILLER: filler}, offsets, presence, batch.meta)
+
+
+def pad_to_capacity(batch: Batch, capacity: Capacity) -> TensorDict:
+    """A filled batch, padded so that even the masked pairs are longer than the cutoff."""
+    padded = to_padded(batch, {level: capacity.rows[level] for level in batch.offsets})
+    if ("pairs", "j") in batch.fields and POSITIONS in batch.fields:
+        positions = padded[POSITIONS]
+        positions[:, -1] = positions[:, 0] + _spacing(batch)
+        padded["pairs", "j"].masked_fill_(~padded["pairs", "mask"], positions.shape[1] - 1)
+    return padded
+
+
+def _spacing(batch: Batch) -> float:
+    return max(SPACING, 2 * (batch.meta.cutoff or 0))
+
+
+def _filler_rows(batch: Batch, key: Key, rows: int, element: int) -> Column:
+    column = batch.fields[key]
+    if not isinstance(column, Tensor):
+        return blank_rows(key, column, rows)
+    shape = (rows, *column.shape[1:])
+    if key == POSITIONS:
+        side, places = math.ceil(rows ** (1 / 3)) + 1, torch.arange(rows)
+        grid = torch.stack([places % side, places // side % side, places // side**2], 1)
+        return grid.to(column.dtype) * _spacing(batch)
+    if key == NUMBERS:
+        return column.new_full(shape, int(column[0]) if len(column) else element)
+    if key in batch.index_keys():
+        # From the first filler atom to the second. Both are new, so the dtype may need widening.
+        return torch.full(shape, batch.rows("atoms") + (key[-1] != "i"))
+    if key in (DATASET_INDEX, ("pairs", "shift")):
+        return column.new_full(shape, -1 if key == DATASET_INDEX else 0)
+    return blank_rows(key, column, rows)
+
+
+def _require_room(batch: Batch, capacity: Capacity) -> None:
+    if FILLER in batch.fields:
+        raise MolbatchError(
+            "fixed_shapes adds the field 'filler', which the data already has. Leave it out "
+            "with fields=."
+        )
+    outgrown = ["molecules"] if batch.size + (not capacity.padded) > capacity.molecules else []
+    for level in batch.offsets:
+        if capacity.padded:
+            needed = int(batch.counts(level).max()) if batch.size else 0
+            needed += level == "atoms" and "pairs" in batch.offsets
+        else:
+            needed = batch.rows(level) + 2 * (level == "atoms")
+        if needed > capacity.rows.get(level, -1):
+            outgrown.append(level)
+    if outgrown:
+        raise MolbatchError(
+            f"A transform gave a batch more {outgrown[0]} than its fixed shapes hold. Apply that "
+            "transform to the data beforehand, or turn fixed_shapes off."
+        )

@@ -1,0 +1,182 @@
+"""Which molecules go into which batch, and which rank takes it. Only sizes are looked at."""
+
+from __future__ import annotations
+
+import heapq
+from typing import NamedTuple
+
+import numpy as np
+
+from molbatch.jit import kernel
+
+UNLIMITED = 2**62
+# How far ahead a shuffled batch looks for molecules that fill what is left of its budget.
+LOOKAHEAD = 128
+# Sorting by size happens in pools this large, so that its time grows only linearly.
+POOL = 2**17
+# Batches sorted by size are cut until padding is at most this share of their slots, but never to
+# save fewer slots than are worth a step of their own.
+MOST_PADDING = 0.08
+LEAST_SAVING = 128
+
+
+class Budget(NamedTuple):
+    """The most that a batch may hold. `slots` is molecules × the most atoms among them."""
+
+    molecules: int
+    atoms: int
+    pairs: int
+    slots: int
+
+
+class Sizes(NamedTuple):
+    """[N] int32 atoms of each molecule, and pairs likewise, or empty if they are not counted."""
+
+    atoms: np.ndarray
+    pairs: np.ndarray
+
+
+class Packing(NamedTuple):
+    """Batch b holds the molecules `order[bounds[b]:bounds[b + 1]]`."""
+
+    order: np.ndarray
+    bounds: np.ndarray
+
+    @property
+    def batches(self) -> int:
+        return len(self.bounds) - 1
+
+
+def pack_epoch(
+    sizes: Sizes, budget: Budget, rng: np.random.Generator | None, by_size: bool
+) -> Packing:
+    """Every molecule once, in random order if there is an `rng`."""
+    total = len(sizes.atoms)
+    order: np.ndarray = np.arange(total, dtype=np.int32 if total < 2**31 else np.int64)
+    if rng is not None:
+        rng.shuffle(order)
+    for start in range(0, total if by_size else 0, POOL):
+        pool = order[start : start + POOL]
+        size = sizes.atoms[pool]
+        if rng is not None:
+            # Without noise, molecules of distinct sizes would meet the same company each epoch.
+            size = size + rng.random(len(pool)) * np.maximum(1.5, 0.04 * size)
+        # Distinct whole keys sort several times faster, and alike on every machine.
+        keys = (size * 1024.0).astype(np.int64) * POOL + np.arange(len(pool))
+        pool[:] = pool[np.sort(keys) % POOL]
+    if min(budget[1:]) == UNLIMITED:
+        bounds = np.append(np.arange(0, total, budget.molecules), total)
+    else:
+        pairs = sizes.pairs[order] if len(sizes.pairs) else sizes.pairs
+        lookahead = 0 if rng is None or by_size else LOOKAHEAD
+        bounds = _fill_batches(order, sizes.atoms[order], pairs, *budget, lookahead)
+    return Packing(order, _with_less_padding(sizes.atoms[order], bounds) if by_size else bounds)
+
+
+def _with_less_padding(atoms: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Cut the batches that span too many sizes, as those of a small or long-tailed dataset do."""
+
+    def best_cut(start: int, end: int) -> tuple[int, int, int, int]:
+        """The change in slots from the best cut of a batch, its start, that cut, and its end."""
+        own, before = atoms[start:end], np.arange(end - start)
+        left = np.append(0, np.maximum.accumulate(own)[:-1])
+        right = np.maximum.accumulate(own[::-1])[::-1]
+        slots = left * before + right * (len(own) - before)
+        return int(slots.min() - slots[0]), start, start + int(slots.argmin()), end
+
+    slots = np.maximum.reduceat(atoms, bounds[:-1]) * np.diff(bounds)
+    excess = slots.sum() - atoms.sum() / (1 - MOST_PADDING)
+    if excess <= 0:
+        return bounds
+    wasteful = np.flatnonzero(slots - np.add.reduceat(atoms, bounds[:-1]) >= LEAST_SAVING)
+    queue, cuts = sorted(best_cut(bounds[b], bounds[b + 1]) for b in wasteful), []
+    while excess > 0 and queue and queue[0][0] <= -LEAST_SAVING:
+        change, start, cut, end = heapq.heappop(queue)
+        excess += change
+        cuts.append(cut)
+        heapq.heappush(queue, best_cut(start, cut))
+        heapq.heappush(queue, best_cut(cut, end))
+    return np.union1d(bounds, np.array(cuts, np.int64))
+
+
+@kernel
+def _fill_batches(
+    order: np.ndarray,
+    atoms: np.ndarray,
+    pairs: np.ndarray,
+    max_molecules: int,
+    max_atoms: int,
+    max_pairs: int,
+    max_slots: int,
+    lookahead: int,
+) -> np.ndarray:
+    """The bounds of batches filled one after another. Reorders the three arrays alike."""
+    bounds = np.zeros(len(order) + 1, np.int64)
+    batches = end = 0
+    while end < len(order):
+        start = candidate = end
+        held_atoms = held_pairs = width = misses = 0
+        while candidate < len(order) and end - start < max_molecules and misses <= lookahead:
+            n, p = atoms[candidate], pairs[candidate] if len(pairs) else 0
+            if end == start or (
+                held_atoms + n <= max_atoms
+                and held_pairs + p <= max_pairs
+                and max(width, n) * (end - start + 1) <= max_slots
+            ):
+                order[end], order[candidate] = order[candidate], order[end]
+                atoms[end], atoms[candidate] = n, atoms[end]
+                if len(pairs):
+                    pairs[end], pairs[candidate] = p, pairs[end]
+                held_atoms, held_pairs, width = held_atoms + n, held_pairs + p, max(width, n)
+                end += 1
+            else:
+                misses += 1
+            candidate += 1
+        batches += 1
+        bounds[batches] = end
+    return bounds[: batches + 1].copy()
+
+
+def with_batches(packing: Packing, wanted: int) -> Packing:
+    """The same molecules in `wanted` batches, by splitting the fullest and then adding empty ones.
+
+    A part of a batch is within every budget that the whole was.
+    """
+    extra = wanted - packing.batches
+    if extra == 0:
+        return packing
+    counts = np.diff(packing.bounds)
+    fullest = np.argsort(counts, kind="stable")[-extra:].tolist()
+    parts = dict.fromkeys(fullest, 1)
+    queue = sorted((-float(counts[batch]), batch) for batch in fullest)
+    while extra and queue and queue[0][0] < -1:
+        batch = queue[0][1]
+        parts[batch] += 1
+        heapq.heapreplace(queue, (-counts[batch] / parts[batch], batch))
+        extra -= 1
+    cuts = [packing.bounds[b] + counts[b] * np.arange(1, n) // n for b, n in parts.items()]
+    empty = np.full(extra, len(packing.order))
+    return Packing(packing.order, np.sort(np.concatenate([packing.bounds, *cuts, empty])))
+
+
+def deal(
+    packing: Packing, sizes: Sizes, world_size: int, rng: np.random.Generator | None
+) -> np.ndarray:
+    """[steps, world_size] batch that each rank takes at each step."""
+    batches = np.arange(packing.batches) if rng is None else rng.permutation(packing.batches)
+    if world_size == 1:
+        return batches.reshape(-1, 1)
+    cost = sizes.pairs if sizes.pairs.any() else sizes.atoms
+    loads = np.diff(np.append(0, cost[packing.order].cumsum())[packing.bounds])
+    if rng is None:
+        steps = batches.reshape(-1, world_size)
+    else:
+        # Ranks wait for each other at every step, so a step's batches should weigh alike.
+        steps = batches[np.argsort(loads[batches], kind="stable")].reshape(-1, world_size)
+        steps = steps[rng.permutation(len(steps))]
+    totals = np.zeros(world_size, np.int64)
+    heaviest_first = np.take_along_axis(steps, np.argsort(-loads[steps], 1, kind="stable"), 1)
+    for step, chosen in zip(steps, heaviest_first, strict=True):
+        step[totals.argsort(kind="stable")] = chosen
+        totals += loads[step]
+    return steps

@@ -1,0 +1,112 @@
+"""One rank's batches in any epoch: a pure function of the sizes, the settings and the seed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from molbatch.data.loader.packing import (
+    UNLIMITED,
+    Budget,
+    Packing,
+    Sizes,
+    deal,
+    pack_epoch,
+    with_batches,
+)
+
+# Shuffles that a sweep may try before it falls back on a packing that is known to fit.
+ATTEMPTS = 8
+_PACK, _DEAL, _TRANSFORM = range(3)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A sweep hands out each molecule once. An epoch is one sweep, or `steps_per_epoch` steps of
+    an endless run of sweeps, which then all have one length so that any step is found directly.
+    """
+
+    sizes: Sizes
+    budget: Budget
+    shuffle: bool
+    seed: int
+    by_size: bool
+    rank: int
+    world_size: int
+    steps_per_epoch: int | Literal["auto"] | None
+
+    def steps(self, epoch: int) -> int:
+        if len(self.sizes.atoms) == 0:
+            return 0
+        if isinstance(self.steps_per_epoch, int):
+            return self.steps_per_epoch
+        if self.steps_per_epoch == "auto" or self._never_varies:
+            return self._constant_steps
+        return self._steps_for(self._pack(epoch).batches)
+
+    def batches(self, epoch: int, start: int) -> Iterator[tuple[np.ndarray, bool]]:
+        """The molecules of each step from `start` on, and whether that step is the epoch's last."""
+        if self.steps_per_epoch is None:
+            packing = self._pack(epoch)
+            steps = self._steps_for(packing.batches)
+            sweep = self._own_batches(packing, steps, epoch)
+            for step in range(start, steps):
+                yield packing.order[slice(*sweep[step])], step == steps - 1
+            return
+        steps = self.steps(epoch)
+        for step in range(start, steps):
+            number, place = divmod(epoch * steps + step, self._constant_steps)
+            if place == 0 or step == start:
+                packing = self._pack_within_constant(number)
+                sweep = self._own_batches(packing, self._constant_steps, number)
+            yield packing.order[slice(*sweep[place])], step == steps - 1
+
+    def transform_seed(self, epoch: int, step: int) -> int:
+        return int(self._rng(_TRANSFORM, epoch, step, self.rank).integers(2**63))
+
+    @property
+    def _never_varies(self) -> bool:
+        return not self.shuffle or self._only_counts_molecules
+
+    @property
+    def _only_counts_molecules(self) -> bool:
+        return min(self.budget[1:]) == UNLIMITED and not self.by_size
+
+    @cached_property
+    def _constant_steps(self) -> int:
+        if self._only_counts_molecules:
+            return self._steps_for(-(-len(self.sizes.atoms) // self.budget.molecules))
+        batches = self._pack(0).batches
+        # With a little room, nearly every shuffle fits at the first attempt.
+        spare = 0 if self._never_varies else 1 + batches // 200
+        return self._steps_for(min(batches + spare, len(self.sizes.atoms)))
+
+    def _steps_for(self, batches: int) -> int:
+        return -(-batches // self.world_size)
+
+    def _rng(self, *purpose: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=purpose))
+
+    def _pack(self, sweep: int, attempt: int = 0) -> Packing:
+        rng = self._rng(_PACK, sweep, attempt) if self.shuffle else None
+        return pack_epoch(self.sizes, self.budget, rng, self.by_size)
+
+    def _pack_within_constant(self, sweep: int) -> Packing:
+        for attempt in range(ATTEMPTS):
+            packing = self._pack(sweep, attempt)
+            if self._steps_for(packing.batches) <= self._constant_steps:
+                return packing
+        return self._pack(0)
+
+    def _own_batches(self, packing: Packing, steps: int, sweep: int) -> np.ndarray:
+        """[steps, 2] where each of this rank's batches starts and ends in `packing.order`."""
+        packing = with_batches(packing, steps * self.world_size)
+        # Batches cut straight from a shuffle are in random order already, with the short one last.
+        in_order = self._only_counts_molecules and self.world_size == 1
+        rng = self._rng(_DEAL, sweep) if self.shuffle and not in_order else None
+        own = deal(packing, self.sizes, self.world_size, rng)[:, self.rank]
+        return np.stack([packing.bounds[own], packing.bounds[own + 1]], 1)

@@ -1,0 +1,111 @@
+"""Per-batch transforms. Each takes any layout and gives a new one of the same."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.keys import POSITIONS, Key
+from molbatch.ragged import KeyLike, as_keys, like, pack, reduce, show_key
+
+VECTORS = ("positions", "forces", "velocities", "momenta", "dipole", "cell")
+TENSORS = ("stress", "virial", "polarizability", "quadrupole")
+
+
+class Center:
+    """Moves each structure's centroid to the origin.
+
+    The dipole of an ion depends on the origin, so it moves by the charge times the step.
+    """
+
+    def __call__(self, x: Any) -> Any:
+        batch = pack(x)
+        positions = batch.column(POSITIONS)
+        centroids = reduce(batch, positions.double(), "mean")
+        # A broken position stays one atom's, so that the error can name that atom.
+        centroids = centroids.nan_to_num(0.0, 0.0, 0.0)
+        moved = positions - centroids.index_select(0, batch.batch_ids())
+        fields: dict[Key, Tensor] = {POSITIONS: moved.to(positions.dtype)}
+        for key in (("dipole",), ("predicted_dipole",)):
+            if key in batch.fields and ("charge",) in batch.fields:
+                dipole = batch.column(key)
+                if dipole.shape[1:] == (3,):
+                    charge = batch.column("charge").double().nan_to_num().reshape(-1, 1)
+                    fields[key] = (dipole - charge * centroids).to(dipole.dtype)
+        return like(batch.with_fields(fields, presence=batch.presence), x)
+
+
+class RandomRotation:
+    """Turns each structure about the origin by its own uniformly random rotation.
+
+    Positions, forces, velocities, momenta, dipole and cell turn as vectors; stress, virial,
+    polarizability and quadrupole as 3×3 tensors; their "predicted_" forms likewise.
+
+    Args:
+        vectors: Further fields whose last dimension is a Cartesian vector.
+        tensors: Further fields whose last two dimensions are a Cartesian 3×3 tensor.
+        invariant: Fields to leave as they are. An undeclared float field whose last dimension is
+            3 is left too, with a warning.
+    """
+
+    def __init__(
+        self,
+        vectors: Iterable[KeyLike] = (),
+        tensors: Iterable[KeyLike] = (),
+        invariant: Iterable[KeyLike] = (),
+    ) -> None:
+        groups = enumerate([[("pairs", "shift"), *as_keys(invariant)], vectors, tensors])
+        self._ranks = {key: rank for rank, keys in groups for key in as_keys(keys)}
+
+    def __call__(self, x: Any, generator: torch.Generator | None = None) -> Any:
+        batch = pack(x)
+        rotations = _random_rotations(batch.size, generator).to(batch.device)
+        fields = {}
+        for key, column in batch.fields.items():
+            if isinstance(column, Tensor) and (rank := self._rank_of(key, column)):
+                level = batch.level_of(key)
+                own = rotations.index_select(0, batch.batch_ids(level)) if level else rotations
+                fields[key] = _turned(column, own, rank)
+        return like(batch.with_fields(fields, presence=batch.presence), x)
+
+    def _rank_of(self, key: Key, column: Tensor) -> int:
+        name = key[-1].removeprefix("predicted_")
+        rank = self._ranks.get(key, 1 if name in VECTORS else 2 if name in TENSORS else None)
+        if column.ndim == 1 and key not in self._ranks:
+            return 0  # A magnitude, such as QM9's dipole and polarizability.
+        if rank is None and column.is_floating_point() and column.shape[-1] == 3:
+            warnings.warn(
+                f"RandomRotation leaves {show_key(key)} as it is. Name it in vectors=, tensors= "
+                "or invariant=, or leave it out with the loader's fields=.",
+                MolbatchWarning,
+                stacklevel=2,
+            )
+        if rank and column.shape[1:][-rank:] != (3,) * rank:
+            raise MolbatchError(
+                f"Cannot rotate {show_key(key)}: its entries have shape {list(column.shape[1:])}, "
+                f"which does not end in {[3] * rank}. Reshape it, or name it in invariant=."
+            )
+        return rank or 0
+
+
+def _random_rotations(count: int, generator: torch.Generator | None) -> Tensor:
+    """[count, 3, 3] from unit quaternions, which are uniform when drawn from a Gaussian."""
+    quaternions = torch.randn(count, 4, dtype=torch.float64, generator=generator)
+    w, x, y, z = (quaternions / quaternions.norm(dim=1, keepdim=True)).unbind(1)
+    zero = torch.zeros_like(w)
+    cross = torch.stack([zero, -z, y, z, zero, -x, -y, x, zero], 1).view(count, 3, 3)
+    return torch.eye(3, dtype=torch.float64) + 2 * w.view(-1, 1, 1) * cross + 2 * cross @ cross
+
+
+def _turned(column: Tensor, rotations: Tensor, rank: int) -> Tensor:
+    values = column.double()
+    if rank == 1:
+        values = torch.einsum("nab,n...b->n...a", rotations, values)
+    else:
+        values = torch.einsum("nab,n...bc,ndc->n...ad", rotations, values, rotations)
+    return values.to(column.dtype if column.is_floating_point() else torch.float64).contiguous()

@@ -1,0 +1,130 @@
+"""Between records and ase.Atoms."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.constraints import FixAtoms, FixCartesian
+from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
+
+from molbatch.errors import MolbatchWarning
+from molbatch.io import extras
+from molbatch.io.molecules import encode_rest
+from molbatch.io.records import ASE_UNITS, BadRecord, Record
+from molbatch.keys import NUMBERS, POSITIONS, Key
+
+_ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges")
+_MOLECULE_RESULTS = ("energy", "free_energy", "stress", "dipole", "magmom")
+FIXED, FIXED_AXES = ("atoms", "fixed"), ("atoms", "fixed_axes")
+
+
+def from_atoms(atoms: Atoms) -> Record:
+    """A result that clashes with `info` or `arrays` gets the prefix "calculator_"."""
+    record = Record(counts={"atoms": len(atoms)}, dialect=ASE_UNITS)
+    fields = record.fields
+    fields.update({(str(name),): value for name, value in atoms.info.items()})
+    fields.update({("atoms", name): values for name, values in atoms.arrays.items()})
+    for name in ("cell", "pbc"):
+        if (name,) in fields:
+            fields[f"original_{name}",] = fields.pop((name,))
+    fields["cell",], fields["pbc",] = atoms.cell.array, atoms.pbc
+    for name, value in _results(atoms).items():
+        key: Key = ("atoms", name) if name in _ATOM_RESULTS else (name,)
+        if key in fields and not _same(name, fields[key], value):
+            key = (*key[:-1], f"calculator_{name}")
+        fields[key] = np.asarray(value) if name in _ATOM_RESULTS else value
+    _add_constraints(atoms, fields)
+    if isinstance(saved := fields.pop((extras.KEY,), None), str):
+        extras.restore(saved, record)
+    for key, values in fields.items():
+        if key[0] == "atoms" and len(key) > 1 and len(values) != len(atoms):
+            raise BadRecord(f"{key[-1]!r} has {len(values)} rows for {len(atoms)} atoms")
+    return record
+
+
+def _results(atoms: Atoms) -> dict[str, Any]:
+    """What the calculator already holds. Nothing is computed, and no constraint is applied."""
+    results = getattr(atoms.calc, "results", None)
+    if not results:
+        return {}
+    changes = atoms.calc.check_state(atoms) if hasattr(atoms.calc, "check_state") else []
+    if getattr(atoms.calc, "atoms", None) is not None and {"positions", "numbers", "cell"} & {
+        *changes
+    }:
+        warnings.warn(
+            "A calculator's results belong to another geometry, so they were left out. Compute "
+            "them again, with a calculator for each structure.",
+            MolbatchWarning,
+            stacklevel=2,
+        )
+        return {}
+    return {name: value for name, value in results.items() if value is not None}
+
+
+def full_stress(value: Any) -> Any:
+    if np.size(value) == 6:
+        return voigt_6_to_full_3x3_stress(np.ravel(value))
+    return np.reshape(value, (3, 3)) if np.size(value) == 9 else value
+
+
+def _same(name: str, one: Any, other: Any) -> bool:
+    if name == "stress":
+        one, other = full_stress(one), full_stress(other)
+    return np.array_equal(one, other)
+
+
+def _add_constraints(atoms: Atoms, fields: dict[Key, Any]) -> None:
+    if not atoms.constraints:
+        return
+    axes = np.zeros((len(atoms), 3), dtype=bool)
+    for constraint in atoms.constraints:
+        if isinstance(constraint, FixAtoms | FixCartesian):
+            axes[constraint.index] |= getattr(constraint, "mask", True)
+        else:
+            message = f"The constraint {type(constraint).__name__} is left out."
+            warnings.warn(message, MolbatchWarning, stacklevel=2)
+    fields[FIXED] = axes.all(1)
+    if (axes.any(1) != axes.all(1)).any():
+        fields[FIXED_AXES] = axes
+
+
+def to_atoms(record: Record) -> Atoms:
+    fields = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in record.fields.items()}
+    atoms = Atoms(
+        numbers=fields.pop(NUMBERS),
+        positions=fields.pop(POSITIONS),
+        cell=fields.pop(("cell",), None),
+        pbc=fields.pop(("pbc",), False),
+    )
+    if FIXED in fields:
+        fixed = fields.pop(FIXED).astype(bool)
+        constraints: list[Any] = [FixAtoms(mask=fixed)]
+        axes = fields.pop(FIXED_AXES, np.zeros((len(atoms), 3), dtype=bool))
+        constraints += [FixCartesian(n, axes[n]) for n in np.flatnonzero(axes.any(1) & ~fixed)]
+        atoms.set_constraint(constraints)
+    results: dict[str, Any] = {}
+    rest: dict[Key, Any] = {}
+    for key, value in fields.items():
+        numeric = isinstance(value, np.ndarray) and value.dtype != object
+        value = value.item() if numeric and value.ndim == 0 else value
+        if len(key) == 1:
+            is_result = numeric and key[0] in _MOLECULE_RESULTS
+            (results if is_result else atoms.info)[key[0]] = value
+        elif key[:-1] != ("atoms",) or key in record.indices:
+            rest[key] = fields[key]
+        elif numeric and key[1] in _ATOM_RESULTS:
+            results[key[1]] = value
+        else:
+            atoms.arrays[key[1]] = value if numeric else value.astype(str)
+    stress = results.get("stress")
+    if stress is not None and np.shape(stress) == (3, 3) and np.array_equal(stress, stress.T):
+        results["stress"] = full_3x3_to_voigt_6_stress(stress)
+    if saved := encode_rest(record, rest):
+        atoms.info[extras.KEY] = saved
+    if results:
+        atoms.calc = SinglePointCalculator(atoms, **results)
+    return atoms

@@ -1,0 +1,129 @@
+"""PaiNN: Schütt, Unke and Gastegger, "Equivariant message passing for the prediction of tensorial
+properties and molecular spectra", arXiv:2102.03150."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from molbatch.nn.inputs import PackedInputs
+from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff, dense, require_counts
+from molbatch.nn.pairs import Pairs
+from molbatch.nn.potential import Potential
+
+# Rounds off the tip of the norm, where symmetric sites such as methane's carbon sit.
+_NORM_FLOOR = 1e-2
+
+
+class PaiNN(Potential):
+    """Message passing on scalar [n, F] and vector [n, 3, F] features.
+
+    Args:
+        elements: Atomic numbers or symbols.
+        cutoff: In Å.
+        features: F.
+        layers: Rounds of message and update.
+        radial: Radial basis functions.
+        **common: As for `Potential`: targets, charge, multiplicity, zbl and so on.
+    """
+
+    def __init__(
+        self,
+        elements: Iterable[int | str],
+        cutoff: float = 5.0,
+        features: int = 128,
+        layers: int = 3,
+        radial: int = 20,
+        **common: Any,
+    ) -> None:
+        super().__init__(elements, cutoff, **common)
+        require_counts(features=features, layers=layers, radial=radial)
+        self.radial = radial
+        self.dipoles = [name for name, kind in self.targets.items() if kind == "dipole"]
+        self.embedding = AtomEmbedding(self, features)
+        self.messages = nn.ModuleList(
+            Message(features, radial + 1, first=layer == 0) for layer in range(layers)
+        )
+        self.updates = nn.ModuleList(
+            Update(features, last=layer == layers - 1 and not self.dipoles)
+            for layer in range(layers)
+        )
+        self.readout = Readout(self, features)
+        self.dipole_gates = nn.ModuleList(dense(features, features, 0.1) for _ in self.dipoles)
+
+    def per_atom(self, inputs: PackedInputs) -> dict[str, Tensor]:
+        pairs = Pairs(inputs)
+        basis = self._basis(pairs.distances)
+        scalars, vectors = self.embedding(inputs), None
+        for message, update in zip(self.messages, self.updates, strict=True):
+            scalars, vectors = update(*message(scalars, vectors, pairs, basis))
+        outputs = self.readout(scalars)
+        for name, gate in zip(self.dipoles, self.dipole_gates, strict=True):
+            outputs[f"{name}_vectors"] = (vectors * gate(scalars).unsqueeze(1)).mean(2)
+        return outputs
+
+    def _basis(self, distances: Tensor) -> Tensor:
+        """[P, radial + 1] functions sin(nπr/c)/r, and a constant for the filters' bias.
+
+        The cutoff and the normalisation are applied here, where the rows are still short.
+        """
+        r = distances.unsqueeze(1)
+        orders = torch.arange(1, self.radial + 1, dtype=r.dtype, device=r.device)
+        envelope = cosine_cutoff(r, self.cutoff) * self.average_neighbors.rsqrt()
+        waves = torch.sin(r * (orders * (math.pi / self.cutoff)))
+        return torch.cat([waves * (envelope * (self.cutoff / 2) / r), envelope], dim=1)
+
+
+class Message(nn.Module):
+    """Equations 7 and 8. In the first layer there are no vectors yet to pass on."""
+
+    def __init__(self, features: int, radial: int, first: bool) -> None:
+        super().__init__()
+        self.parts = 2 if first else 3
+        self.sender = nn.Sequential(
+            dense(features, features), nn.SiLU(), dense(features, self.parts * features)
+        )
+        # Short waves start small, so that the first forces are smooth. Each layer is a polynomial
+        # in its messages, so they start at half size: larger ones blow up in dense clusters.
+        sizes = nn.functional.normalize(
+            torch.cat([1 / torch.arange(1, radial), torch.ones(1)]), dim=0
+        )
+        # [radial, F], and not a Linear's [F, radial], whose gradient takes twice as long on a CPU.
+        self.filters = nn.ParameterList(
+            torch.randn(radial, features) * sizes.unsqueeze(1) / 2 for _ in range(self.parts)
+        )
+
+    def forward(
+        self, scalars: Tensor, vectors: Tensor | None, pairs: Pairs, basis: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        sent = self.sender(scalars).chunk(self.parts, dim=1)
+        scalars = scalars + pairs.convolve(basis @ self.filters[0], sent[0].unsqueeze(1)).squeeze(1)
+        new = pairs.convolve_along(basis @ self.filters[1], sent[1])
+        if vectors is None:
+            return scalars, new
+        passed = pairs.convolve(basis @ self.filters[2], vectors * sent[2].unsqueeze(1))
+        return scalars, vectors + new + passed
+
+
+class Update(nn.Module):
+    """Equations 9 and 10. After the last layer nothing reads the vectors, so they stay."""
+
+    def __init__(self, features: int, last: bool) -> None:
+        super().__init__()
+        self.parts = 2 if last else 3
+        self.u = dense(features, features, bias=False)
+        self.v = dense(features, features, bias=False)
+        self.gates = nn.Sequential(
+            dense(2 * features, features), nn.SiLU(), dense(features, self.parts * features, 0.5)
+        )
+
+    def forward(self, scalars: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        u, v = self.u(vectors), self.v(vectors)
+        norms = ((v * v).sum(1) + _NORM_FLOOR).sqrt()
+        gates = self.gates(torch.cat([scalars, norms], dim=1)).chunk(self.parts, dim=1)
+        scalars = scalars + gates[0] + gates[1] * (u * v).sum(1)
+        return scalars, vectors + gates[2].unsqueeze(1) * u if self.parts == 3 else vectors

@@ -1,0 +1,1 @@
+"""`Potential.compile`: energy, forces and stress traced into one graph."""

@@ -1,0 +1,125 @@
+"""Between packed batches and Arrow tables with one row for each molecule."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from molbatch.errors import MolbatchError
+from molbatch.keys import Key
+from molbatch.ragged import Batch, Column, show_key, text_column
+from molbatch.ragged.schema import JSON, Kind, Schema
+
+
+def column_names(schema: Schema) -> dict[Key, str]:
+    """Arrow's name for each field ("atoms.positions") and each level's counts ("n_atoms")."""
+    wanted = [(key, ".".join(key)) for key in sorted(schema.fields)]
+    wanted += [((level,), f"n_{level}") for level in sorted(schema.levels)]
+    names: dict[Key, str] = {}
+    for key, name in wanted:
+        while name in names.values():
+            name += "_"
+        names[key] = name
+    return names
+
+
+def to_arrow(batch: Batch, schema: Schema, compact: bool = False) -> pa.RecordBatch:
+    """A batch as a record batch of that schema, with local atom indices. Absent is null.
+
+    A null keeps its blank rows, so that a level's columns share their offsets and can be mapped.
+    With `compact` it does not, and all lists are of variable size, as Parquet needs.
+    """
+    local = schema.conform(batch).with_local_indices()
+    names, columns = column_names(schema), {}
+    for key in schema.names():
+        held = local.presence[key].numpy() if key in local.presence else None
+        if key not in schema.fields:
+            array = _values(key, local.counts(key[0]), Kind("int64"), held, compact)
+        elif key[0] in local.offsets:
+            rows = _values(key, local.fields[key], schema.fields[key], None, compact)
+            array = _lists(rows, local.offsets[key[0]].contiguous().numpy(), held)
+        else:
+            array = _values(key, local.fields[key], schema.fields[key], held, compact)
+        if compact and array.null_count:
+            array = array.take(_numbers(np.arange(len(array)), None))  # Empties the nulls.
+        columns[names[key]] = array
+    return pa.RecordBatch.from_arrays(list(columns.values()), names=list(columns))
+
+
+def _values(
+    key: Key, column: Column, kind: Kind, held: np.ndarray | None, compact: bool
+) -> pa.Array:
+    if not isinstance(column, Tensor):
+        return strings(key, column, kind)
+    column = torch.view_as_real(column.resolve_conj()) if column.is_complex() else column
+    try:
+        values = column.contiguous().numpy()
+    except TypeError as error:
+        raise MolbatchError(
+            f"The field {show_key(key)} is {kind.dtype}, which Arrow lacks. Cast it to float32."
+        ) from error
+    array = _numbers(values.reshape(-1), held if values.ndim == 1 else None)
+    for axis in range(values.ndim - 1, 0, -1):
+        length, width = math.prod(values.shape[:axis]), values.shape[axis]
+        mask = held if axis == 1 else None
+        if compact:
+            array = _lists(array, np.arange(length + 1, dtype=np.int64) * width, mask)
+        else:
+            kind_of_list = pa.list_(array.type, width)
+            array = pa.Array.from_buffers(kind_of_list, length, [_bitmap(mask)], children=[array])
+    return array
+
+
+def _numbers(values: np.ndarray, held: np.ndarray | None) -> pa.Array:
+    data = np.packbits(values, bitorder="little") if values.dtype == np.bool_ else values
+    buffers = [_bitmap(held), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def _lists(rows: pa.Array, offsets: np.ndarray, held: np.ndarray | None) -> pa.Array:
+    buffers = [_bitmap(held), pa.py_buffer(offsets)]
+    kind = pa.large_list(rows.type)
+    return pa.Array.from_buffers(kind, len(offsets) - 1, buffers, children=[rows])
+
+
+def _bitmap(held: np.ndarray | None) -> pa.Buffer | None:
+    if held is None or held.all():
+        return None
+    return pa.py_buffer(np.packbits(held, bitorder="little"))
+
+
+def strings(key: Key, column: np.ndarray, kind: Kind) -> pa.Array:
+    entries = column.tolist()
+    try:
+        if kind.dtype == JSON:
+            entries = [None if e is None else json.dumps(e, default=_as_list) for e in entries]
+        encoded = [b"" if entry is None else entry.encode() for entry in entries]
+    except (TypeError, ValueError) as error:
+        raise MolbatchError(
+            f"The field {show_key(key)} cannot be stored: {error}. A field must hold numbers, "
+            "text or JSON values; convert it or drop it."
+        ) from error
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    held = np.array([entry is not None for entry in entries], dtype=np.bool_)
+    buffers = [_bitmap(held), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    return pa.Array.from_buffers(pa.large_string(), len(entries), buffers)
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def decoded(entries: Sequence[str | None], kind: Kind) -> np.ndarray:
+    """Stored strings as a text column."""
+    if kind.dtype == JSON:
+        entries = [None if entry is None else json.loads(entry) for entry in entries]
+    return text_column(entries)

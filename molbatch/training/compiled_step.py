@@ -1,0 +1,56 @@
+"""The setting `compile`: which shapes the steps have, and the graph that they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from typing import Any
+
+from molbatch.data.loader import Loader
+from molbatch.nn.potential import Potential, compiled_compute
+
+# Filler costs as much as real pairs do, so it must not be nearly all of a batch.
+LEAST_REAL_SHARE = 1 / 3
+_SAMPLED_BATCHES = 8
+
+
+class CompiledStep:
+    """The graph of the training steps. Validation has other shapes and is too rare to need one.
+
+    Args:
+        model: It is compiled only inside `in_use`.
+        load: Makes the training loader, given any further options.
+    """
+
+    def __init__(self, model: Potential, load: Callable[..., Loader]) -> None:
+        self._model = model
+        # The padded form's widths follow the batch, however it is filled.
+        self.fixed_shapes = model.form == "packed" and _real_share(load) >= LEAST_REAL_SHARE
+        replays = self.fixed_shapes and model.device.type == "cuda"
+        options = {"mode": "reduce-overhead"} if replays else {}
+        self._compute = compiled_compute(not self.fixed_shapes, **options)
+
+    @property
+    def notice(self) -> str:
+        shapes = "fixed" if self.fixed_shapes else "varying"
+        return f"Compiling for {shapes} shapes, which can take minutes."
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        own, self._model._compiled = self._model._compiled, self._compute
+        try:
+            yield
+        finally:
+            self._model._compiled = own
+
+
+def _real_share(load: Callable[..., Loader]) -> float:
+    """The share of pairs that are not filler, in the first batches of fixed shapes."""
+    batches: Any = iter(load(fixed_shapes=True, device=None, rank=0, world_size=1))
+    real = total = 0
+    with closing(batches):
+        for batch in islice(batches, _SAMPLED_BATCHES):
+            real += int(batch.counts("pairs")[~batch.column("filler")].sum())
+            total += batch.rows("pairs")
+    return real / max(total, 1)
