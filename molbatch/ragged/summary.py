@@ -1,47 +1,165 @@
-"""The short description that a batch prints."""
+"""What molecules hold, level by level and field by field, and how that is printed.
+
+`batch.py` imports this file, so nothing here may import `Batch` at run time.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import torch
 from torch import Tensor
 
 from molbatch.keys import Key
-from molbatch.ragged.batch import Batch
+
+if TYPE_CHECKING:
+    from molbatch.ragged.batch import Batch
+    from molbatch.ragged.schema import Schema
+
+
+@dataclass
+class FieldSummary:
+    """A field's kind, how many molecules hold it, and the range of its finite values."""
+
+    key: Key
+    level: str | None
+    dtype: str
+    shape: tuple[int, ...]
+    unit: str | None
+    present: int = 0
+    min: float | None = None
+    max: float | None = None
+
+    @property
+    def name(self) -> str:
+        """Return the dotted key, without its level."""
+        return ".".join(self.key[1:] if self.level else self.key)
+
+    @property
+    def kind(self) -> str:
+        """Return the dtype and the shape of one entry, as in "float64 [3]"."""
+        return f"{self.dtype} {list(self.shape)}" if self.shape else self.dtype
+
+
+def _plain_kind(column: Tensor | np.ndarray) -> tuple[str, tuple[int, ...]]:
+    """Return a column's dtype and entry shape without reading it, so all objects are "text"."""
+    dtype = str(column.dtype).removeprefix("torch.") if isinstance(column, Tensor) else "text"
+    return dtype, tuple(column.shape[1:])
+
+
+@dataclass
+class Summary:
+    """The sizes and fields of one batch, or of many that are added in turn.
+
+    Attributes:
+        kind_of: The function that gives a column's dtype and the shape of one entry.
+        molecules: How many have been added.
+        levels: For each level, the "total" of its rows and their "min" and "max" in a molecule.
+            What is unknown, as it is for no molecules or on the meta device, is left out.
+        fields: A summary of each field.
+    """
+
+    kind_of: Callable[[Tensor | np.ndarray], tuple[str, tuple[int, ...]]] = _plain_kind
+    molecules: int = 0
+    levels: dict[str, dict[str, int]] = field(default_factory=dict)
+    fields: dict[Key, FieldSummary] = field(default_factory=dict)
+
+    def add(self, batch: Batch) -> Self:
+        """Count a batch's molecules, its rows, and the molecules that hold each field."""
+        readable = batch.device.type != "meta"
+        self.molecules += batch.size
+        for level in batch.offsets:
+            rows = self.levels.setdefault(level, {})
+            if readable:
+                rows["total"] = rows.get("total", 0) + batch.rows(level)
+            if readable and batch.size:
+                low, high = map(int, batch.counts(level).aminmax())
+                rows.update(min=min(rows.get("min", low), low), max=max(rows.get("max", 0), high))
+        for key, column in batch.fields.items():
+            if key not in self.fields:
+                kind, unit = self.kind_of(column), batch.meta.units.get(key)
+                self.fields[key] = FieldSummary(key, batch.level_of(key), *kind, unit)
+            self.fields[key].present += int(batch.present(key).sum()) if readable else batch.size
+        return self
+
+    def add_ranges(self, batch: Batch) -> None:
+        """Widen each real field's range to the finite values of a batch that has been added."""
+        local = batch.with_local_indices()
+        for key, column in local.fields.items():
+            if isinstance(column, Tensor) and not column.is_complex():
+                values, summary = present_values(local, key).to(torch.float64), self.fields[key]
+                if len(values := values[values.isfinite()]):
+                    low, high = map(float, values.aminmax())
+                    summary.min = low if summary.min is None else min(summary.min, low)
+                    summary.max = high if summary.max is None else max(summary.max, high)
+
+
+def present_values(batch: Batch, key: Key) -> Tensor:
+    """Return a numeric field's rows for the molecules that hold it."""
+    column = batch.column(key)
+    return column[batch.present_rows(key)] if key in batch.presence else column
 
 
 def describe(batch: Batch, title: str) -> str:
-    """Levels, their sizes and their fields, each with dtype, row shape, unit and coverage."""
-    readable = batch.device.type != "meta"
-    lines = [f"{title} of {batch.size} molecule{'s' * (batch.size != 1)} on {batch.device}"]
-    for level in (None, *batch.offsets):
-        keys = [key for key in batch.fields if batch.level_of(key) == level]
+    """Return a batch's repr: its levels, and each field's kind, unit and coverage."""
+    summary = Summary().add(batch)
+    lines = [f"{title} of {count_text(batch.size, 'molecule')} on {batch.device}"]
+    for level in (None, *summary.levels):
         if level is not None:
-            lines.append(f"  {_printable(level)}: {_sizes(batch, level) if readable else ''}")
-        lines += [("    " if level else "  ") + _field(batch, key, readable) for key in keys]
+            cutoff = batch.meta.cutoff if level == "pairs" else None
+            lines.append(f"  {printable_text(level)}: {_sizes_text(summary.levels[level], cutoff)}")
+        for one in summary.fields.values():
+            if one.level == level:
+                parts = [one.name, one.kind, *([] if one.unit is None else [one.unit])]
+                parts += [f"(in {one.present} of {batch.size})"] * (one.present < batch.size)
+                lines.append(("    " if level else "  ") + " ".join(map(printable_text, parts)))
     return "\n".join(lines)
 
 
-def _sizes(batch: Batch, level: str) -> str:
-    text = f"{batch.rows(level)} rows"
-    if batch.size:
-        low, high = (int(bound) for bound in batch.counts(level).aminmax())
+def describe_schema(schema: Schema, title: str, size: int) -> str:
+    """Return the repr of `size` molecules that are not read: each field's kind and unit."""
+    lines = [f"{title} of {count_text(size, 'molecule')}"]
+    for key, kind in schema.fields.items():
+        notes = [schema.meta.units.get(key, ""), "(in some)" * (key in schema.partial)]
+        line = " ".join(filter(None, [".".join(key), str(kind), *notes]))
+        lines.append(f"  {printable_text(line)}")
+    return "\n".join(lines)
+
+
+def tabulate_fields(fields: Iterable[FieldSummary], molecules: int) -> list[str]:
+    """Return the lines of a table that has a header and a row for each field."""
+    rows = [("field", "level", "type", "unit", "range", "coverage")]
+    for one in fields:
+        name, level = printable_text(one.name, quote=False), one.level or "molecule"
+        bounds = "-" if one.min is None else f"{one.min:.6g} to {one.max:.6g}"
+        rows.append((name, level, one.kind, one.unit or "-", bounds, f"{one.present}/{molecules}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def printable_text(text: str, quote: bool = True) -> str:
+    """Return a user's text with control characters escaped, so that it cannot steer a terminal.
+
+    Text that needed escapes is put in quotes too, unless `quote` is false, as suits a whole line.
+    """
+    if text.isprintable():
+        return text
+    return repr(text) if quote else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def count_text(count: int, noun: str) -> str:
+    """Return "1 frame" or "3 frames"."""
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _sizes_text(rows: dict[str, int], cutoff: float | None) -> str:
+    if not rows:
+        return ""
+    text = f"{rows['total']} rows"
+    if "min" in rows:
+        low, high = rows["min"], rows["max"]
         text += f", {low} each" if low == high else f", {low} to {high} each"
-    if level == "pairs" and batch.meta.cutoff is not None:
-        text += f", within {batch.meta.cutoff:g} Å"
-    return text
-
-
-def _field(batch: Batch, key: Key, readable: bool) -> str:
-    column = batch.fields[key]
-    kind = str(column.dtype).removeprefix("torch.") if isinstance(column, Tensor) else "text"
-    parts = [_printable(".".join(key[1:] if batch.level_of(key) else key)), kind]
-    if column.ndim > 1:
-        parts.append(str(list(column.shape[1:])))
-    if key in batch.meta.units:
-        parts.append(_printable(batch.meta.units[key]))
-    if readable and (held := int(batch.present(key).sum())) < batch.size:
-        parts.append(f"(in {held} of {batch.size})")
-    return " ".join(parts)
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
+    return text if cutoff is None else f"{text}, within {cutoff:g} Å"
