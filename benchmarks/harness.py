@@ -1,4 +1,4 @@
-"""What the benchmarks share: timing beside a peer, and a report that can be saved and compared."""
+"""The benchmarks share this way to time rivals, and a report that can be saved and compared."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+# The class in `mb.nn` for each name that `mb.train` takes as its `model`.
+ARCHITECTURES = {"moments": "Moments", "painn": "PaiNN", "schnet": "SchNet"}
+
 
 def public_data() -> Path:
     folder = os.environ.get("MOLBATCH_DATA")
@@ -21,7 +24,7 @@ def public_data() -> Path:
 
 
 def output_of(*command: object) -> str:
-    """What a program prints. A failure raises."""
+    """Run a program and return what it prints. If it fails, raise an error."""
     words = [str(word) for word in command]
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
@@ -29,7 +32,7 @@ def output_of(*command: object) -> str:
 def time_together(
     rivals: Mapping[str, Callable[[], object]], seconds: float = 2.0, min_rounds: int = 3
 ) -> dict[str, float]:
-    """Median seconds a call of each rival. They take turns, so that noise hits all alike."""
+    """Return each rival's median seconds a call. They take turns, so noise hits all alike."""
     for call in rivals.values():
         call()
     samples: dict[str, list[float]] = {name: [] for name in rivals}
@@ -49,7 +52,7 @@ def time_together(
 
 
 class Report:
-    """Prints figures as they come. `--save FILE` keeps them; `--against FILE` shows the change."""
+    """A report prints figures as they come. `--save` keeps them, and `--against` compares them."""
 
     def __init__(self, description: str | None, parser: argparse.ArgumentParser | None = None):
         parser = parser or argparse.ArgumentParser(description=description)
