@@ -1,4 +1,4 @@
-"""Test errors after a fixed wall time, and validation error against time, beside the peers.
+"""Measure test errors after a fixed wall time, and validation error against time, beside peers.
 
 Each run leaves one JSON file in the work folder, and the summary and the plot cover all that are
 there, so runs can be made at different times. With no library named, nothing is trained.
@@ -84,7 +84,7 @@ def run_molbatch(data, minutes, seed, folder):
 
 
 def write_for_peers(data, seed, folder):
-    """molbatch's split for this seed, as arrays, less reference energies fitted in float64."""
+    """Write molbatch's split for this seed as arrays, less reference energies fitted in float64."""
     sets = public_data() / "sets"
     whole = mb.Dataset(sets / data.training, **data.keys)
     whole = whole[whole.counts() > 1]
@@ -115,8 +115,8 @@ def run_peer(library, data, seed, options):
     return json.loads(output.splitlines()[-1])
 
 
-def saved_runs(work):
-    """The runs in the folder by set, library and minutes."""
+def load_runs(work):
+    """Return the runs in the folder, grouped by set, library and minutes."""
     groups = defaultdict(list)
     for path in sorted(work.glob("*-seed*.json")):
         run = json.loads(path.read_text())
@@ -193,7 +193,7 @@ def main():
             run = run_peer(library, SETS[name], seed, options)
         about = {"set": name, "library": library, "minutes": options.minutes, "seed": seed}
         (options.work / f"{stem}.json").write_text(json.dumps(about | run, indent=1))
-    groups = saved_runs(options.work)
+    groups = load_runs(options.work)
     if not groups:
         sys.exit(f"{options.work} has no runs. Make some with --molbatch, --schnetpack or --mace.")
     summarise(report, groups)

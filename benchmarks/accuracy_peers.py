@@ -1,4 +1,4 @@
-"""A peer's side of accuracy.py, which runs this with the peer's own interpreter.
+"""Train and test a peer for accuracy.py, which runs this with the peer's own interpreter.
 
 The models, batching, losses and optimiser settings are the peers' own. Their trainers have no
 schedule in wall time, so one lean loop serves both, with a rate that falls linearly to zero.
@@ -19,7 +19,7 @@ CUTOFF, BATCH_SIZE, VALIDATIONS = 5.0, 5, 20
 
 
 class SchNetPack:
-    """PaiNN with 64 features and 3 layers, with the loss and optimiser of its rmd17 recipe."""
+    """This is PaiNN with 64 features, 3 layers, and the rmd17 recipe's loss and optimiser."""
 
     package, averaging, clip = "schnetpack", 0.995, None
 
@@ -67,7 +67,7 @@ class SchNetPack:
 
 
 class Mace:
-    """MACE with 32 channels, trained with the defaults and the README's options of its trainer."""
+    """This is MACE with 32 channels, trained with its trainer's defaults and README's options."""
 
     package, averaging, clip = "mace-torch", 0.99, 10.0
 
@@ -105,7 +105,7 @@ class Mace:
 
 
 def mace_model(elements, neighbors, scale):
-    """What `mace_run_train --hidden_irreps 32x0e+32x1o` builds, in torch's default float32."""
+    """Return the float32 model that `mace_run_train --hidden_irreps 32x0e+32x1o` builds."""
     from mace import modules
 
     from e3nn import o3  # isort: skip  (mace sets what e3nn needs to load its constants)
@@ -134,7 +134,7 @@ def mace_model(elements, neighbors, scale):
 
 
 def read(path):
-    """The frames of a file that accuracy.py wrote. Reference energies are already subtracted."""
+    """Return the frames of a file that accuracy.py wrote. Their energies lack the references."""
     arrays = np.load(path)
     bounds = arrays["counts"].cumsum()[:-1]
     rows = [np.split(arrays[name], bounds) for name in ("numbers", "positions", "forces")]
@@ -150,7 +150,7 @@ def batches_of(peer, path):
 
 
 def errors(peer, batches):
-    """MAE and RMSE in meV and meV/Å, over frames and force components as in molbatch."""
+    """Return the MAE and RMSE in meV and meV/Å, over frames and force components as in molbatch."""
     peer.model.eval()
     differences = {"energy": [], "forces": []}
     for batch in batches:

@@ -1,4 +1,4 @@
-"""Energy and forces through ASE beside mace-torch, and how time and memory grow with the atoms.
+"""Time the ASE calculator beside mace-torch's, and show how time and memory grow with the atoms.
 
 The weights are random, which changes no timing. Atoms move a little before each call.
 """
@@ -31,7 +31,7 @@ def aspirin():
     return ase.Atoms(frame["atoms", "numbers"].numpy(), frame["atoms", "positions"].numpy())
 
 
-def measured(library, python, atoms, options):
+def measure(library, python, atoms, options):
     script = Path(__file__).with_name("calculator_call.py")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "atoms.xyz")
@@ -53,14 +53,14 @@ def main():
         print("MACE is left out: name its interpreter with --mace.")
     crystals = {f"{len(atoms):,} silicon atoms": atoms for atoms in map(silicon, REPEATS)}
     for place, (task, atoms) in enumerate({"aspirin": aspirin(), **crystals}.items()):
-        ours = measured("molbatch", sys.executable, atoms, options)
+        ours = measure("molbatch", sys.executable, atoms, options)
         report.figure(f"{task}: molbatch", ours["seconds"] * 1e3, "ms")
         if task in crystals:
             report.figure(f"{task}: molbatch, an atom", ours["seconds"] / len(atoms) * 1e6, "µs")
             memory = ours["memory"] / len(atoms) * 1024
             report.figure(f"{task}: molbatch, peak memory an atom", memory, "kB")
         if options.mace and place < 2:
-            theirs = measured("mace", options.mace, atoms, options)
+            theirs = measure("mace", options.mace, atoms, options)
             report.figure(f"{task}: MACE", theirs["seconds"] * 1e3, "ms")
             if task in crystals:
                 memory = theirs["memory"] / len(atoms) * 1024

@@ -1,4 +1,4 @@
-"""One library's ASE calculator, timed in a process of its own. calculator.py runs this."""
+"""Time one library's ASE calculator in a process of its own. calculator.py runs this."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ def with_mace(elements):
     return MACECalculator(models=model, default_dtype="float32", compute_stress=False)
 
 
-def moving(atoms, calculator):
+def make_call(atoms, calculator):
     atoms.calc, rng = calculator, np.random.default_rng(0)
 
     def call():
@@ -42,11 +42,11 @@ def main(library, path, threads, seconds):
     build = {"molbatch": with_molbatch, "mace": with_mace}[library]
     calculator = build(sorted(set(atoms.numbers.tolist())))
     # Tiny calls first, so that neither compiling nor the memory of code is counted.
-    tiny = moving(atoms[:8], calculator)
+    tiny = make_call(atoms[:8], calculator)
     for _ in range(5):
         tiny()
     before = peak_megabytes()
-    median = time_together({"call": moving(atoms, calculator)}, float(seconds))["call"]
+    median = time_together({"call": make_call(atoms, calculator)}, float(seconds))["call"]
     print(json.dumps({"seconds": median, "memory": peak_megabytes() - before}))
 
 

@@ -1,4 +1,4 @@
-"""Conversion's time and peak memory at two sizes, and opening and gathering from the stores."""
+"""Measure conversion's time and peak memory at two sizes, and time reading from the stores."""
 
 import argparse
 import json
@@ -17,7 +17,7 @@ SAMPLE = 10_000
 MEASURE = """
 import json, sys, time
 import torch, molbatch as mb
-from molbatch.data.convert import convert
+from molbatch import convert
 def megabytes(name):
     lines = open("/proc/self/status")
     return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1024
@@ -29,7 +29,7 @@ CONVERT = "convert(*sys.argv[1:], overwrite=True)"
 FIRST_BATCH = "data = mb.Dataset(sys.argv[1]); data.gather(torch.randint(len(data), (128,)))"
 
 
-def measured(code: str, *arguments: Path) -> list[float]:
+def measure(code: str, *arguments: Path) -> list[float]:
     command = [sys.executable, "-c", MEASURE.format(code), *map(str, arguments)]
     return json.loads(output_of(*command))
 
@@ -43,11 +43,11 @@ def repeat(sample: Path, path: Path, molecules: int) -> None:
 
 def conversions(report: Report, sample: Path, folder: Path) -> None:
     source, store = folder / "source.xyz", folder / "out.store"
-    measured(CONVERT, sample, store)  # Compiles the kernels.
+    measure(CONVERT, sample, store)  # Compiles the kernels.
     results = []
     for molecules in (100_000, 1_000_000):
         repeat(sample, source, molecules)
-        seconds, peak, _ = measured(CONVERT, source, store)
+        seconds, peak, _ = measure(CONVERT, source, store)
         assert len(mb.Dataset(store)) == molecules
         report.figure(f"convert {molecules:,} molecules: time", seconds, "s")
         report.figure(f"convert {molecules:,} molecules: peak memory", peak, "MB")
@@ -66,13 +66,13 @@ def gathers(report: Report, qm9: mb.Dataset, stores: dict[str, mb.Dataset]) -> N
 
     packed = qm9.gather(torch.arange(len(qm9)))
     rivals = {name: rival(data) for name, data in {"memory": qm9, **stores}.items()}
-    rivals["Batch.take"] = lambda: packed.take(torch.randint(len(qm9), (128,)))
+    rivals["a packed batch"] = lambda: packed[torch.randint(len(qm9), (128,))]
     for name, seconds in time_together(rivals, seconds=4).items():
         report.figure(f"gather 128 QM9 molecules: {name}", seconds * 1e6, "µs")
 
 
 def first_batch(report: Report, store: Path) -> None:
-    seconds, _, private = measured(FIRST_BATCH, store)
+    seconds, _, private = measure(FIRST_BATCH, store)
     size = len(mb.Dataset(store))
     report.figure(f"open {size:,} molecules and gather a batch: time", seconds, "s")
     report.figure(f"open {size:,} molecules and gather a batch: private memory", private, "MB")

@@ -1,4 +1,4 @@
-"""Force training and forces on a GPU, eager and compiled, beside PyTorch Geometric's SchNet.
+"""Time force training and forces on a GPU, eager and compiled, beside PyTorch Geometric's SchNet.
 
     python benchmarks/gpu.py
     python benchmarks/gpu.py --device cpu --batch-size 4 --features 8 --layers 1 --backend aot_eager
@@ -15,11 +15,10 @@ import warnings
 import numpy as np
 import torch
 from ase.collections import s22
-from harness import Report, time_together
+from harness import ARCHITECTURES, Report, time_together
 from torch_geometric.nn import SchNet
 
 import molbatch as mb
-from molbatch.nn.architectures import ARCHITECTURES
 
 CUTOFF, GAUSSIANS, BATCHES = 5.0, 25, 8
 
@@ -39,7 +38,7 @@ def load(options, fixed_shapes):
 
 def with_molbatch(options, training, **compiling):
     sizes = {"radial": GAUSSIANS} if options.model == "schnet" else {}
-    model = ARCHITECTURES[options.model](
+    model = getattr(mb.nn, ARCHITECTURES[options.model])(
         [1, 6, 7, 8], CUTOFF, features=options.features, layers=options.layers, **sizes
     )
     model.to(options.device).train(training)
@@ -86,7 +85,7 @@ def with_pyg(options, training, compiled=False):
 
 
 def one_pass(model, predict, batches):
-    """A call that takes every batch, and then waits for the device."""
+    """Return a function that takes every batch, and then waits for the device."""
     weights = list(model.parameters())
     optimizer = torch.optim.Adam(weights, 1e-5)
 
@@ -153,7 +152,7 @@ def main():
     # A model that fell back must not be timed as compiled.
     warnings.simplefilter("error", mb.MolbatchWarning)
     torch.manual_seed(0)
-    pairs = [np.mean([b.rows("pairs") for b in load(options, fixed)]) for fixed in (False, True)]
+    pairs = [np.mean([len(b["pairs", "i"]) for b in load(options, fix)]) for fix in (False, True)]
     print(
         f"{torch.cuda.get_device_name(options.device) if on_gpu else 'CPU'}, torch "
         f"{torch.__version__}; molbatch's {options.model}, {options.features} features, "

@@ -1,4 +1,4 @@
-"""Shuffled epochs of QM9 at 128 a batch beside PyG and SchNetPack, padding and budget fill."""
+"""Time shuffled epochs of QM9 beside PyG and SchNetPack, and measure how full batches are."""
 
 import argparse
 import json
@@ -26,7 +26,7 @@ def epoch_of(loader):
 def against_pyg(report, data, store):
     """Both hand out numbers, float32 positions, a label and each atom's molecule."""
     batch = data.gather(range(len(data))).to(torch.float32)
-    rows = (batch[key].split(batch.counts().tolist()) for key in (NUMBERS, POSITIONS))
+    rows = (batch[key].split(mb.counts(batch).tolist()) for key in (NUMBERS, POSITIONS))
     graphs = [
         Data(z=z.clone(), pos=pos.clone(), y=y.clone())
         for z, pos, y in zip(*rows, batch[LABEL].split(1), strict=True)
@@ -62,7 +62,7 @@ def against_schnetpack(report, store, python, molecules, folder):
     command = [python, script, folder, str(BATCH_SIZE), str(CUTOFF)]
     output = output_of(*command)
     results = json.loads(output.splitlines()[-1])
-    pairs = sum(batch.rows("pairs") for batch in loader)
+    pairs = sum(len(batch["pairs", "i"]) for batch in loader)
     for name, (seconds, their_pairs) in results.items():
         if abs(their_pairs - pairs) > 1e-4 * pairs:
             sys.exit(f"SchNetPack's {name} found {their_pairs} pairs, and molbatch {pairs}.")
@@ -79,7 +79,7 @@ def packing(report, name, data):
         ((option, value),) = budget.items()
         report.figure(f"padding waste, {name}, {option}={value}", 100 * (1 - used), "%")
     for atoms in (256, 1024):
-        rows = [batch.rows() for batch in mb.Loader(data, max_atoms=atoms, **options)]
+        rows = [len(batch[NUMBERS]) for batch in mb.Loader(data, max_atoms=atoms, **options)]
         report.figure(f"budget fill, {name}, max_atoms={atoms}", 100 * np.mean(rows) / atoms, "%")
 
 

@@ -1,4 +1,4 @@
-"""The store of ten million molecules, for `loading.py --ten-million`. Needs Linux."""
+"""Load from a store of ten million molecules, for `loading.py --ten-million`. It needs Linux."""
 
 import json
 import sys
@@ -24,11 +24,8 @@ def first_batches(report, data, path):
     import numpy as np
 
     from molbatch import Loader
-    from molbatch.store import write_store
 
-    rng, chunk = np.random.default_rng(0), 50_000
-    draws = (rng.integers(len(data), size=chunk) for _ in range(MOLECULES // chunk))
-    write_store(path, map(data.gather, draws))
+    data[np.random.default_rng(0).integers(len(data), size=MOLECULES)].save(path)
     for options in CASES.values():  # Compiling happens once an install, and is not what is timed.
         next(iter(Loader(data[:256], shuffle=True, **options)))
     for name, options in CASES.items():

@@ -1,4 +1,4 @@
-"""SchNetPack's side of loading.py, which runs this with the interpreter given by --schnetpack."""
+"""Time SchNetPack's loader for loading.py, which runs this with the interpreter --schnetpack."""
 
 import json
 import sys

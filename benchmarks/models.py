@@ -1,4 +1,4 @@
-"""A training step beside SchNetPack's, fused against plain sums, and SchNet's two forms."""
+"""Time a training step beside SchNetPack's, with fused and plain sums, and in SchNet's forms."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""One library's force-training step, timed in a process of its own. models.py runs this."""
+"""Time one library's force-training step in a process of its own. models.py runs this."""
 
 import json
 import resource
@@ -7,24 +7,23 @@ import sys
 import ase.io
 import numpy as np
 import torch
-from harness import time_together
+from harness import ARCHITECTURES, time_together
 
 CUTOFF, FEATURES, LAYERS, RADIAL = 5.0, 128, 3, 20
 
 
 def with_molbatch(architecture, frames):
     import molbatch as mb
-    from molbatch.nn.architectures import ARCHITECTURES
 
     batch = mb.pack([{"atoms": {"numbers": a.numbers, "positions": a.positions}} for a in frames])
     batch = mb.neighbors(batch.to(dtype=torch.float32), CUTOFF)
-    model = ARCHITECTURES[architecture]([1, 6, 8], CUTOFF, FEATURES, LAYERS, RADIAL)
+    model = getattr(mb.nn, ARCHITECTURES[architecture])([1, 6, 8], CUTOFF, FEATURES, LAYERS, RADIAL)
 
     def predict():
         out = model(batch, reuse_pairs=True)
         return out["energy"], out["atoms", "forces"]
 
-    return model, predict, batch.rows("pairs")
+    return model, predict, len(batch["pairs", "i"])
 
 
 def with_schnetpack(architecture, frames):
@@ -52,7 +51,7 @@ def with_schnetpack(architecture, frames):
 
 
 def training_step(model, predict, frames):
-    """Forward, forces, a loss on both, backward and Adam. The pairs are found beforehand."""
+    """Return a function that takes a step of Adam on energies and forces, with known pairs."""
     labels = torch.tensor(np.concatenate([atoms.arrays["forces_xtb"] for atoms in frames])).float()
     weights = list(model.parameters())
     optimizer = torch.optim.Adam(weights, 1e-5)

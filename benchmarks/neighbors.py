@@ -1,4 +1,4 @@
-"""Neighbour lists for molecules, small cells and one large box, beside vesin on one thread."""
+"""Time neighbour lists for molecules, small cells and a large box beside vesin, on one thread."""
 
 import numpy as np
 import torch
@@ -26,7 +26,8 @@ def race(report, task, batch):
     def with_vesin():
         return [search.compute(*structure, quantities="ijS") for structure in structures]
 
-    if [len(i) for i, *_ in with_vesin()] != mb.neighbors(batch, CUTOFF).counts("pairs").tolist():
+    pairs = mb.counts(mb.neighbors(batch, CUTOFF), "pairs")
+    if [len(i) for i, *_ in with_vesin()] != pairs.tolist():
         raise SystemExit(f"{task}: molbatch and vesin disagree on the number of pairs.")
     report.race(task, {"molbatch": lambda: mb.neighbors(batch, CUTOFF), "vesin": with_vesin})
 

@@ -1,4 +1,4 @@
-"""Layout conversions, selection and vmap on QM9, beside tensordict and PyG."""
+"""Time layout conversions, selection and vmap on QM9, beside tensordict and PyG."""
 
 import torch
 from harness import Report, public_data

@@ -1,4 +1,4 @@
-"""Reading extxyz into a Dataset, beside ase.io.read, and oxyz and extxyz where they are installed.
+"""Time reading extxyz into a Dataset, beside ase.io.read and, if installed, oxyz and extxyz.
 
 oxyz needs Python 3.12. If the peers live in another environment, name its interpreter with
 --peer-python. They give plain arrays, and do not look for labels or convert units.
@@ -40,7 +40,7 @@ for line in sys.stdin:
 
 
 def peer_reader(name: str, python: str) -> Callable[[Path], None] | None:
-    """A peer in a process of its own, so that it takes turns with the others on any Python."""
+    """Return a function that reads with a peer in its own process, which may run any Python."""
     process = subprocess.Popen(
         [python, "-c", SERVER.format(name=name, call=PEERS[name])],
         stdin=subprocess.PIPE,

@@ -1,4 +1,4 @@
-"""Relaxation against ASE's L-BFGS one by one, and whether long runs of dynamics stay whole.
+"""Time relaxation beside ASE's L-BFGS, and check that molecules stay whole in long dynamics.
 
     sets=$MOLBATCH_DATA/sets
     molbatch train $sets/ethanol_methanol/train_eth_meth.xyz --out alcohols --minutes 1
@@ -70,7 +70,7 @@ def relaxation(report: Report, model: mb.nn.Potential) -> None:
 
 
 def distances(frames: mb.Batch) -> torch.Tensor:
-    """[B, n, n] for frames of one molecule."""
+    """Return the [B, n, n] distances in Å between the atoms in each frame of one molecule."""
     positions = frames["atoms", "positions"].view(len(frames), -1, 3)
     return torch.cdist(positions, positions)
 
