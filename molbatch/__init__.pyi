@@ -36,7 +36,7 @@ from .ragged import (
     unbind as unbind,
     vmap as vmap,
 )
-from .simulation import Calculator as Calculator
+from .simulation.calculator import Calculator as Calculator
 from .simulation.dynamics import dynamics as dynamics
 from .simulation.relax import relax as relax
 from .simulation.vibrations import vibrations as vibrations

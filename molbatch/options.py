@@ -1,22 +1,34 @@
 """The options that functions and commands share. Nothing here imports torch, so help is quick."""
 
+# `option` returns a dataclass field, and not a shared default.
+# ruff: noqa: RUF009
+
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any, TypedDict
 
 from molbatch.errors import MolbatchError
 
 
 def option(default: object, text: str, **rules: object) -> Any:
-    """Declare a field of an options dataclass, from which `cli.flags` makes a flag."""
+    """Declare a field of an options dataclass, from which `cli.flags` makes a flag.
+
+    Args:
+        default: The value where the user gives none.
+        text: The flag's help.
+        **rules: Whatever the dataclass's own checks need, and these for the flag: `flag_type` is
+            the type to parse, if not the field's; `metavar` names its value in the help; and
+            `switch=True` gives a bool no "--no-" form.
+    """
     return field(default=default, metadata={"help": text, **rules})
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How to read a source. A label's key may be "none", which takes no such label."""
+    """These say how to read a source. A label's key may be "none", which takes no such label."""
 
     energy_key: str | None = option(None, "The key of the energy, if it has no usual name.")
     forces_key: str | None = option(None, "The key of the forces.")
@@ -51,7 +63,7 @@ class ReadOptions:
 
     @classmethod
     def of(cls, **options: Any) -> ReadOptions:
-        """Options from a user's keywords. None stands for the default."""
+        """Return the options for a user's keywords. None stands for the default."""
         known = [entry.name for entry in fields(cls)]
         for name in options:
             if name not in known:
@@ -65,7 +77,7 @@ class ReadOptions:
 
 
 class ReadKeywords(TypedDict, total=False):
-    """The fields of `ReadOptions` as a type checker sees them in `**options`."""
+    """These are the fields of `ReadOptions`, as a type checker sees them in `**options`."""
 
     energy_key: str | None
     forces_key: str | None
@@ -83,6 +95,99 @@ class ReadKeywords(TypedDict, total=False):
     embed_seed: int | None
 
 
+@dataclass(frozen=True)
+class ConvertOptions:
+    """These are the options of `mb.convert` and `molbatch convert`."""
+
+    to: str | None = option(None, "The format to write, if the name does not give it.")
+    overwrite: bool = option(False, "Replace the destination if it exists.", switch=True)
+    append: bool = option(False, "Add to an existing store.", switch=True)
+    workers: int = option(1, "Processes that share the work.")
+    scheduler: str | None = option(None, "Convert on this Dask cluster.", metavar="ADDRESS")
+
+
+@dataclass(frozen=True)
+class InspectOptions:
+    """These are the options of `mb.inspect` and `molbatch inspect`."""
+
+    against: str | None = option(None, "A second set, to look for structures that both have.")
+
+
+@dataclass(frozen=True)
+class DemoOptions:
+    """These are the options of `molbatch demo`."""
+
+    out: Path | None = option(None, "The folder to write; by default a new molbatch-demo.")
+    minutes: float = option(1.5, "How long the whole demo takes.")
+    overwrite: bool = option(False, "Replace the run in --out.", switch=True)
+
+
+@dataclass(frozen=True)
+class EvaluateOptions:
+    """These are the options of `mb.evaluate` and `molbatch evaluate`."""
+
+    group_by: str | None = option(None, "Split the errors by this field, such as config_type.")
+    split: Path | None = option(None, "A run's folder or a saved split: evaluate one part of it.")
+    part: str | None = option(None, "The part of --split; by default test.")
+    plot: Path | None = option(None, "Save a parity plot here.")
+    device: str | None = option(None, "cpu or cuda; by default a GPU if there is one.")
+    max_atoms: int | None = option(None, "About how many atoms go through the model at once.")
+
+
+_MAX_ATOMS_HELP = "The most atoms to compute at once."
+
+
+@dataclass(frozen=True)
+class PredictOptions:
+    """These are the options of `mb.predict` and `molbatch predict`."""
+
+    prefix: str = option("predicted_", "Starts the name of each new field.")
+    forces: bool | None = option(
+        None, "Compute forces and stress; by default, if the model has an energy."
+    )
+    max_atoms: int | None = option(None, _MAX_ATOMS_HELP)
+
+
+@dataclass(frozen=True)
+class RelaxOptions:
+    """These are the options of `mb.relax` and `molbatch relax`."""
+
+    fmax: float = option(0.05, "Stop when no force is this large, in eV/Å.")
+    optimizer: str = option("lbfgs", "lbfgs or fire.")
+    max_steps: int = option(500, "The most steps for each structure.")
+    max_move: float = option(0.2, "An atom's longest step, in Å.")
+    cell: bool = option(False, "Relax periodic cells too.", switch=True)
+    pressure: float = option(0.0, "On cells that relax, in eV/Å³.")
+    rank_by: str | None = option(
+        None, "Rank and sort the conformers that share this field, such as smiles."
+    )
+    max_atoms: int | None = option(None, _MAX_ATOMS_HELP)
+
+
+@dataclass(frozen=True)
+class DynamicsOptions:
+    """These are the options of `mb.dynamics` and `molbatch md`.
+
+    A run that goes on keeps its own value of each `inherited` option. Their defaults are for new
+    runs only, so `mb.dynamics` has None in their place.
+    """
+
+    steps: int = option(1000, "How many steps to take from SOURCE.")
+    ensemble: str = option("langevin", "langevin or nve.", inherited=True)
+    temperature: float | str = option(
+        300, "In K, or a field with one for each structure.", flag_type=str, inherited=True
+    )
+    timestep: float = option(0.5, "In fs.", inherited=True)
+    friction: float = option(0.01, "In 1/fs.", inherited=True)
+    seed: int = option(0, "For momenta and the bath.", inherited=True)
+    every: int = option(10, "The steps between frames.")
+    resume: bool = option(
+        False, "Go on from the end of DESTINATION, to --steps in all.", switch=True
+    )
+    overwrite: bool = option(False, "Replace DESTINATION.", switch=True)
+    max_atoms: int | None = option(None, _MAX_ATOMS_HELP)
+
+
 def spelled(name: str, value: str = "...") -> str:
-    """An option as it is typed in Python and on the command line."""
+    """Return an option as it is typed in Python and on the command line."""
     return f'{name}="{value}" (--{name.replace("_", "-")})'

@@ -1,32 +1,13 @@
 """The `molbatch` command. Commands import torch only when they run, so that help is instant."""
 
-import pkgutil
 import sys
 import warnings
-from importlib import import_module
 from typing import Any
 
-import typer
-
-from molbatch.cli import commands
+from molbatch.cli.commands import app
 from molbatch.errors import MolbatchError, MolbatchWarning
 
-app = typer.Typer(
-    name="molbatch",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-
-@app.callback()
-def _about() -> None:
-    """Machine learning on molecules, built around ragged batches."""
-
-
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.command(_module.name)(import_module(f"{commands.__name__}.{_module.name}").command)
+__all__ = ["app", "main"]
 
 
 def main() -> None:

@@ -13,12 +13,11 @@ def with_options(**groups: type) -> Callable[[Callable[..., None]], Callable[...
     """Give a command a flag for each dataclass field that has `metadata={"help": ...}`.
 
     Under `@with_options(reading=ReadOptions)`, the command's parameter `reading` receives a dict
-    of just the options that the user gave. A field that Typer cannot parse names the type to parse
-    in `metadata["flag_type"]`.
+    of just the options that the user gave. `options.option` lists the rules that shape a flag.
     """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        flags = {group: _flags(options) for group, options in groups.items()}
+        flags = {group: _flags_of(options) for group, options in groups.items()}
 
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
@@ -27,9 +26,10 @@ def with_options(**groups: type) -> Callable[[Callable[..., None]], Callable[...
                 arguments[group] = {k: v for k, v in values.items() if v is not None}
             command(**arguments)
 
-        own = inspect.signature(command, eval_str=True).parameters.values()
-        parameters = [parameter for parameter in own if parameter.name not in groups]
-        parameters += [flag for group in flags.values() for flag in group]
+        # The help lists a group's flags where its parameter stands.
+        parameters: list[inspect.Parameter] = []
+        for own in inspect.signature(command, eval_str=True).parameters.values():
+            parameters += flags.get(own.name, [own.replace(kind=own.KEYWORD_ONLY)])
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {p.name: p.annotation for p in parameters}
         return wrapper
@@ -37,22 +37,21 @@ def with_options(**groups: type) -> Callable[[Callable[..., None]], Callable[...
     return decorate
 
 
-def _flags(options: type) -> list[inspect.Parameter]:
+def _flags_of(options: type) -> list[inspect.Parameter]:
     hints = get_type_hints(options)
-    flags = []
-    for field in dataclasses.fields(options):
-        if "help" not in field.metadata:
-            continue
-        text = field.metadata["help"]
-        if field.default not in (None, (), dataclasses.MISSING):
-            text += f" [default: {field.default}]"
-        kind = field.metadata.get("flag_type", hints[field.name]) | None
-        flags.append(
-            inspect.Parameter(
-                field.name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None,
-                annotation=Annotated[kind, typer.Option(help=text, show_default=False)],
-            )
-        )
-    return flags
+    fields = [field for field in dataclasses.fields(options) if "help" in field.metadata]
+    return [_make_flag(field, hints[field.name]) for field in fields]
+
+
+def _make_flag(field: dataclasses.Field[Any], hint: Any) -> inspect.Parameter:
+    """Return a parameter for Typer that is None unless the user gives the flag."""
+    rules, text, names = field.metadata, field.metadata["help"], []
+    if rules.get("switch"):
+        names.append("--" + field.name.replace("_", "-"))
+    elif field.default not in (None, (), dataclasses.MISSING):
+        text += f" [default: {field.default}]"
+    flag = typer.Option(*names, help=text, metavar=rules.get("metavar"), show_default=False)
+    annotation = Annotated[rules.get("flag_type", hint) | None, flag]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

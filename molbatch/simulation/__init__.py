@@ -1,5 +1,1 @@
 """Models at work: the ASE calculator, relaxation, dynamics and vibrations."""
-
-from molbatch.simulation.calculator import Calculator
-
-__all__ = ["Calculator"]

@@ -1,11 +1,8 @@
-"""A model, or a committee, as an ASE calculator."""
+"""The ASE calculator for a model or a committee."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +10,16 @@ from ase import Atoms
 from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
+from molbatch.checks import check_positive
 from molbatch.errors import MolbatchError
-from molbatch.geometry.neighbors import neighbors
-from molbatch.keys import NUMBERS, POSITIONS
+from molbatch.geometry.skin import NeighborSkin
+from molbatch.keys import CELL, NUMBERS, PBC, POSITIONS
 from molbatch.nn.committee import SPREAD, Committee, Models
 from molbatch.ragged import Batch
 
 
 class Calculator(calculator.Calculator):
-    """Energy, free energy, per-atom energies, forces, stress and a model's further targets.
+    """This ASE calculator gives energies, forces, stress and a model's further targets.
 
     Several models give their mean, and their standard deviation as "energy_std", "forces_std"
     and so on: ask with `calc.get_property("energy_std", atoms)`.
@@ -40,12 +38,9 @@ class Calculator(calculator.Calculator):
         self, model: Models, *, skin: float = 0.5, device: torch.device | str | None = None
     ) -> None:
         super().__init__()
-        if not isinstance(skin, int | float | np.floating) or not 0 <= skin < math.inf:
-            raise MolbatchError(f"The skin must be a distance in Å from 0 up, not {skin!r}.")
+        skin = check_positive("skin", 0 if skin is False else skin, zero=True)
         self._committee = Committee(model, device)
-        self._skin = skin
-        self._paired: Batch | None = None
-        self._paired_atoms = Atoms()
+        self._neighbors = NeighborSkin(self._committee.cutoff, skin)
         self._state: dict[str, float] = {}
         names = list(self._committee.targets)
         if "energy" in names:
@@ -59,7 +54,7 @@ class Calculator(calculator.Calculator):
         return "molbatch"
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
-        state = _state_of(atoms)
+        state = _electronic_state(atoms)
         changed = [
             name for name in {*state, *self._state} if state.get(name) != self._state.get(name)
         ]
@@ -76,9 +71,9 @@ class Calculator(calculator.Calculator):
         super().calculate(atoms, properties, system_changes)
         if self.atoms is None:
             raise MolbatchError("The calculator has no atoms yet. Set atoms.calc = calculator.")
-        self._state = _state_of(self.atoms)
-        predicted = self._committee(self._batch(self.atoms))
-        results: dict[str, Any] = {}
+        self._state = _electronic_state(self.atoms)
+        predicted = self._committee(self._to_batch(self.atoms))
+        results: dict[str, float | np.ndarray] = {}
         for key in predicted.fields:
             if key in predicted.presence and not predicted.presence[key][0]:
                 continue
@@ -95,47 +90,21 @@ class Calculator(calculator.Calculator):
                 "Stress needs a periodic axis and a cell with a volume."
             )
 
-    def _batch(self, atoms: Atoms) -> Batch:
+    def _to_batch(self, atoms: Atoms) -> Batch:
         fields = {NUMBERS: atoms.numbers, POSITIONS: atoms.positions}
         if atoms.pbc.any():
-            fields |= {("cell",): atoms.cell.array[None], ("pbc",): atoms.pbc[None]}
+            fields |= {CELL: atoms.cell.array[None], PBC: atoms.pbc[None]}
         fields |= {(name,): np.array([value]) for name, value in self._state.items()}
-        device = self._committee.members[0].device
         batch = Batch(
             1,
-            {key: torch.from_numpy(value.copy()).to(device) for key, value in fields.items()},
-            {"atoms": torch.tensor([0, len(atoms)], device=device)},
+            {key: torch.from_numpy(value.copy()) for key, value in fields.items()},
+            {"atoms": torch.tensor([0, len(atoms)])},
         )
-        if self._paired is None or not self._pairs_hold(atoms):
-            self._paired = neighbors(batch, self._committee.cutoff + self._skin).only(["pairs"])
-            self._paired_atoms = atoms.copy()
-        # Any cutoff above the model's makes it drop the pairs that are now too long.
-        complete_to = math.nextafter(self._committee.cutoff, math.inf)
-        meta = replace(self._paired.meta, cutoff=complete_to)
-        return self._paired.with_fields(batch.fields, offsets=batch.offsets, meta=meta)
-
-    def _pairs_hold(self, atoms: Atoms) -> bool:
-        """Whether every pair within the cutoff was within cutoff + skin at the last search."""
-        then = self._paired_atoms
-        if len(atoms) != len(then) or (atoms.pbc != then.pbc).any() or len(atoms) == 0:
-            return False
-        reach, expected = self._committee.cutoff + self._skin, then.positions
-        if atoms.pbc.any() and (atoms.cell.array != then.cell.array).any():
-            if (
-                then.cell.rank < 3
-                or not np.isfinite(atoms.cell.array).all()
-                or not then.cell.volume
-            ):
-                return False
-            # A strained cell carries the atoms along, and shortens no pair by more than this.
-            deformation = np.linalg.solve(then.cell.array, atoms.cell.array)
-            reach *= np.linalg.svd(deformation, compute_uv=False).min()
-            expected = expected @ deformation
-        moved = math.sqrt(np.square(atoms.positions - expected).sum(1).max())
-        return 2 * moved <= reach - self._committee.cutoff
+        return self._neighbors.add_pairs(batch, self._committee.members[0].device)
 
 
-def _state_of(atoms: Atoms) -> dict[str, float]:
+def _electronic_state(atoms: Atoms) -> dict[str, float]:
+    """Return the charge and the multiplicity by name, or whichever of them `atoms` gives."""
     given = {
         "charge": atoms.info.get("charge"),
         "multiplicity": atoms.info.get("multiplicity", atoms.info.get("spin")),

@@ -3,70 +3,105 @@
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
+import numpy as np
 import torch
+from ase import Atoms
+from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor
 
+from molbatch.checks import check_positive, check_whole
+from molbatch.data.dataset import Dataset
+from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import structure_error
-from molbatch.keys import ENERGY, FIXED, FORCES, MASSES, MOMENTA, POSITIONS, Key
+from molbatch.keys import DATASET_INDEX, ENERGY, FIXED, FORCES, MASSES, MOMENTA, POSITIONS, Key
 from molbatch.nn.committee import Models
-from molbatch.nn.layers import require_counts
 from molbatch.nn.prediction import within_budget
-from molbatch.ragged import Batch, Column, join
-from molbatch.simulation import integrators
+from molbatch.options import DynamicsOptions
+from molbatch.paths import PathLike
+from molbatch.progress import Progress
+from molbatch.ragged import Batch, Molecules, SameLayout, join
+from molbatch.simulation.carry_over import build_result, drop_stale_fields, warn_of_structures
+from molbatch.simulation.constraints import fixed_atoms
 from molbatch.simulation.integrators import (
     FRICTION,
     REPLICA,
     SEED,
-    STATE,
     STEP,
     TEMPERATURE,
     TIME,
     TIMESTEP,
+    Integrator,
+    draw_momenta,
+    find_integrator,
 )
-from molbatch.simulation.progress import showing
-from molbatch.simulation.results import (
-    FAILED,
-    dressed,
-    free_atoms,
-    masses_of,
-    require_positive,
-    require_whole,
-    structures_in,
-    warn_of,
-    without_labels,
-)
-from molbatch.simulation.surface import INDEX, Surface, chosen, longest
-from molbatch.simulation.trajectory import Trajectory, checked_path, last_frames
+from molbatch.simulation.surface import FAILED, Prediction, Surface, max_norm, true_indices
+from molbatch.simulation.systems import masses_of, open_systems
+from molbatch.simulation.trajectory import TrajectoryWriter, check_trajectory_path, read_last_frames
 
-_END, _VELOCITIES = ("end",), ("atoms", "velocities")
+Temperature: TypeAlias = float | Sequence[float] | np.ndarray | Tensor | str
+
+_LAST_STEP, _VELOCITIES = ("last_step",), ("atoms", "velocities")
 # In eV/Å and eV an atom. Rounding moves no model's answer this far.
-_OTHER_FORCE, _OTHER_ENERGY = 1e-2, 1e-3
-_DEFAULTS: dict[Key, float] = {TIME: 0.0, TIMESTEP: 0.5, FRICTION: 0.01, TEMPERATURE: 300.0}
+_FORCE_TOLERANCE, _ENERGY_TOLERANCE = 1e-2, 1e-3
 
 
+class DynamicsKeywords(TypedDict, total=False):
+    """These are the keywords of `dynamics`, as its overloads show them to a type checker."""
+
+    ensemble: str | None
+    temperature: Temperature | None
+    timestep: float | None
+    friction: float | None
+    seed: int | None
+    trajectory: PathLike | None
+    every: int
+    resume: bool
+    overwrite: bool
+    max_atoms: int | None
+    progress: bool
+
+
+@overload
+def dynamics(
+    model: Models, x: Dataset, steps: int = ..., **options: Unpack[DynamicsKeywords]
+) -> Dataset: ...
+@overload
 def dynamics(
     model: Models,
-    x: Any,
-    steps: int = 1000,
+    x: PathLike | Sequence[object],
+    steps: int = ...,
+    **options: Unpack[DynamicsKeywords],
+) -> LazyStackedTensorDict: ...
+@overload
+def dynamics(
+    model: Models, x: Atoms | dict[str, Any], steps: int = ..., **options: Unpack[DynamicsKeywords]
+) -> TensorDict: ...
+@overload
+def dynamics(
+    model: Models, x: SameLayout, steps: int = ..., **options: Unpack[DynamicsKeywords]
+) -> SameLayout: ...
+def dynamics(
+    model: Models,
+    x: Data,
+    steps: int = DynamicsOptions.steps,
     *,
     ensemble: str | None = None,
-    temperature: float | Sequence[float] | Tensor | str | None = None,
+    temperature: Temperature | None = None,
     timestep: float | None = None,
     friction: float | None = None,
     seed: int | None = None,
-    trajectory: str | os.PathLike[str] | None = None,
-    every: int = 10,
-    resume: bool = False,
-    overwrite: bool = False,
-    max_atoms: int | None = None,
+    trajectory: PathLike | None = None,
+    every: int = DynamicsOptions.every,
+    resume: bool = DynamicsOptions.resume,
+    overwrite: bool = DynamicsOptions.overwrite,
+    max_atoms: int | None = DynamicsOptions.max_atoms,
     progress: bool = False,
-) -> Any:
-    """`x` after some steps of dynamics, in its own order and layout. Pass that back to go on.
+) -> Molecules | Dataset:
+    """Return `x` after some steps of dynamics, in its own order and layout. Pass it back to go on.
 
     The result, like each frame of the trajectory, has ("atoms", "momenta") in ASE's units,
     "replica", "step", "time" in fs, "kinetic_energy", "kinetic_temperature", "failed", the run's
@@ -92,57 +127,73 @@ def dynamics(
         max_atoms: The most atoms to compute at once. A larger structure goes alone.
         progress: Whether to show progress.
     """
-    require_whole(steps=steps, seed=0 if seed is None else seed)
-    require_counts(every=every)
+    steps = check_whole("steps", steps, least=0, below=2**63)
+    every = check_whole("every", every)
+    settings: dict[Key, float | None] = {
+        TIMESTEP: None if timestep is None else check_positive("timestep", timestep),
+        FRICTION: None if friction is None else check_positive("friction", friction),
+        SEED: None if seed is None else check_whole("seed", seed, least=0, below=2**63),
+    }
     if resume and trajectory is None:
         raise MolbatchError("resume=True needs the trajectory to go on from.")
-    path = None if trajectory is None else checked_path(trajectory, overwrite, resume)
+    path = None if trajectory is None else check_trajectory_path(trajectory, overwrite, resume)
     surface = Surface(model, max_atoms)
-    source, give_back = structures_in(x)
-    inputs = surface.inputs(source)
-    state, drawn = _first_state(source.to(surface.device), inputs)
-    state.fields[_END] = state.column(STEP) + steps
-    last = last_frames(path, state) if resume and path and path.exists() else None
+    source, give_back = open_systems(x)
+    inputs = surface.select_inputs(source)
+    start = source.to(surface.device)
+    momenta = _given_momenta(start)
+    state = _begin_runs(start, inputs, steps)
+
+    last = read_last_frames(path, state) if resume and path and path.exists() else None
     resuming = last is not None
-    if last is not None:
-        state.fields |= {key: last.column(key).to(state.column(key).dtype) for key in STATE}
-        drawn = torch.zeros_like(drawn)
-    state.fields |= _settings(state, source, ensemble, temperature, timestep, friction, seed)
-    state = integrators.prepared(state, ~state.column(FIXED), drawn)
-    added, bath = [REPLICA, STEP, TIME, FAILED], temperature if isinstance(temperature, str) else ""
-    kept = without_labels(source.without([MOMENTA]), surface.committee.targets, added, [(bath,)])
-    warn_of(
-        drawn & source.present(_VELOCITIES).to(drawn.device),
+    integrator = find_integrator(ensemble, start if last is None else last)(surface)
+    state = _restore_state(integrator, state, start, momenta, last)
+    given = {key: value for key, value in settings.items() if value is not None}
+    if ensemble is not None:
+        state.fields |= integrator.ensemble_settings(state, given)
+    state.fields |= {key: torch.full_like(state.column(key), given[key]) for key in given}
+    if temperature is not None:
+        state.fields[TEMPERATURE] = _check_temperatures(source, temperature).to(state.device)
+    thermal = ~start.present(MOMENTA) & (not resuming)
+    state = _start_momenta(state, thermal)
+
+    bath = [(temperature,)] if isinstance(temperature, str) else []
+    added = [REPLICA, STEP, TIME, FAILED]
+    kept = drop_stale_fields(source.without([MOMENTA]), surface.targets, added, bath)
+    warn_of_structures(
+        thermal & start.present(_VELOCITIES),
         f"start from thermal momenta, and not from their {_VELOCITIES}, whose units are unknown. "
         f"To use those, give them as {MOMENTA} in ASE's units.",
     )
     if temperature is not None:
-        unused = ~drawn & (state.column(FRICTION) == 0) & (state.column(STEP) == 0)
-        warn_of(unused, "have momenta already, so NVE does not use the temperature for them.")
+        warn_of_structures(
+            ~thermal & (state.column(FRICTION) == 0) & (state.column(STEP) == 0),
+            "have momenta already, so NVE does not use the temperature for them.",
+        )
 
-    dress = functools.partial(dressed, kept, units=integrators.UNITS)
-    writer = None if path is None else Trajectory(path, dress, overwrite, resuming)
-    groups = [integrators.started(surface, g) for g in within_budget(state, surface.max_atoms)]
+    groups = [integrator.start(group) for group in within_budget(state, surface.max_atoms)]
     if last is not None:
-        warn_of(
-            _disagreeing(join(groups), last),
+        warn_of_structures(
+            _differs_from_frames(join(groups), last),
             f"have other energies or forces in {path} than this model gives. The trajectory "
             "goes on with this one, and so mixes two models.",
         )
-    finished = [integrators.frames_of(state.with_fields(surface.unknown(state))[:0])]
+    to_result = functools.partial(build_result, kept, units=integrator.field_units)
+    writer = None if path is None else TrajectoryWriter(path, to_result, overwrite, resuming)
     if writer and not resuming and groups:
-        writer.add(integrators.frames_of(join(groups)))
+        writer.add(integrator.frames(join(groups)))
         writer.flush()
-    total = int((state.column(_END) - state.column(STEP)).clamp(min=0).max()) if groups else 0
     try:
-        with showing("Steps", total, progress) as show:
-            finished += _run(surface, groups, writer, every, show)
+        finished = _integrate(integrator, groups, writer, every, progress)
     finally:
         if writer:
             writer.flush()
-    states = join(finished)
-    result = dress(states.take(states.column(INDEX).argsort()))
-    warn_of(
+
+    # An empty batch gives the result its fields even when there are no structures.
+    empty = integrator.frames(state.with_fields(Prediction.blank(state).fields())[:0])
+    frames = join([empty, *finished])
+    result = to_result(frames.take(frames.column(DATASET_INDEX).argsort()))
+    warn_of_structures(
         result.column(FAILED),
         "blew up. They are marked 'failed', and stopped at their 'step'. Try a shorter timestep, "
         "or a model that was trained on such structures.",
@@ -150,100 +201,101 @@ def dynamics(
     return give_back(result)
 
 
-def _run(
-    surface: Surface,
+def _integrate(
+    integrator: Integrator,
     groups: list[Batch],
-    writer: Trajectory | None,
+    writer: TrajectoryWriter | None,
     every: int,
-    show: Callable[[int], None],
+    progress: bool,
 ) -> list[Batch]:
-    """Step all groups in turn until each molecule has finished, and return the last frames."""
+    """Step all groups in turn until each structure has finished, and return the last frames."""
     finished: list[Batch] = []
 
-    def going_on(group: Batch, record: bool) -> Batch:
-        leaving = group.column(FAILED) | (group.column(STEP) >= group.column(_END))
+    def drop_finished(group: Batch, record: bool = True) -> Batch:
+        leaving = group.column(FAILED) | (group.column(STEP) >= group.column(_LAST_STEP))
         if writer and record and (due := leaving | (group.column(STEP) % every == 0)).any():
-            writer.add(integrators.frames_of(group if due.all() else group.take(chosen(due))))
+            writer.add(integrator.frames(group if due.all() else group.take(true_indices(due))))
         if not leaving.any():
             return group
-        finished.append(integrators.frames_of(group.take(chosen(leaving))))
-        return group.take(chosen(~leaving))
+        finished.append(integrator.frames(group.take(true_indices(leaving))))
+        return group.take(true_indices(~leaving))
 
-    groups, done = [going_on(group, False) for group in groups], 0
-    while groups := [group for group in groups if group.size]:
-        groups = [going_on(integrators.advanced(surface, group), True) for group in groups]
-        show(done := done + 1)
+    remaining = [int((group.column(_LAST_STEP) - group.column(STEP)).max()) for group in groups]
+    with Progress(progress, logged=True, counted=True) as bar:
+        bar.start("Steps", max([0, *remaining]))
+        groups = [drop_finished(group, record=False) for group in groups]
+        while groups := [group for group in groups if group.size]:
+            groups = [drop_finished(integrator.step(group)) for group in groups]
+            bar.advance()
     return finished
 
 
-def _disagreeing(state: Batch, frames: Batch) -> Tensor:
-    """[B] whether frames hold another answer than the model has just given for them."""
+def _begin_runs(start: Batch, inputs: Batch, steps: int) -> Batch:
+    """Add to the model's inputs what identifies each run, its masses and its fixed atoms."""
+    index = inputs.column(DATASET_INDEX)
+    zeros = torch.zeros_like(index)
+    new = {REPLICA: index, STEP: zeros, SEED: zeros + DynamicsOptions.seed, FAILED: zeros.bool()}
+    fields: dict[Key, Tensor] = {key: _earlier_value(start, key, new[key]) for key in new}
+    # Copies of one replica would feel the same bath, and never part.
+    if len(fields[REPLICA].unique()) < start.size:
+        fields[REPLICA] = index
+    fields[_LAST_STEP] = fields[STEP] + steps
+    return inputs.with_fields(fields | {MASSES: masses_of(start), FIXED: fixed_atoms(start)})
+
+
+def _restore_state(
+    integrator: Integrator, state: Batch, start: Batch, momenta: Tensor, last: Batch | None
+) -> Batch:
+    """Add the integrator's state: from the `last` frames, else from `start`, else its defaults."""
+    zeros = momenta.new_zeros(state.size)
+    fields = {k: _earlier_value(start, k, zeros + new) for k, new in integrator.defaults.items()}
+    state = state.with_fields(fields | {MOMENTA: momenta})
+    if last is None:
+        return state
+    stored = [key for key in integrator.state_fields if key in last.fields]
+    return state.with_fields({key: last.column(key).to(state.column(key).dtype) for key in stored})
+
+
+def _earlier_value(start: Batch, key: Key, default: Tensor) -> Tensor:
+    """Return a [B] field for the structures that an earlier run left, and `default` for others."""
+    # Another program's "step" or "time" is not a run to go on from.
+    has_run = start.present(SEED)
+    return (
+        torch.where(has_run, start.column_or(key, default), default) if has_run.any() else default
+    )
+
+
+def _given_momenta(start: Batch) -> Tensor:
+    """Return the structures' [n, 3] float64 momenta, which mean nothing where they are absent."""
+    positions = start.column(POSITIONS)
+    momenta = start.column(MOMENTA) if MOMENTA in start.fields else torch.zeros_like(positions)
+    if momenta.shape != positions.shape:
+        raise MolbatchError(f"{MOMENTA} must be three numbers an atom, in ASE's units.")
+    owners = start.batch_ids()[~momenta.isfinite().all(1)]
+    if len(broken := owners[start.present(MOMENTA)[owners]]):
+        fault = f"has {MOMENTA} that are not finite. Correct them, or drop them for thermal ones."
+        raise structure_error(start, int(broken[0]), fault)
+    return momenta.double()
+
+
+def _start_momenta(state: Batch, thermal: Tensor) -> Batch:
+    """Draw momenta for the structures in the [B] mask `thermal`, and stop all fixed atoms."""
+    rows = thermal[state.batch_ids()].unsqueeze(1)
+    momenta = torch.where(rows, draw_momenta(state), state.column(MOMENTA))
+    return state.with_fields({MOMENTA: momenta * ~state.column(FIXED).unsqueeze(1)})
+
+
+def _differs_from_frames(state: Batch, frames: Batch) -> Tensor:
+    """Return [B] whether frames hold other energies or forces than the model has just given."""
     if ENERGY not in frames.fields or FORCES not in frames.fields:
         return torch.zeros_like(state.column(FAILED))
     energy, forces = (state.column(key) - frames.column(key) for key in (ENERGY, FORCES))
-    return (energy.abs() > _OTHER_ENERGY * state.counts()) | (longest(state, forces) > _OTHER_FORCE)
+    other_energy = energy.abs() > _ENERGY_TOLERANCE * state.counts()
+    return other_energy | (max_norm(state, forces) > _FORCE_TOLERANCE)
 
 
-def _first_state(source: Batch, inputs: Batch) -> tuple[Batch, Tensor]:
-    """The state that the structures hold, or a fresh one, and which [B] still need momenta."""
-    continued = source.present(SEED)
-    index = inputs.column(INDEX)
-
-    def held(key: Key, default: Tensor) -> Tensor:
-        if key not in source.fields or not continued.any():
-            return default
-        return torch.where(continued & source.present(key), source.column(key), default).to(default)
-
-    zeros = torch.zeros_like(index)
-    defaults: dict[Key, Tensor] = {REPLICA: index, STEP: zeros, SEED: zeros, FAILED: zeros > 0}
-    defaults |= {key: zeros.double() + value for key, value in _DEFAULTS.items()}
-    fields = {key: held(key, default) for key, default in defaults.items()}
-    # Copies of one replica would feel the same bath, and never part.
-    if len(fields[REPLICA].unique()) < source.size:
-        fields[REPLICA] = index
-    positions = inputs.column(POSITIONS)
-    momenta = source.column(MOMENTA) if MOMENTA in source.fields else torch.zeros_like(positions)
-    if momenta.shape != positions.shape:
-        raise MolbatchError(f"{MOMENTA} must be three numbers an atom, in ASE's units.")
-    owners = source.batch_ids()[~momenta.isfinite().all(1)]
-    if len(broken := owners[source.present(MOMENTA)[owners]]):
-        fault = f"has {MOMENTA} that are not finite. Correct them, or drop them for thermal ones."
-        raise structure_error(source, int(broken[0]), fault)
-    fields |= {MOMENTA: momenta.double(), MASSES: masses_of(source), FIXED: ~free_atoms(source)}
-    return inputs.with_fields(fields), ~source.present(MOMENTA)
-
-
-def _settings(
-    state: Batch,
-    source: Batch,
-    ensemble: str | None,
-    temperature: Any,
-    timestep: float | None,
-    friction: float | None,
-    seed: int | None,
-) -> dict[Key, Column]:
-    """The [B] settings that the caller gave, which replace those of the state."""
-    if ensemble not in (None, "langevin", "nve"):
-        raise MolbatchError(f"There is no ensemble {ensemble!r}. Use 'langevin' or 'nve'.")
-    if ensemble == "nve" and friction is not None:
-        raise MolbatchError("NVE has no friction. Leave it out, or use the ensemble 'langevin'.")
-    given = {"timestep": timestep, "friction": friction}
-    require_positive(**{name: value for name, value in given.items() if value is not None})
-    values = {TIMESTEP: timestep, FRICTION: 0.0 if ensemble == "nve" else friction, SEED: seed}
-    settings: dict[Key, Column] = {
-        key: torch.full_like(state.column(key), value)
-        for key, value in values.items()
-        if value is not None
-    }
-    if ensemble == "langevin" and friction is None:
-        held = state.column(FRICTION)
-        settings[FRICTION] = torch.where(held > 0, held, _DEFAULTS[FRICTION])
-    if temperature is not None:
-        settings[TEMPERATURE] = _temperatures(source, temperature).to(state.device)
-    return settings
-
-
-def _temperatures(source: Batch, temperature: Any) -> Tensor:
+def _check_temperatures(source: Batch, temperature: Temperature) -> Tensor:
+    """Return [B] temperatures in K from one number, one a structure, or the name of a field."""
     try:
         given = source.column(temperature) if isinstance(temperature, str) else temperature
         values = torch.as_tensor(given, dtype=torch.float64).detach().expand(source.size)
@@ -256,7 +308,7 @@ def _temperatures(source: Batch, temperature: Any) -> Tensor:
         wrong |= ~source.present(temperature)
     if wrong.any():
         raise MolbatchError(
-            f"The temperature of structure {int(chosen(wrong)[0])} is missing or is not a number "
-            "of kelvin from 0 up."
+            f"The temperature of structure {int(true_indices(wrong)[0])} is missing or is not a "
+            "number of kelvin from 0 up."
         )
     return values.clone()

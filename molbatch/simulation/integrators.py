@@ -1,98 +1,216 @@
-"""The state of a run of dynamics, and one step of it."""
+"""The integrators of molecular dynamics, one for each ensemble.
+
+A state is a batch that holds each structure's own settings, so one batch can mix runs. To add an
+ensemble, derive a class from `Integrator` and list it in `INTEGRATORS`.
+"""
 
 from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import ClassVar
 
 import torch
 from ase import units
 from torch import Tensor
 
-from molbatch.keys import ENERGY, FORCES, MASSES, MOMENTA, POSITIONS, STRESS, Key
-from molbatch.ragged import Batch, join
+from molbatch.errors import MolbatchError
+from molbatch.keys import (
+    DATASET_INDEX,
+    ENERGY,
+    FIXED,
+    FORCES,
+    MASSES,
+    MOMENTA,
+    POSITIONS,
+    STRESS,
+    Key,
+)
+from molbatch.options import DynamicsOptions
+from molbatch.ragged import Batch, join, sum_by_molecule
 from molbatch.simulation import noise
-from molbatch.simulation.results import FAILED
-from molbatch.simulation.surface import INDEX, Surface, chosen, longest, sums
+from molbatch.simulation.surface import FAILED, Surface, max_norm, true_indices
 
+# Trajectories store these names.
 REPLICA, STEP, TIME = ("replica",), ("step",), ("time",)
 SEED, TIMESTEP = ("md_seed",), ("md_timestep",)
 FRICTION, TEMPERATURE = ("md_friction",), ("md_temperature",)
 KINETIC_ENERGY, KINETIC_TEMPERATURE = ("kinetic_energy",), ("kinetic_temperature",)
-# With the structure, these are all that continuing a run needs.
-STATE = (POSITIONS, MOMENTA, REPLICA, STEP, TIME, FAILED, SEED, TIMESTEP, FRICTION, TEMPERATURE)
-UNITS: dict[Key, str] = {
-    TIME: "fs", TIMESTEP: "fs", FRICTION: "1/fs", TEMPERATURE: "K", KINETIC_ENERGY: "eV",
-    KINETIC_TEMPERATURE: "K",
-}  # fmt: skip
-_FREE, _KICK, _DRIFT, _DAMPING, _HEAT, _STREAMS = (
-    ("atoms", name) for name in ("free", "kick", "drift", "damping", "heat", "streams")
-)
+
+# Each atom's constants, which `start` computes once.
+_KICK, _DRIFT = ("atoms", "kick"), ("atoms", "drift")
+_DAMPING, _HEAT, _STREAMS = ("atoms", "damping"), ("atoms", "heat"), ("atoms", "streams")
 # In Å. An atom that goes this far in one step has blown up.
-_LEAP = 1.0
+_LONGEST_MOVE = 1.0
 
 
-def prepared(state: Batch, free: Tensor, drawn: Tensor) -> Batch:
-    """A state with each atom's constants, and thermal momenta for the [B] molecules `drawn`."""
-    ids = state.batch_ids()
-    timestep, friction, temperature = (
-        state.column(key)[ids].unsqueeze(1) for key in (TIMESTEP, FRICTION, TEMPERATURE)
-    )
-    masses, moves = state.column(MASSES).unsqueeze(1), free.unsqueeze(1)
-    atom = torch.arange(len(ids), device=ids.device) - state.offsets["atoms"][ids]
-    streams = noise.streams(state.column(SEED)[ids], state.column(REPLICA)[ids], atom)
-    spread = (masses * units.kB * temperature).sqrt() * moves
-    thermal = spread * noise.normal(streams, torch.zeros_like(ids).unsqueeze(1))
-    # With no bath or fixed atom to stop it, a molecule would drift away for ever.
-    afloat = (state.column(FRICTION) == 0) & (sums(state, (~free).long()) == 0)
-    velocity = sums(state, thermal) / sums(state, masses) * afloat.unsqueeze(1)
-    thermal = thermal - masses * velocity[ids]
-    damping = torch.exp(-friction * timestep)
-    return state.with_fields(
-        {
-            MOMENTA: torch.where(drawn[ids].unsqueeze(1), thermal, state.column(MOMENTA)) * moves,
-            _FREE: free,
-            _KICK: timestep * (units.fs / 2) * moves,
-            _DRIFT: timestep * (units.fs / 2) / masses,
-            _DAMPING: damping,
-            _HEAT: (1 - damping.square()).sqrt() * spread,
-            _STREAMS: streams,
-        }
-    )
+class Integrator(ABC):
+    """An integrator advances states, which also hold the model's inputs, masses and fixed atoms.
 
-
-def started(surface: Surface, state: Batch) -> Batch:
-    """A prepared state with its first forces."""
-    answer = surface(state, ~state.column(FAILED))
-    return state.with_fields(answer.fields() | {FAILED: ~answer.sound})
-
-
-def advanced(surface: Surface, state: Batch) -> Batch:
-    """One step of BAOAB (Leimkuhler and Matthews, 2013): without friction, velocity Verlet.
-
-    A molecule that blows up stays where it was, and is marked failed.
+    Attributes:
+        defaults: What a new run starts from, for each float field with one value a structure.
+        state_fields: The fields that every frame holds, and from which a run goes on.
+        field_units: The units of the fields that frames gain.
     """
-    kick, step = state.column(_KICK), state.column(STEP) + 1
-    before = torch.addcmul(state.column(MOMENTA), kick, state.column(FORCES))
-    after = before
-    if state.column(FRICTION).any():
-        heat = noise.normal(state.column(_STREAMS), step[state.batch_ids()].unsqueeze(1))
-        after = torch.addcmul(state.column(_DAMPING) * before, state.column(_HEAT), heat)
-    move = state.column(_DRIFT) * (before + after)
-    moved = state.with_fields({POSITIONS: state.column(POSITIONS) + move})
-    answer = surface(moved, longest(state, move) < _LEAP)
-    moved.fields |= answer.fields() | {
-        MOMENTA: torch.addcmul(after, kick, answer.forces),
-        STEP: step,
-        TIME: state.column(TIME) + state.column(TIMESTEP),
+
+    defaults: ClassVar[dict[Key, float]] = {
+        TIME: 0.0,
+        TIMESTEP: DynamicsOptions.timestep,
+        FRICTION: DynamicsOptions.friction,
+        TEMPERATURE: float(DynamicsOptions.temperature),
     }
-    if answer.sound.all():
-        return moved
-    stopped = state.with_fields({FAILED: ~answer.sound})
-    return join([moved.take(chosen(answer.sound)), stopped.take(chosen(~answer.sound))])
+    state_fields: tuple[Key, ...] = (POSITIONS, MOMENTA, REPLICA, STEP, SEED, FAILED, *defaults)
+    field_units: ClassVar[dict[Key, str]] = {
+        TIME: "fs",
+        TIMESTEP: "fs",
+        FRICTION: "1/fs",
+        TEMPERATURE: "K",
+        KINETIC_ENERGY: "eV",
+        KINETIC_TEMPERATURE: "K",
+    }
+
+    def __init__(self, surface: Surface) -> None:
+        self.surface = surface
+
+    @abstractmethod
+    def ensemble_settings(self, state: Batch, given: Collection[Key]) -> dict[Key, Tensor]:
+        """Return the [B] settings that put every structure into this ensemble.
+
+        They apply only when the user names it. The user's own settings are those in `given`,
+        and replace them.
+        """
+
+    def start(self, state: Batch) -> Batch:
+        """Return a state with all that the first step needs."""
+        prediction = self.surface.predict(state, ~state.column(FAILED))
+        return state.with_fields(prediction.fields() | {FAILED: ~prediction.finite})
+
+    @abstractmethod
+    def step(self, state: Batch) -> Batch:
+        """Return the state one step later. A structure that blows up stays, marked as failed."""
+
+    def frames(self, state: Batch) -> Batch:
+        """Return what a user sees of a state. A free atom counts as three degrees of freedom."""
+        twice_kinetic = state.column(MOMENTA).square().sum(1) / state.column(MASSES)
+        kinetic = sum_by_molecule(state, twice_kinetic) / 2
+        degrees = 3 * sum_by_molecule(state, (~state.column(FIXED)).double()).clamp(min=1)
+        temperature = 2 * kinetic / (degrees * units.kB)
+        frames = state.only([DATASET_INDEX, ENERGY, FORCES, STRESS, *self.state_fields])
+        return frames.with_fields({KINETIC_ENERGY: kinetic, KINETIC_TEMPERATURE: temperature})
 
 
-def frames_of(state: Batch) -> Batch:
-    """What a user sees of a state. The temperature counts three degrees of freedom a free atom."""
-    kinetic = sums(state, state.column(MOMENTA).square().sum(1) / state.column(MASSES)) / 2
-    freedom = 3 * sums(state, state.column(_FREE).double()).clamp(min=1)
-    frames = state.only([INDEX, ENERGY, FORCES, STRESS, *STATE])
-    temperature = 2 * kinetic / (freedom * units.kB)
-    return frames.with_fields({KINETIC_ENERGY: kinetic, KINETIC_TEMPERATURE: temperature})
+class VelocityVerlet(Integrator):
+    """Velocity Verlet conserves the energy. Its states have a friction of 0."""
+
+    def ensemble_settings(self, state: Batch, given: Collection[Key]) -> dict[Key, Tensor]:
+        if FRICTION in given:
+            raise MolbatchError(
+                "NVE has no friction. Leave it out, or use the ensemble 'langevin'."
+            )
+        return {FRICTION: torch.zeros_like(state.column(FRICTION))}
+
+    def start(self, state: Batch) -> Batch:
+        half_step = _per_atom(state, TIMESTEP) * (units.fs / 2)
+        constants: dict[Key, Tensor] = {
+            _KICK: half_step * ~state.column(FIXED).unsqueeze(1),
+            _DRIFT: half_step / state.column(MASSES).unsqueeze(1),
+        }
+        return super().start(state.with_fields(constants))
+
+    def step(self, state: Batch) -> Batch:
+        kick, step = state.column(_KICK), state.column(STEP) + 1
+        before = torch.addcmul(state.column(MOMENTA), kick, state.column(FORCES))
+        after = self.apply_thermostat(state, before, step)
+        move = state.column(_DRIFT) * (before + after)
+        moved = state.with_fields({POSITIONS: state.column(POSITIONS) + move})
+        prediction = self.surface.predict(moved, max_norm(state, move) < _LONGEST_MOVE)
+        moved.fields |= prediction.fields() | {
+            MOMENTA: torch.addcmul(after, kick, prediction.forces),
+            STEP: step,
+            TIME: state.column(TIME) + state.column(TIMESTEP),
+        }
+        finite = prediction.finite
+        if finite.all():
+            return moved
+        stopped = state.with_fields({FAILED: ~finite})
+        return join([moved.take(true_indices(finite)), stopped.take(true_indices(~finite))])
+
+    def apply_thermostat(self, state: Batch, momenta: Tensor, step: Tensor) -> Tensor:
+        """Return the [n, 3] momenta after a bath has acted, halfway through the [B] `step`."""
+        return momenta
+
+
+class Langevin(VelocityVerlet):
+    """BAOAB (Leimkuhler and Matthews, 2013) couples each atom to a heat bath.
+
+    For a structure whose friction is 0 it is exactly velocity Verlet, so it also serves batches
+    that go on from runs of both kinds.
+    """
+
+    def ensemble_settings(self, state: Batch, given: Collection[Key]) -> dict[Key, Tensor]:
+        friction = state.column(FRICTION)
+        return {FRICTION: torch.where(friction > 0, friction, self.defaults[FRICTION])}
+
+    def start(self, state: Batch) -> Batch:
+        damping = torch.exp(-_per_atom(state, FRICTION) * _per_atom(state, TIMESTEP))
+        heat = (1 - damping.square()).sqrt() * _thermal_spread(state)
+        return super().start(
+            state.with_fields({_DAMPING: damping, _HEAT: heat, _STREAMS: _noise_streams(state)})
+        )
+
+    def apply_thermostat(self, state: Batch, momenta: Tensor, step: Tensor) -> Tensor:
+        if not state.column(FRICTION).any():
+            return momenta
+        normal = noise.normal(state.column(_STREAMS), step[state.batch_ids()].unsqueeze(1))
+        return torch.addcmul(state.column(_DAMPING) * momenta, state.column(_HEAT), normal)
+
+
+INTEGRATORS: dict[str, type[Integrator]] = {"langevin": Langevin, "nve": VelocityVerlet}
+
+
+def find_integrator(ensemble: str | None, earlier: Batch) -> type[Integrator]:
+    """Return the integrator of an ensemble, or with None the one that `earlier` can go on with.
+
+    Of those whose state it holds, that is the first with the most state fields.
+    """
+    if ensemble is None:
+        held = [kind for kind in INTEGRATORS.values() if {*kind.state_fields} <= {*earlier.fields}]
+        default = INTEGRATORS[DynamicsOptions.ensemble]
+        return max(held, key=lambda kind: len(kind.state_fields), default=default)
+    if ensemble not in list(INTEGRATORS):
+        raise MolbatchError(f"There is no ensemble {ensemble!r}. Use one of {list(INTEGRATORS)}.")
+    return INTEGRATORS[ensemble]
+
+
+def all_state_fields() -> set[Key]:
+    """Return the state fields of every ensemble together."""
+    return {key for kind in INTEGRATORS.values() for key in kind.state_fields}
+
+
+def draw_momenta(state: Batch) -> Tensor:
+    """Return [n, 3] momenta from the Maxwell-Boltzmann distribution, in ASE's units."""
+    ids, masses = state.batch_ids(), state.column(MASSES).unsqueeze(1)
+    normal = noise.normal(_noise_streams(state), torch.zeros_like(ids).unsqueeze(1))
+    momenta = _thermal_spread(state) * normal
+    # With no bath or fixed atom to stop it, a molecule would drift away for ever.
+    anchors = sum_by_molecule(state, state.column(FIXED).long())
+    adrift = (state.column(FRICTION) == 0) & (anchors == 0)
+    drift = sum_by_molecule(state, momenta) / sum_by_molecule(state, masses) * adrift.unsqueeze(1)
+    return momenta - masses * drift[ids]
+
+
+def _per_atom(state: Batch, key: Key) -> Tensor:
+    """Return a [B] field as [n, 1]."""
+    return state.column(key)[state.batch_ids()].unsqueeze(1)
+
+
+def _thermal_spread(state: Batch) -> Tensor:
+    """Return the [n, 1] standard deviation √(m k T) of a momentum, which is 0 for a fixed atom."""
+    variance = state.column(MASSES).unsqueeze(1) * units.kB * _per_atom(state, TEMPERATURE)
+    return variance.sqrt() * ~state.column(FIXED).unsqueeze(1)
+
+
+def _noise_streams(state: Batch) -> Tensor:
+    ids = state.batch_ids()
+    atom = torch.arange(len(ids), device=ids.device) - state.offsets["atoms"][ids]
+    return noise.streams(state.column(SEED)[ids], state.column(REPLICA)[ids], atom)

@@ -1,4 +1,4 @@
-"""Random numbers that depend on a seed, a replica, an atom and a step, and on nothing else.
+"""These random numbers depend on a seed, a replica, an atom and a step, and on nothing else.
 
 So a molecule's trajectory is the same in any batch, and after any number of restarts. Each
 coordinate has a stream of SplitMix64 (Steele, Lea and Flood, OOPSLA 2014), which can be read at
@@ -15,14 +15,14 @@ _INCREMENT = np.uint64(0x9E3779B97F4A7C15)
 
 
 def streams(seed: Tensor, replica: Tensor, atom: Tensor) -> Tensor:
-    """[n, 3] int64 keys, from three [n] whole numbers."""
+    """Return the [n, 3] int64 key of each coordinate's stream, from three [n] whole numbers."""
     key = _draw(_draw(np.zeros(1, np.uint64), _bits(seed)), _bits(replica))
     key = _draw(key[:, None], 3 * _bits(atom)[:, None] + np.arange(3, dtype=np.uint64))
     return torch.from_numpy(key.view(np.int64)).to(seed.device)
 
 
 def normal(keys: Tensor, place: Tensor) -> Tensor:
-    """[n, 3] standard normal float64 numbers, at [n, 1] places of the streams `keys`."""
+    """Return [n, 3] standard normal float64 numbers, from [n, 1] places of the streams `keys`."""
     uniform = ((_draw(_bits(keys), _bits(place)) >> np.uint64(12)) + 0.5) / 2**52
     return torch.special.ndtri(torch.from_numpy(uniform).to(keys.device))
 

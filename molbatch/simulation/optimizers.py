@@ -1,38 +1,60 @@
-"""Minimisers of many functions at once. A molecule's steps never depend on the others.
+"""Optimizers that minimise many functions at once. A molecule's steps never depend on the others.
 
-Both work on the level "rows" of a running batch, and keep their state in fields of that batch, so
+They work on the level "rows" of a running batch, and keep their state in fields of that batch, so
 that it follows each molecule as others leave and join.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
-from molbatch.ragged import Batch, History
-from molbatch.simulation.surface import longest, sums
+from molbatch.keys import Key
+from molbatch.ragged import Batch, History, sum_by_molecule
+from molbatch.simulation.surface import max_norm
 
 ROWS = "rows"
-X = (ROWS, "x")
+# The [rows, 3] variables, and the [B] steps taken so far.
+X: Key = (ROWS, "x")
+STEPS: Key = ("steps",)
 _TINY = 1e-300
 
 
 def _dot(batch: Batch, a: Tensor, b: Tensor) -> Tensor:
-    return sums(batch, (a * b).sum(-1), ROWS)
+    """Return the [B] scalar products of two [rows, 3] vectors."""
+    return sum_by_molecule(batch, (a * b).sum(-1), ROWS)
 
 
-def _each(batch: Batch, values: Tensor) -> Tensor:
-    """Per-molecule [B, ...] values as [rows, ..., 1]."""
+def _per_row(batch: Batch, values: Tensor) -> Tensor:
+    """Return per-molecule [B, ...] values as [rows, ..., 1]."""
     return values.index_select(0, batch.batch_ids(ROWS)).unsqueeze(-1)
 
 
-class Fire:
-    """Bitzek et al., Phys. Rev. Lett. 97, 170201, with the constants that ASE uses."""
-
-    FIRST_TIME_STEP, LONGEST_TIME_STEP, FIRST_MIXING, PATIENCE = 0.1, 1.0, 0.1, 5
+class Optimizer(ABC):
+    """An optimizer changes the variables `X`, and moves no row further than `max_move` Å a step."""
 
     def __init__(self, max_move: float) -> None:
         self.max_move = max_move
+
+    @abstractmethod
+    def admit(self, batch: Batch) -> Batch:
+        """Add the first state of structures that are about to join the running batch's end."""
+
+    @abstractmethod
+    def keep(self, positions: Tensor) -> None:
+        """Drop any state held outside the batch, except that of the structures at `positions`."""
+
+    @abstractmethod
+    def step(self, batch: Batch, value: Tensor, gradient: Tensor) -> Batch:
+        """Return the batch with its next `X`, given the [B] value and [rows, 3] gradient there."""
+
+
+class Fire(Optimizer):
+    """FIRE (Bitzek et al., Phys. Rev. Lett. 97, 170201) runs with the constants that ASE uses."""
+
+    FIRST_TIME_STEP, LONGEST_TIME_STEP, FIRST_MIXING, PATIENCE = 0.1, 1.0, 0.1, 5
 
     def admit(self, batch: Batch) -> Batch:
         ones = batch.column(X).new_ones(batch.size)
@@ -52,19 +74,21 @@ class Fire:
         force, velocity = -gradient, batch.column((ROWS, "velocity"))
         time_step, mixing, streak = map(batch.column, ("time_step", "mixing", "downhill_for"))
         downhill = _dot(batch, force, velocity) > 0
-        uphill = ~downhill & (batch.column("steps") > 0)
+        uphill = ~downhill & (batch.column(STEPS) > 0)
         ratio = _dot(batch, velocity, velocity) / _dot(batch, force, force).clamp(min=_TINY)
-        steered = _each(batch, 1 - mixing) * velocity + _each(batch, mixing * ratio.sqrt()) * force
+        steered = (
+            _per_row(batch, 1 - mixing) * velocity + _per_row(batch, mixing * ratio.sqrt()) * force
+        )
         faster = downhill & (streak > self.PATIENCE)
         time_step = torch.where(faster, time_step * 1.1, time_step)
         time_step = torch.where(uphill, time_step / 2, time_step).clamp(max=self.LONGEST_TIME_STEP)
         mixing = torch.where(uphill, self.FIRST_MIXING, torch.where(faster, mixing * 0.99, mixing))
-        velocity = steered * _each(batch, downhill) + _each(batch, time_step) * force
-        move = _each(batch, time_step) * velocity
+        velocity = steered * _per_row(batch, downhill) + _per_row(batch, time_step) * force
+        move = _per_row(batch, time_step) * velocity
         shrink = (self.max_move / _dot(batch, move, move).sqrt()).clamp(max=1)
         return batch.with_fields(
             {
-                X: batch.column(X) + move * _each(batch, shrink),
+                X: batch.column(X) + move * _per_row(batch, shrink),
                 (ROWS, "velocity"): velocity,
                 ("time_step",): time_step,
                 ("mixing",): mixing,
@@ -73,8 +97,8 @@ class Fire:
         )
 
 
-class Lbfgs:
-    """L-BFGS (Nocedal and Wright, Numerical Optimization, section 7.2) within a trust radius.
+class Lbfgs(Optimizer):
+    """L-BFGS (Nocedal and Wright, Numerical Optimization, 7.2) steps within a trust radius.
 
     A line search would hold up the batch. Instead, a step that raises the energy is taken back,
     and still teaches its curvature to the next, shorter one.
@@ -85,7 +109,7 @@ class Lbfgs:
     NOISE = 1e-5  # eV an atom: a smaller rise may be float32's rounding.
 
     def __init__(self, max_move: float) -> None:
-        self.max_move = max_move
+        super().__init__(max_move)
         self.history = History(self.MEMORY, [(ROWS, "s"), (ROWS, "y")])
 
     def admit(self, batch: Batch) -> Batch:
@@ -108,18 +132,18 @@ class Lbfgs:
         x, best, best_gradient = (batch.column((ROWS, k)) for k in ("x", "best", "best_gradient"))
         s = x - best
         ss = _dot(batch, s, s)
-        y = (gradient - best_gradient) * _each(batch, ss > 0)
+        y = (gradient - best_gradient) * _per_row(batch, ss > 0)
         # Curving down counts as curving up as much, which keeps every step pointing downhill.
         sy = _dot(batch, s, y)
         curved = sy.abs().maximum(self.LEAST_CURVATURE * ss)
-        y = y + _each(batch, (curved - sy) / ss.clamp(min=_TINY)) * s
+        y = y + _per_row(batch, (curved - sy) / ss.clamp(min=_TINY)) * s
         scale = torch.where(ss > 0, curved / _dot(batch, y, y), 1 / self.FIRST_CURVATURE)
 
         better = value <= batch.column("best_value") + self.NOISE * batch.counts()
         wider = (batch.column("radius") * 1.5).clamp(max=self.max_move)
-        radius = torch.where(better, wider, longest(batch, s, ROWS) / 2)
-        best = torch.where(_each(batch, better), x, best)
-        best_gradient = torch.where(_each(batch, better), gradient, best_gradient)
+        radius = torch.where(better, wider, max_norm(batch, s, ROWS) / 2)
+        best = torch.where(_per_row(batch, better), x, best)
+        best_gradient = torch.where(_per_row(batch, better), gradient, best_gradient)
 
         frames = self.history.push(batch.with_fields({(ROWS, "s"): s, (ROWS, "y"): y}))
         steps, changes = frames.column((ROWS, "s_history")), frames.column((ROWS, "y_history"))
@@ -127,10 +151,10 @@ class Lbfgs:
         products = torch.constant_pad_nd(batch.column("products")[:, 1:, 1:], (0, 1, 0, 1))
         products[:, :, -1] = _overlaps(batch, steps, y)
         move = -_inverse_hessian_times(batch, best_gradient, steps, changes, products, scale)
-        shrink = (radius / longest(batch, move, ROWS).clamp(min=_TINY)).clamp(max=1)
+        shrink = (radius / max_norm(batch, move, ROWS).clamp(min=_TINY)).clamp(max=1)
         return batch.with_fields(
             {
-                X: best + move * _each(batch, shrink),
+                X: best + move * _per_row(batch, shrink),
                 (ROWS, "best"): best,
                 (ROWS, "best_gradient"): best_gradient,
                 ("best_value",): torch.where(better, value, batch.column("best_value")),
@@ -141,19 +165,19 @@ class Lbfgs:
 
 
 def _overlaps(batch: Batch, frames: Tensor, vector: Tensor) -> Tensor:
-    """[B, m] products of [rows, m, 3] frames with a [rows, 3] vector."""
-    return sums(batch, (frames @ vector.unsqueeze(2)).squeeze(2), ROWS)
+    """Return the [B, m] products of [rows, m, 3] frames with a [rows, 3] vector."""
+    return sum_by_molecule(batch, (frames @ vector.unsqueeze(2)).squeeze(2), ROWS)
 
 
-def _combined(batch: Batch, frames: Tensor, weights: Tensor) -> Tensor:
-    """[rows, 3] sum of [rows, m, 3] frames with [B, m] weights."""
-    return (_each(batch, weights).mT @ frames).squeeze(1)
+def _weighted_sum(batch: Batch, frames: Tensor, weights: Tensor) -> Tensor:
+    """Return the [rows, 3] sum of [rows, m, 3] frames with [B, m] weights."""
+    return (_per_row(batch, weights).mT @ frames).squeeze(1)
 
 
 def _inverse_hessian_times(
     batch: Batch, vector: Tensor, steps: Tensor, changes: Tensor, products: Tensor, scale: Tensor
 ) -> Tensor:
-    """The two-loop recursion. Each loop is a triangular solve, so neither runs in Python."""
+    """Run the two-loop recursion. Each loop is a triangular solve, so neither runs in Python."""
     diagonal = products.diagonal(dim1=1, dim2=2)
     triangle = products + torch.diag_embed(diagonal == 0)  # Empty frames get a weight of zero.
 
@@ -161,9 +185,9 @@ def _inverse_hessian_times(
         return torch.linalg.solve_triangular(matrix, right.unsqueeze(2), upper=upper).squeeze(2)
 
     first = solve(triangle, _overlaps(batch, steps, vector), True)
-    middle = (vector - _combined(batch, changes, first)) * _each(batch, scale)
+    middle = (vector - _weighted_sum(batch, changes, first)) * _per_row(batch, scale)
     second = solve(triangle.mT, diagonal * first - _overlaps(batch, changes, middle), False)
-    return middle + _combined(batch, steps, second)
+    return middle + _weighted_sum(batch, steps, second)
 
 
-OPTIMIZERS: dict[str, type[Fire] | type[Lbfgs]] = {"lbfgs": Lbfgs, "fire": Fire}
+OPTIMIZERS: dict[str, type[Optimizer]] = {"lbfgs": Lbfgs, "fire": Fire}

@@ -1,4 +1,4 @@
-"""Comparing the relaxed conformers of each molecule."""
+"""Judging relaxed conformers: whether their bonds held, and how they rank by energy."""
 
 from __future__ import annotations
 
@@ -9,33 +9,33 @@ from ase.data import covalent_radii
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.keys import NUMBERS, PBC, POSITIONS, Key
-from molbatch.nn.preparation import DEFAULT_STATE
-from molbatch.ragged import Batch, missing_field, show_key
-from molbatch.simulation.surface import chosen, sums
+from molbatch.geometry.structures import is_periodic
+from molbatch.keys import BOND_I, BOND_J, ENERGY, NUMBERS, POSITIONS, Key
+from molbatch.ragged import Batch, missing_field, show_key, sum_by_molecule
+from molbatch.simulation.surface import true_indices
+from molbatch.simulation.systems import electronic_states
 
+CONVERGED: Key = ("converged",)
 INTACT, RANK, RELATIVE_ENERGY = ("intact",), ("rank",), ("relative_energy",)
 # A bond has broken at this many times the sum of its atoms' covalent radii.
 _BROKEN = 1.5
 
 
-def with_intact(batch: Batch) -> Batch:
-    """Add whether each open structure that lists its bonds still has them all."""
-    if ("bonds", "i") not in batch.fields or ("bonds", "j") not in batch.fields:
+def add_intact(batch: Batch) -> Batch:
+    """Add whether each non-periodic structure that lists its bonds still has them all."""
+    if BOND_I not in batch.fields or BOND_J not in batch.fields:
         return batch
-    i, j = batch.column(("bonds", "i")).long(), batch.column(("bonds", "j")).long()
+    i, j = batch.column(BOND_I).long(), batch.column(BOND_J).long()
     positions = batch.column(POSITIONS)
     radii = torch.as_tensor(covalent_radii, device=batch.device)[batch.column(NUMBERS).long()]
     broken = ~((positions[i] - positions[j]).norm(dim=1) < _BROKEN * (radii[i] + radii[j]))
-    held = batch.present(("bonds", "i"))
-    if PBC in batch.fields:
-        held = held & ~batch.column(PBC).reshape(batch.size, -1).bool().any(1)
-    intact = held & (sums(batch, broken.long(), "bonds") == 0)
+    held = batch.present(BOND_I) & ~is_periodic(batch)
+    intact = held & (sum_by_molecule(batch, broken.long(), "bonds") == 0)
     return batch.with_fields({INTACT: intact}, presence={} if held.all() else {INTACT: held})
 
 
-def groups_of(batch: Batch, key: Key) -> Tensor:
-    """[B] the first structure that has the same value of a field, and so the same atoms."""
+def conformer_groups(batch: Batch, key: Key) -> Tensor:
+    """Return, for each of the [B] structures, the first that has the same value of a field."""
     if key not in batch.fields:
         raise missing_field(key, batch.fields)
     if batch.level_of(key) or batch.fields[key].ndim != 1 or not batch.present(key).all():
@@ -47,14 +47,10 @@ def groups_of(batch: Batch, key: Key) -> Tensor:
     values = batch.fields[key].tolist()
     groups = [first.setdefault(value, place) for place, value in enumerate(values)]
     numbers, bounds = batch.column(NUMBERS).tolist(), batch.offsets["atoms"].tolist()
-    states = [
-        torch.where(batch.present(name), batch.column(name).flatten(), default).round().tolist()
-        for name, default in DEFAULT_STATE.items()
-        if name in batch
-    ]
+    states = electronic_states(batch).round().tolist()
 
     def contents(place: int) -> tuple[list[int], list[float]]:
-        return sorted(numbers[bounds[place] : bounds[place + 1]]), [s[place] for s in states]
+        return sorted(numbers[bounds[place] : bounds[place + 1]]), states[place]
 
     for place, group in enumerate(groups):
         if contents(place) != contents(group):
@@ -66,12 +62,12 @@ def groups_of(batch: Batch, key: Key) -> Tensor:
     return torch.tensor(groups, dtype=torch.long, device=batch.device)
 
 
-def with_ranks(batch: Batch, groups: Tensor) -> Batch:
+def add_ranks(batch: Batch, groups: Tensor) -> Batch:
     """Add each converged, intact structure's rank in its group, and its energy above the best."""
-    ranked, energy = batch.column("converged"), batch.column("energy")
+    ranked, energy = batch.column(CONVERGED), batch.column(ENERGY)
     if INTACT in batch.fields:
         ranked = ranked & (batch.column(INTACT) | ~batch.present(INTACT))
-    order = chosen(ranked)
+    order = true_indices(ranked)
     order = order[energy[order].argsort(stable=True)]
     order = order[groups[order].argsort(stable=True)]
     best = torch.searchsorted(groups[order], groups[order])
@@ -84,9 +80,8 @@ def with_ranks(batch: Batch, groups: Tensor) -> Batch:
     return batch.with_fields(fields, presence=presence, meta=meta)
 
 
-def in_order_of_rank(batch: Batch, key: Key) -> Batch:
-    """Groups as they first appear, each with its best first and its unranked last."""
-    order = torch.where(batch.present(RANK), batch.column(RANK), batch.size + 1).argsort(
-        stable=True
-    )
-    return batch.take(order[groups_of(batch, key)[order].argsort(stable=True)])
+def sort_by_rank(batch: Batch, key: Key) -> Batch:
+    """Return the groups as they first appear, each with its best first and its unranked last."""
+    last = torch.full((batch.size,), batch.size + 1, device=batch.device)
+    order = batch.column_or(RANK, last).argsort(stable=True)
+    return batch.take(order[conformer_groups(batch, key)[order].argsort(stable=True)])

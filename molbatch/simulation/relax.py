@@ -2,57 +2,91 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from numbers import Real
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict, Unpack, overload
 
 import torch
+from ase import Atoms
+from tensordict import LazyStackedTensorDict, TensorDict
 
+from molbatch.checks import check_finite, check_positive, check_whole
+from molbatch.data.dataset import Dataset
+from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
 from molbatch.geometry.neighbors import count_pairs
-from molbatch.keys import CELL, ENERGY, FORCES, PBC, POSITIONS, STRESS
+from molbatch.keys import CELL, DATASET_INDEX, ENERGY, FIXED, FORCES, PBC, POSITIONS, STRESS
 from molbatch.nn.committee import Models
 from molbatch.nn.prediction import fitting
-from molbatch.ragged import Batch, KeyLike, as_key, join
-from molbatch.simulation.coordinates import FREE, Positions, PositionsAndCell
-from molbatch.simulation.optimizers import OPTIMIZERS, ROWS, Fire, Lbfgs
-from molbatch.simulation.progress import showing
-from molbatch.simulation.ranking import INTACT, RANK, groups_of, with_intact, with_ranks
-from molbatch.simulation.results import (
-    FAILED,
-    MAX_FORCE,
-    dressed,
-    free_atoms,
-    require_positive,
-    require_whole,
-    structures_in,
-    warn_of,
-    without_labels,
+from molbatch.options import RelaxOptions
+from molbatch.paths import PathLike
+from molbatch.progress import Progress
+from molbatch.ragged import Batch, KeyLike, Molecules, SameLayout, as_key, join
+from molbatch.simulation.carry_over import build_result, drop_stale_fields, warn_of_structures
+from molbatch.simulation.constraints import FixedCell, FreeCell, fixed_atoms
+from molbatch.simulation.optimizers import OPTIMIZERS, ROWS, STEPS, Optimizer
+from molbatch.simulation.ranking import (
+    CONVERGED,
+    INTACT,
+    RANK,
+    add_intact,
+    add_ranks,
+    conformer_groups,
 )
-from molbatch.simulation.surface import INDEX, Surface, chosen
+from molbatch.simulation.surface import FAILED, MAX_FORCE, Surface, true_indices
+from molbatch.simulation.systems import open_systems
 
-CONVERGED, STEPS = ("converged",), ("steps",)
-_RESULT = (INDEX, POSITIONS, ENERGY, FORCES, STRESS, CONVERGED, STEPS, FAILED, MAX_FORCE)
+_RESULT = (DATASET_INDEX, POSITIONS, ENERGY, FORCES, STRESS, CONVERGED, STEPS, FAILED, MAX_FORCE)
 # In Å. Atoms that end closer than this have fallen into a hole in the model.
 _FUSED = 0.3
 
 
+class RelaxKeywords(TypedDict, total=False):
+    """These are the keywords of `relax`, as its overloads show them to a type checker."""
+
+    optimizer: str
+    max_steps: int
+    max_move: float
+    cell: bool
+    pressure: float
+    rank_by: KeyLike | None
+    max_atoms: int | None
+    progress: bool
+
+
+@overload
+def relax(
+    model: Models, x: Dataset, fmax: float = ..., **options: Unpack[RelaxKeywords]
+) -> Dataset: ...
+@overload
 def relax(
     model: Models,
-    x: Any,
-    fmax: float = 0.05,
+    x: PathLike | Sequence[object],
+    fmax: float = ...,
+    **options: Unpack[RelaxKeywords],
+) -> LazyStackedTensorDict: ...
+@overload
+def relax(
+    model: Models, x: Atoms | dict[str, Any], fmax: float = ..., **options: Unpack[RelaxKeywords]
+) -> TensorDict: ...
+@overload
+def relax(
+    model: Models, x: SameLayout, fmax: float = ..., **options: Unpack[RelaxKeywords]
+) -> SameLayout: ...
+def relax(
+    model: Models,
+    x: Data,
+    fmax: float = RelaxOptions.fmax,
     *,
-    optimizer: str = "lbfgs",
-    max_steps: int = 500,
-    max_move: float = 0.2,
-    cell: bool = False,
-    pressure: float = 0.0,
-    rank_by: KeyLike | None = None,
-    max_atoms: int | None = None,
+    optimizer: str = RelaxOptions.optimizer,
+    max_steps: int = RelaxOptions.max_steps,
+    max_move: float = RelaxOptions.max_move,
+    cell: bool = RelaxOptions.cell,
+    pressure: float = RelaxOptions.pressure,
+    rank_by: KeyLike | None = RelaxOptions.rank_by,
+    max_atoms: int | None = RelaxOptions.max_atoms,
     progress: bool = False,
-) -> Any:
-    """`x` at the nearest minima of a model's energy, in its own order and layout.
+) -> Molecules | Dataset:
+    """Return `x` at the nearest minima of a model's energy, in its own order and layout.
 
     The result has "converged", "steps", "failed" and "max_force", and the model's "energy",
     ("atoms", "forces") and "stress" in place of any labels; a failed structure has none of the
@@ -74,88 +108,91 @@ def relax(
         max_atoms: The most atoms to compute at once. A larger structure goes alone.
         progress: Whether to show progress.
     """
-    require_positive(fmax=fmax, max_move=max_move)
-    require_whole(max_steps=max_steps)
+    fmax, max_move = check_positive("fmax", fmax), check_positive("max_move", max_move)
+    max_steps = check_whole("max_steps", max_steps, least=0, below=2**63)
     if optimizer not in list(OPTIMIZERS):
         raise MolbatchError(f"There is no optimizer {optimizer!r}. Use one of {list(OPTIMIZERS)}.")
-    if not isinstance(pressure, Real) or not math.isfinite(pressure):
-        raise MolbatchError(f"The pressure must be a number in eV/Å³, not {pressure!r}.")
+    pressure = check_finite("pressure", 0 if pressure is False else pressure)
     if pressure and not cell:
         raise MolbatchError("A pressure acts only on cells that relax. Pass cell=True (--cell).")
     surface = Surface(model, max_atoms)
-    source, give_back = structures_in(x)
-    inputs = surface.inputs(source)
-    grouped_by = [] if rank_by is None else [as_key(rank_by)]
-    groups = groups_of(source, *grouped_by) if grouped_by else None
+    source, give_back = open_systems(x)
+    inputs = surface.select_inputs(source)
+    group_keys = [] if rank_by is None else [as_key(rank_by)]
+    groups = conformer_groups(source, *group_keys) if group_keys else None
     added = [CONVERGED, STEPS, FAILED, INTACT, *([] if groups is None else [RANK])]
-    kept = without_labels(source, surface.committee.targets, added, grouped_by)
-    inputs = inputs.with_fields(
-        {FREE: free_atoms(source).to(surface.device), STEPS: torch.zeros_like(inputs[INDEX])}
-    )
+    kept = drop_stale_fields(source, surface.targets, added, group_keys)
+    no_steps = torch.zeros_like(inputs.column(DATASET_INDEX))
+    inputs = inputs.with_fields({FIXED: fixed_atoms(source).to(surface.device), STEPS: no_steps})
     cell = cell and CELL in inputs.fields and PBC in inputs.fields
-    coordinates = PositionsAndCell(inputs, pressure) if cell else Positions()
-    minimiser = OPTIMIZERS[optimizer](max_move)
-    finished, done = [], 0
-    with showing("Structures", source.size, progress) as show:
-        for part in _minimise(surface, inputs, coordinates, minimiser, fmax, max_steps):
+    variables = FreeCell(inputs, pressure) if cell else FixedCell()
+    parts = _minimize(surface, inputs, variables, OPTIMIZERS[optimizer](max_move), fmax, max_steps)
+
+    finished = []
+    with Progress(progress, logged=True, counted=True) as bar:
+        bar.start("Structures", source.size)
+        for part in parts:
             finished.append(part.only([*_RESULT, CELL] if cell else _RESULT))
-            show(done := done + part.size)
+            bar.advance(part.size)
     states = join(finished)
-    states = _with_fused_failed(states.take(states.column(INDEX).argsort()), inputs)
-    result = with_intact(dressed(kept, states, {MAX_FORCE: "eV/Å"}))
+    states = _fail_fused(states.take(states.column(DATASET_INDEX).argsort()), inputs)
+    result = add_intact(build_result(kept, states, {MAX_FORCE: "eV/Å"}))
     if groups is not None:
-        result = with_ranks(result, groups)
+        result = add_ranks(result, groups)
     failed = result.column(FAILED)
-    warn_of(failed, "blew up or collapsed. They are marked 'failed', and have no energy.")
+    warn_of_structures(
+        failed, "blew up or collapsed. They are marked 'failed', and have no energy."
+    )
     if INTACT in result.fields:
         broken = result.present(INTACT) & ~result.column(INTACT) & ~failed
-        warn_of(broken, "broke a bond that they list. Their 'intact' is false.")
+        warn_of_structures(broken, "broke a bond that they list. Their 'intact' is false.")
     return give_back(result)
 
 
-def _minimise(
+def _minimize(
     surface: Surface,
     inputs: Batch,
-    coordinates: Positions,
-    minimiser: Fire | Lbfgs,
+    variables: FixedCell,
+    optimizer: Optimizer,
     fmax: float,
     max_steps: int,
 ) -> Iterator[Batch]:
-    """Structures as they finish. Waiting ones take their place, in order, within the budget."""
+    """Yield structures as they finish. Waiting ones take their place, within the atom budget."""
 
-    def admitted(start: int, stop: int) -> Batch:
+    def admit(start: int, stop: int) -> Batch:
         joining = inputs.take(torch.arange(start, stop, device=surface.device))
-        return minimiser.admit(coordinates.admit(joining))
+        return optimizer.admit(variables.admit(joining))
 
-    running, waiting = admitted(0, 0), 0
+    running, waiting = admit(0, 0), 0
     while True:
         stop = fitting(inputs.offsets["atoms"], waiting, surface.max_atoms - running.rows())
         if running.size == 0:
             stop = min(max(stop, waiting + 1), inputs.size)
         if stop > waiting:
-            running, waiting = join([running, admitted(waiting, stop)]), stop
-        answer = surface(running, coordinates.usable(running))
-        value, gradient, max_force = coordinates.slope(running, answer)
-        failed = ~(answer.sound & max_force.isfinite())
+            running, waiting = join([running, admit(waiting, stop)]), stop
+        prediction = surface.predict(running, variables.is_usable(running))
+        value, gradient, max_force = variables.objective(running, prediction)
+        failed = ~(prediction.finite & max_force.isfinite())
         converged = ~failed & (max_force < fmax)
         leaving = converged | failed | (running.column(STEPS) >= max_steps)
         if leaving.any() or inputs.size == 0:
             flags = {CONVERGED: converged, FAILED: failed, MAX_FORCE: max_force}
-            yield running.with_fields(answer.fields() | flags).take(chosen(leaving))
-            staying = chosen(~leaving)
+            yield running.with_fields(prediction.fields() | flags).take(true_indices(leaving))
+            staying = true_indices(~leaving)
             value, gradient = value[staying], gradient[~leaving[running.batch_ids(ROWS)]]
             running = running.take(staying)
-            minimiser.keep(staying)
+            optimizer.keep(staying)
         if running.size:
-            running = coordinates.placed(minimiser.step(running, value, gradient))
+            running = variables.update_geometry(optimizer.step(running, value, gradient))
             running = running.with_fields({STEPS: running.column(STEPS) + 1})
         elif waiting == inputs.size:
             return
 
 
-def _with_fused_failed(states: Batch, inputs: Batch) -> Batch:
+def _fail_fused(states: Batch, inputs: Batch) -> Batch:
+    """Mark the structures in which two atoms have fused as failed, and not converged."""
     failed = states.column(FAILED).clone()
-    sound = chosen(~failed)
-    moved = inputs.with_fields(states.only([POSITIONS, CELL]).fields).take(sound)
-    failed[sound] = count_pairs(moved, _FUSED).to(failed.device) > 0
+    others = true_indices(~failed)
+    moved = inputs.with_fields(states.only([POSITIONS, CELL]).fields).take(others)
+    failed[others] = count_pairs(moved, _FUSED).to(failed.device) > 0
     return states.with_fields({FAILED: failed, CONVERGED: states.column(CONVERGED) & ~failed})

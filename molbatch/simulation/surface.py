@@ -1,4 +1,4 @@
-"""A model's energy surface, on which one bad structure does not stop the others."""
+"""A model's potential energy surface, on which one bad structure does not stop the others."""
 
 from __future__ import annotations
 
@@ -9,72 +9,110 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError, StructureError
+from molbatch.geometry.structures import periodic_axes
 from molbatch.io.completeness import require_complete
-from molbatch.keys import ENERGY, FORCES, PAIR_KEYS, PBC, POSITIONS, STRESS, Key
-from molbatch.nn.committee import Committee, Models
+from molbatch.keys import (
+    DATASET_INDEX,
+    ENERGY,
+    FILLER,
+    FORCES,
+    NAME,
+    PAIR_I,
+    PAIR_J,
+    PAIR_SHIFT,
+    POSITIONS,
+    STRESS,
+    Key,
+)
+from molbatch.nn.committee import Committee, Models, evaluating
 from molbatch.nn.prediction import atom_budget, warn_of_unread_state
 from molbatch.nn.preparation import INPUT_KEYS, prepare
-from molbatch.ragged import Batch, Column
+from molbatch.ragged import Batch, Column, max_by_molecule
 
-INDEX = ("index",)
+FAILED: Key = ("failed",)
+MAX_FORCE: Key = ("max_force",)
 
 
-class Answer(NamedTuple):
-    """In float64. Stress is NaN where there is none; nothing counts where `sound` [B] is false."""
+class Prediction(NamedTuple):
+    """A prediction holds what a model gives for a batch, in float64.
+
+    Attributes:
+        energy: [B] in eV.
+        forces: [n, 3] in eV/Å.
+        stress: [B, 3, 3] in eV/Å³, and NaN for a structure that has none.
+        finite: [B] whether the energy and the forces are finite. If not, the rest means nothing.
+    """
 
     energy: Tensor
     forces: Tensor
     stress: Tensor
-    sound: Tensor
+    finite: Tensor
+
+    @classmethod
+    def blank(cls, batch: Batch) -> Prediction:
+        """Return NaN in the shapes of a prediction for `batch`."""
+        forces = torch.full_like(batch.column(POSITIONS), torch.nan)
+        energy = forces.new_full((batch.size,), torch.nan)
+        return cls(
+            energy, forces, forces.new_full((batch.size, 3, 3), torch.nan), energy.isfinite()
+        )
 
     def fields(self) -> dict[Key, Column]:
         return {ENERGY: self.energy, FORCES: self.forces, STRESS: self.stress}
 
 
 class Surface:
-    """The energy of a model, or the mean of several, and how many atoms to give it at once."""
+    """A surface gives a model's energy and its derivatives, or the mean of several models'.
+
+    Attributes:
+        targets: The names of all that the model predicts.
+        device: Where the simulation's state lives.
+        max_atoms: The most atoms to compute at once.
+    """
 
     def __init__(self, model: Models, max_atoms: int | None) -> None:
-        self.committee = Committee(model)
-        if "energy" not in self.committee.targets:
+        self._committee = Committee(model)
+        self.targets = list(self._committee.targets)
+        if "energy" not in self.targets:
             raise MolbatchError(
-                f"The model predicts {list(self.committee.targets)} and no energy, so it has no "
-                "forces. Use a model that was trained on energies or forces."
+                f"The model predicts {self.targets} and no energy, so it has no forces. Use a "
+                "model that was trained on energies or forces."
             )
-        self.device = self.committee.members[0].device
-        self.max_atoms = atom_budget(self.committee, max_atoms)
+        self.device = self._committee.members[0].device
+        self.max_atoms = atom_budget(self._committee, max_atoms)
 
-    def inputs(self, source: Batch) -> Batch:
-        """What the model reads, in float64 on its device, and each structure's "index".
+    def select_inputs(self, source: Batch) -> Batch:
+        """Return the fields that the model reads, in float64 on its device.
 
-        What the model can never take, such as an unknown element, is refused before any work.
+        Their "dataset_index" is each structure's place in `source`. What the model can never
+        take, such as an unknown element, is refused here, before any work.
         """
         require_complete(source)
         warn_of_unread_state(source)
-        if ("filler",) in source.fields and source.column("filler").any():
+        if FILLER in source.fields and source.column(FILLER).any():
             raise MolbatchError("The batch has filler molecules. Select the real ones first.")
-        inputs = source.only(INPUT_KEYS).without(["dataset_index", "filler"]).detach()
+        inputs = source.only(INPUT_KEYS).without([DATASET_INDEX, FILLER]).detach()
         inputs = inputs.to(self.device, torch.float64)
-        # With no pairs to look at, the model checks all but the geometry.
-        none = torch.zeros(0, dtype=torch.long, device=self.device)
-        pairs: dict[Key, Column] = dict.fromkeys(PAIR_KEYS[:2], none)
-        pairs[PAIR_KEYS[2]] = none.new_zeros(0, 3)
-        for member in self.committee.members:
-            meta = replace(inputs.meta, cutoff=member.cutoff)
-            prepare(member, inputs.with_fields(pairs, meta=meta).to(member.device), True)
         index = torch.arange(source.size, device=self.device)
-        return inputs.without(["name"]).with_fields({INDEX: index})
+        # With no pairs to look at, the model checks all but the geometry.
+        no_pairs = {PAIR_I: index[:0], PAIR_J: index[:0], PAIR_SHIFT: index.new_zeros(0, 3)}
+        for member in self._committee.members:
+            meta = replace(inputs.meta, cutoff=member.cutoff)
+            prepare(member, inputs.with_fields(no_pairs, meta=meta).to(member.device), True)
+        return inputs.without([NAME]).with_fields({DATASET_INDEX: index})
 
-    def __call__(self, batch: Batch, usable: Tensor | None = None) -> Answer:
-        """The model's answer for each structure, or for those in the [B] mask `usable`."""
-        periodic = PBC in batch.fields and bool(batch.column(PBC).any())
+    def predict(self, batch: Batch, usable: Tensor | None = None) -> Prediction:
+        """Predict every structure, or those in the [B] mask `usable`.
+
+        The others get NaN, as does any structure that the model refuses.
+        """
+        periodic = bool(periodic_axes(batch).any())
         usable = None if usable is None or usable.all() else usable.clone()
         while True:
-            places = None if usable is None else chosen(usable)
+            places = None if usable is None else true_indices(usable)
             try:
-                out = self.committee(
-                    batch if places is None else batch.take(places), True, periodic
-                )
+                part = batch if places is None else batch.take(places)
+                out = self._committee(part, True, periodic)
                 break
             except StructureError as error:
                 if usable is None:
@@ -83,34 +121,33 @@ class Surface:
         energy, forces = out.column(ENERGY), out.column(FORCES).double()
         stress = out.column(STRESS) if periodic else energy.new_full((out.size, 3, 3), torch.nan)
         if usable is not None:
-            energy, stress = _spread(energy, usable), _spread(stress, usable)
-            forces = _spread(forces, usable[batch.batch_ids()])
-        sound = energy.index_add(0, batch.batch_ids(), forces.sum(1)).isfinite()
-        return Answer(energy, forces, stress, sound)
+            energy, stress = _fill_gaps(energy, usable), _fill_gaps(stress, usable)
+            forces = _fill_gaps(forces, usable[batch.batch_ids()])
+        finite = energy.index_add(0, batch.batch_ids(), forces.sum(1)).isfinite()
+        return Prediction(energy, forces, stress, finite)
 
-    def unknown(self, batch: Batch) -> dict[Key, Column]:
-        """The fields of an answer that has not been asked for yet."""
-        positions = batch.column(POSITIONS)
-        shapes = {ENERGY: (batch.size,), FORCES: positions.shape, STRESS: (batch.size, 3, 3)}
-        return {key: positions.new_full(shape, torch.nan) for key, shape in shapes.items()}
-
-
-def _spread(values: Tensor, held: Tensor) -> Tensor:
-    rows = values.new_full((len(held), *values.shape[1:]), torch.nan)
-    rows[held] = values
-    return rows
+    def differentiable_forces(self, batch: Batch) -> Tensor:
+        """Return [n, 3] forces that keep their graph. Here a bad structure is an error."""
+        forces = []
+        for member in self._committee.members:
+            with evaluating(member):
+                out = member(batch.to(member.device), forces=True, stress=False)
+            forces.append(out.column(FORCES).to(batch.device))
+        return torch.stack(forces).mean(0)
 
 
-def sums(batch: Batch, rows: Tensor, level: str = "atoms") -> Tensor:
-    """[B, ...] sums of each molecule's rows."""
-    return rows.new_zeros(batch.size, *rows.shape[1:]).index_add_(0, batch.batch_ids(level), rows)
+def max_norm(batch: Batch, vectors: Tensor, level: str = "atoms") -> Tensor:
+    """Return the [B] length of the longest of each structure's [n, 3] vectors."""
+    return max_by_molecule(batch, vectors.norm(dim=1), level)
 
 
-def longest(batch: Batch, vectors: Tensor, level: str = "atoms") -> Tensor:
-    """[B] length of the longest of each molecule's [n, 3] vectors."""
-    lengths = vectors.new_zeros(batch.size)
-    return lengths.scatter_reduce_(0, batch.batch_ids(level), vectors.norm(dim=1), "amax")
-
-
-def chosen(mask: Tensor) -> Tensor:
+def true_indices(mask: Tensor) -> Tensor:
+    """Return the positions at which a 1-D mask is true."""
     return mask.nonzero().squeeze(1)
+
+
+def _fill_gaps(values: Tensor, mask: Tensor) -> Tensor:
+    """Return rows that hold `values` where `mask` is true, and NaN elsewhere."""
+    rows = values.new_full((len(mask), *values.shape[1:]), torch.nan)
+    rows[mask] = values
+    return rows

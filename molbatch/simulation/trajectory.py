@@ -15,15 +15,16 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.geometry.structures import periodic_axes
 from molbatch.io.read import read_chunks
 from molbatch.io.write import write_chunks
-from molbatch.keys import CELL, ENERGY, NUMBERS, PBC, POSITIONS
-from molbatch.nn.preparation import DEFAULT_STATE
+from molbatch.keys import CELL, DEFAULT_STATE, ENERGY, NUMBERS, PBC, POSITIONS
 from molbatch.options import ReadOptions
-from molbatch.paths import TEMPORARY_PREFIX, WriteError
-from molbatch.ragged import Batch, KeyLike, join
-from molbatch.simulation.integrators import REPLICA, STATE, STEP
-from molbatch.simulation.results import free_atoms, masses_of
+from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError
+from molbatch.ragged import Batch, join
+from molbatch.simulation.constraints import fixed_atoms
+from molbatch.simulation.integrators import REPLICA, STEP, Integrator, all_state_fields
+from molbatch.simulation.systems import electronic_states, masses_of
 from molbatch.store import is_store, write_store
 
 _EXTXYZ = (".xyz", ".extxyz")
@@ -31,34 +32,39 @@ _EXTXYZ = (".xyz", ".extxyz")
 _SECONDS_HELD, _ATOMS_HELD = 60.0, 500_000
 
 
-class Trajectory:
-    """Writes frames in blocks, so that a run that is killed loses only its last minute.
+class TrajectoryWriter:
+    """Frames are written in blocks, so that a run that is killed loses only its last minute.
 
     Args:
         path: A store, or an extxyz file.
-        dress: Turns the states that are added into the frames that are written.
+        complete: The function that adds their structures' other fields to a block of frames.
         overwrite: Whether to replace what is there.
         append: Whether to add to what is there.
     """
 
     def __init__(
-        self, path: Path, dress: Callable[[Batch], Batch], overwrite: bool, append: bool
+        self, path: Path, complete: Callable[[Batch], Batch], overwrite: bool, append: bool
     ) -> None:
-        self._path, self._dress, self._overwrite, self._append = path, dress, overwrite, append
+        self._path, self._complete, self._overwrite, self._append = (
+            path,
+            complete,
+            overwrite,
+            append,
+        )
         self._held: list[Batch] = []
         self._atoms, self._written_at = 0, time.monotonic()
 
-    def add(self, states: Batch) -> None:
-        self._held.append(states)
-        self._atoms += states.rows()
+    def add(self, frames: Batch) -> None:
+        self._held.append(frames)
+        self._atoms += frames.rows()
         if self._atoms > _ATOMS_HELD or time.monotonic() - self._written_at > _SECONDS_HELD:
             self.flush()
 
     def flush(self) -> None:
         held, self._held, self._atoms = self._held, [], 0
-        if not any(states.size for states in held):
+        if not any(frames.size for frames in held):
             return
-        chunks = [self._dress(join(held)).to("cpu")]
+        chunks = [self._complete(join(held)).to("cpu")]
         if self._path.suffix.lower() not in _EXTXYZ:
             write_store(self._path, chunks, overwrite=self._overwrite, append=self._append)
         elif self._append:
@@ -68,7 +74,8 @@ class Trajectory:
         self._overwrite, self._append, self._written_at = False, True, time.monotonic()
 
 
-def checked_path(path: str | os.PathLike[str], overwrite: bool, resume: bool) -> Path:
+def check_trajectory_path(path: PathLike, overwrite: bool, resume: bool) -> Path:
+    """Return the path with `~` expanded, if a trajectory may be written there."""
     if not isinstance(path, str | os.PathLike):
         raise MolbatchError(f"The trajectory must be a path such as 'md.store', not {path!r}.")
     path = Path(path).expanduser()
@@ -87,8 +94,8 @@ def checked_path(path: str | os.PathLike[str], overwrite: bool, resume: bool) ->
     return path
 
 
-def last_frames(path: Path, start: Batch) -> Batch:
-    """The last frame of each replica in `start`, which must itself be among the frames.
+def read_last_frames(path: Path, start: Batch) -> Batch:
+    """Return the last frame of each replica in `start`, which must itself be among the frames.
 
     Half a frame at the end of an extxyz file, as a kill leaves it, is cut off, but only once the
     file has proved to be this run's.
@@ -96,11 +103,11 @@ def last_frames(path: Path, start: Batch) -> Batch:
     try:
         whole = _end_of_whole_frames(path, {*start.counts().tolist()}) if path.is_file() else None
         if not whole:
-            return _last_frames(path, path, start)
+            return _scan_frames(path, path, start)
         with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=path.parent) as folder:
             copy = shutil.copyfile(path, Path(folder) / path.name)
             os.truncate(copy, whole)
-            last = _last_frames(copy, path, start)
+            last = _scan_frames(copy, path, start)
         os.truncate(path, whole)
     except OSError as error:
         raise WriteError(f"Cannot resume {path}: {error.strerror or error}.") from error
@@ -110,7 +117,7 @@ def last_frames(path: Path, start: Batch) -> Batch:
 
 
 def _end_of_whole_frames(path: Path, sizes: set[int]) -> int | None:
-    """The byte at which an unfinished last frame starts, if it could have one of these sizes."""
+    """Return the byte at which an unfinished last frame starts, if it may be of these sizes."""
     with open(path, "rb") as file:
         end = 0
         for count in file:
@@ -126,22 +133,23 @@ def _end_of_whole_frames(path: Path, sizes: set[int]) -> int | None:
     return None
 
 
-def _last_frames(frames_at: Path, path: Path, start: Batch) -> Batch:
-    begun = list(zip(start.column(REPLICA).tolist(), start.column(STEP).tolist(), strict=True))
+def _scan_frames(frames_at: Path, path: Path, start: Batch) -> Batch:
+    """Read the last frames from `frames_at`, which is `path` or a copy without a half frame."""
+    starts = list(zip(start.column(REPLICA).tolist(), start.column(STEP).tolist(), strict=True))
     first = latest = Batch(0, {}, {})
-    wanted = set(begun)
+    wanted = set(starts)
     for chunk in read_chunks(frames_at, ReadOptions.of()):
-        if not all(chunk.present(key).all() for key in STATE):
+        if not all(chunk.present(key).all() for key in Integrator.state_fields):
             raise MolbatchError(
                 f"{path} is not a trajectory from molbatch's dynamics, so there is no run to "
                 "resume. Choose another name."
             )
-        chunk = chunk.only(["atoms", CELL, PBC, *DEFAULT_STATE, ENERGY, *STATE])
+        chunk = chunk.only(["atoms", CELL, PBC, *DEFAULT_STATE, ENERGY, *all_state_fields()])
         labels = zip(chunk.column(REPLICA).tolist(), chunk.column(STEP).tolist(), strict=True)
         first = join([first, chunk[[label in wanted for label in labels]]])
         latest = join([latest, chunk])
         latest = latest[list(_last_places(latest).values())]
-    replicas = [replica for replica, _ in begun]
+    replicas = [replica for replica, _ in starts]
     if replicas and {*replicas} == {*_last_places(first)} == {*_last_places(latest)}:
         first, latest = (
             frames[list(map(_last_places(frames).get, replicas))].to(start.device)
@@ -157,6 +165,7 @@ def _last_frames(frames_at: Path, path: Path, start: Batch) -> Batch:
 
 
 def _last_places(frames: Batch) -> dict[int, int]:
+    """Return the position of each replica's last frame."""
     replicas = frames.column(REPLICA).tolist() if frames.size else []
     return {replica: place for place, replica in enumerate(replicas)}
 
@@ -164,25 +173,17 @@ def _last_places(frames: Batch) -> dict[int, int]:
 def _same_structures(a: Batch, b: Batch) -> bool:
     return torch.equal(a.counts(), b.counts()) and all(
         torch.allclose(ours.double(), theirs.double(), atol=1e-4, equal_nan=True)
-        for ours, theirs in zip(_defining(a), _defining(b), strict=True)
+        for ours, theirs in zip(_definition(a), _definition(b), strict=True)
     )
 
 
-def _defining(batch: Batch) -> list[Tensor]:
-    """All that a run takes from its structures, with defaults for what they do not hold."""
-
-    def held(key: KeyLike, default: float, width: int) -> Tensor:
-        values = torch.full((batch.size, width), default, dtype=torch.float64, device=batch.device)
-        if key not in batch:
-            return values
-        given = batch.column(key).reshape(batch.size, -1)
-        return torch.where(batch.present(key).unsqueeze(1), given, values)
-
-    pbc = held(PBC, 0, 3)
-    periodic_cell = held(CELL, 0, 9) * pbc.repeat_interleave(3, 1)
-    states = [held(name, default, 1) for name, default in DEFAULT_STATE.items()]
-    atoms = [batch.column(NUMBERS), batch.column(POSITIONS), masses_of(batch), free_atoms(batch)]
-    return [*atoms, pbc, periodic_cell, *states]
+def _definition(batch: Batch) -> list[Tensor]:
+    """Return all that a run takes from its structures, with defaults for what they lack."""
+    pbc = periodic_axes(batch)
+    no_cell = torch.zeros(batch.size, 3, 3, dtype=torch.float64, device=batch.device)
+    periodic_cell = batch.column_or(CELL, no_cell) * pbc.unsqueeze(2)
+    atoms = [batch.column(NUMBERS), batch.column(POSITIONS), masses_of(batch), fixed_atoms(batch)]
+    return [*atoms, pbc, periodic_cell, electronic_states(batch)]
 
 
 def _append_extxyz(path: Path, chunks: list[Batch]) -> None:

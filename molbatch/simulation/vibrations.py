@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import torch
-from ase import units
+from ase import Atoms, units
+from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor
 
-from molbatch.errors import StructureError
-from molbatch.keys import FORCES, PBC, POSITIONS, Key
-from molbatch.nn.committee import Models, evaluating
+from molbatch.data.dataset import Dataset
+from molbatch.data.opening import Data
+from molbatch.geometry.structures import is_periodic, structure_error
+from molbatch.keys import DATASET_INDEX, FIXED, POSITIONS, Key
+from molbatch.nn.committee import Models
 from molbatch.nn.prediction import within_budget
-from molbatch.ragged import Batch, Column, offsets_of
-from molbatch.simulation.progress import showing
-from molbatch.simulation.results import (
-    MAX_FORCE,
-    free_atoms,
-    making_room,
-    masses_of,
-    structures_in,
-)
-from molbatch.simulation.surface import INDEX, Surface, chosen, longest, sums
+from molbatch.paths import PathLike
+from molbatch.progress import Progress
+from molbatch.ragged import Batch, Column, Molecules, SameLayout, offsets_of, sum_by_molecule
+from molbatch.simulation.carry_over import make_room
+from molbatch.simulation.constraints import fixed_atoms
+from molbatch.simulation.surface import MAX_FORCE, Surface, max_norm, true_indices
+from molbatch.simulation.systems import masses_of, open_systems
 
 FREQUENCIES, HESSIAN = ("modes", "frequencies"), ("hessian", "values")
-DISPLACEMENTS, _FREE = ("displacements", "vectors"), ("atoms", "free")
+DISPLACEMENTS = ("displacements", "vectors")
 _UNITS = {FREQUENCIES: "1/cm", HESSIAN: "eV/Å²", DISPLACEMENTS: "1/√u", MAX_FORCE: "eV/Å"}
 # The wavenumber of an angular frequency of 1 in ASE's units.
 _WAVENUMBER = units._hbar * units.J * units.second / units.invcm
@@ -34,15 +35,37 @@ _WAVENUMBER = units._hbar * units.J * units.second / units.invcm
 _THINNEST = 0.02
 
 
+class VibrationsKeywords(TypedDict, total=False):
+    """These are the keywords of `vibrations`, as its overloads show them to a type checker."""
+
+    remove_rigid: bool
+    max_atoms: int | None
+    progress: bool
+
+
+@overload
+def vibrations(model: Models, x: Dataset, **options: Unpack[VibrationsKeywords]) -> Dataset: ...
+@overload
+def vibrations(
+    model: Models, x: PathLike | Sequence[object], **options: Unpack[VibrationsKeywords]
+) -> LazyStackedTensorDict: ...
+@overload
+def vibrations(
+    model: Models, x: Atoms | dict[str, Any], **options: Unpack[VibrationsKeywords]
+) -> TensorDict: ...
+@overload
+def vibrations(
+    model: Models, x: SameLayout, **options: Unpack[VibrationsKeywords]
+) -> SameLayout: ...
 def vibrations(
     model: Models,
-    x: Any,
+    x: Data,
     *,
     remove_rigid: bool = False,
     max_atoms: int | None = None,
     progress: bool = False,
-) -> Any:
-    """`x` with its harmonic vibrations, in its own order and layout.
+) -> Molecules | Dataset:
+    """Return `x` with its harmonic vibrations, in its own order and layout.
 
     For a structure of n atoms, of which f are free, with m modes (3f unless some are removed):
 
@@ -64,25 +87,27 @@ def vibrations(
         progress: Whether to show progress.
     """
     surface = Surface(model, max_atoms)
-    source, give_back = structures_in(x)
-    inputs = surface.inputs(source).with_fields({_FREE: free_atoms(source).to(surface.device)})
+    source, give_back = open_systems(x)
+    inputs = surface.select_inputs(source)
+    inputs = inputs.with_fields({FIXED: fixed_atoms(source).to(surface.device)})
     masses = masses_of(source).cpu().split(source.counts().tolist())
     results: dict[int, tuple[Tensor, ...]] = {}
     max_force = torch.zeros(source.size, dtype=torch.float64)
     # A group needs as many passes as its largest member has coordinates, so like goes with like.
     by_size = inputs.take(inputs.counts().argsort(stable=True))
-    with showing("Structures", source.size, progress) as show:
+    with Progress(progress, logged=True, counted=True) as bar:
+        bar.start("Structures", source.size)
         for group in within_budget(by_size, surface.max_atoms):
             hessians, forces = _hessians(surface, group)
             group = group.to("cpu")
-            max_force[group.column(INDEX)] = forces.cpu()
-            for place, index in enumerate(group.column(INDEX).tolist()):
+            max_force[group.column(DATASET_INDEX)] = forces.cpu()
+            for place, index in enumerate(group.column(DATASET_INDEX).tolist()):
                 if not hessians[place].isfinite().all():
                     fault = "has a Hessian that is not finite. Correct it, or leave it out."
-                    raise StructureError(index, index, None, fault)
-                modes = _modes(group, place, hessians[place], masses[index], remove_rigid)
+                    raise structure_error(group, place, fault)
+                modes = _normal_modes(group, place, hessians[place], masses[index], remove_rigid)
                 results[index] = (*modes, hessians[place].flatten())
-            show(len(results))
+            bar.advance(group.size)
 
     fields: dict[Key, Column] = {MAX_FORCE: max_force.to(source.device)}
     offsets = {}
@@ -92,8 +117,8 @@ def vibrations(
         fields[key] = torch.cat([none, *parts]).to(source.device)
         counts = torch.tensor([len(part) for part in parts], dtype=torch.long)
         offsets[key[0]] = offsets_of(counts).to(source.device)
-    again = all(key in source for key in fields)
-    kept = source.without(offsets) if again else making_room(source, [(k,) for k in offsets])
+    is_repeat = all(key in source for key in fields)
+    kept = source.without(offsets) if is_repeat else make_room(source, [(k,) for k in offsets])
     meta = replace(
         kept.meta, levels=kept.meta.levels | set(offsets), units={**kept.meta.units, **_UNITS}
     )
@@ -103,19 +128,19 @@ def vibrations(
 @torch.inference_mode(False)
 @torch.enable_grad()
 def _hessians(surface: Surface, group: Batch) -> tuple[list[Tensor], Tensor]:
-    """Each molecule's [3f, 3f] Hessian on the CPU, and the [B] largest force on a free atom.
+    """Return each molecule's [3f, 3f] Hessian on the CPU, and the [B] largest free atom's force.
 
     Molecules do not feel each other, so one backward pass gives a row of every Hessian. Where the
     budget has room, copies of the group give further rows in the same pass. Unlike `torch.vmap`,
     this works for every architecture that can be trained on forces.
     """
-    widths = 3 * sums(group, group.column(_FREE).long())
+    widths = 3 * sum_by_molecule(group, (~group.column(FIXED)).long())
     most = max(int(widths.max()), 1)
     passes = math.ceil(most / max(surface.max_atoms // max(group.rows(), 1), 1))
     copies = math.ceil(most / passes)
     batch = group.take(torch.arange(group.size, device=group.device).repeat(copies)).clone()
-    positions, free = batch.column(POSITIONS).requires_grad_(), batch.column(_FREE)
-    forces = _differentiable_forces(surface, batch)[free]
+    positions, free = batch.column(POSITIONS).requires_grad_(), ~batch.column(FIXED)
+    forces = surface.differentiable_forces(batch)[free]
 
     # The free coordinates of one copy, each with its place within its molecule.
     size = int(widths.sum())
@@ -133,45 +158,33 @@ def _hessians(surface: Surface, group: Batch) -> tuple[list[Tensor], Tensor]:
     blocks = rows.flatten(0, 1).cpu().split(widths.tolist(), dim=1)
     squares = [block[: block.shape[1]] for block in blocks]
     on_atoms = torch.zeros_like(positions).index_put((free,), forces.detach())
-    return [(square + square.T) / 2 for square in squares], longest(batch, on_atoms)[: group.size]
+    max_force = max_norm(batch, on_atoms)[: group.size]
+    return [(square + square.T) / 2 for square in squares], max_force
 
 
-def _differentiable_forces(surface: Surface, batch: Batch) -> Tensor:
-    forces = []
-    for member in surface.committee.members:
-        try:
-            with evaluating(member):
-                out = member(batch.to(member.device), forces=True, stress=False)
-        except StructureError as error:
-            raise error.at(int(batch.column(INDEX)[error.position])) from None
-        forces.append(out.column(FORCES).to(batch.device))
-    return torch.stack(forces).mean(0)
-
-
-def _modes(
+def _normal_modes(
     group: Batch, place: int, hessian: Tensor, masses: Tensor, remove_rigid: bool
 ) -> tuple[Tensor, Tensor]:
-    """[m] frequencies and [m × n, 3] displacements of one molecule of a group."""
+    """Return the [m] frequencies and [m × n, 3] displacements of one molecule of a group."""
     atoms = slice(*group.offsets["atoms"][place : place + 2].tolist())
-    free = group.column(_FREE)[atoms]
+    free = ~group.column(FIXED)[atoms]
     weights = masses[free].rsqrt().repeat_interleave(3)
     weighted = hessian * weights * weights.unsqueeze(1)
     if remove_rigid and len(free) and free.all():
-        periodic = PBC in group.fields and bool(group.column(PBC)[place].any())
+        periodic = bool(is_periodic(group)[place])
         basis = _internal_motions(group.column(POSITIONS)[atoms], masses, periodic)
         squares, vectors = torch.linalg.eigh(basis.T @ weighted @ basis)
         vectors = basis @ vectors
     else:
         squares, vectors = torch.linalg.eigh(weighted)
     displacements = hessian.new_zeros(len(squares), len(free), 3)
-    displacements[:, chosen(free)] = (vectors.T * weights).reshape(
-        len(squares), len(weights) // 3, 3
-    )
+    of_free_atoms = (vectors.T * weights).reshape(len(squares), len(weights) // 3, 3)
+    displacements[:, true_indices(free)] = of_free_atoms
     return squares.sign() * squares.abs().sqrt() * _WAVENUMBER, displacements.flatten(0, 1)
 
 
 def _internal_motions(positions: Tensor, masses: Tensor, periodic: bool) -> Tensor:
-    """[3n, m] orthonormal mass-weighted motions that neither shift nor turn the structure."""
+    """Return [3n, m] orthonormal mass-weighted motions that neither shift nor turn the whole."""
     roots = (masses / masses.sum()).sqrt().view(-1, 1, 1)
     axes = torch.eye(3, dtype=positions.dtype).expand(len(masses), 3, 3)
     rigid = [axes]

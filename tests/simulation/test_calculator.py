@@ -8,7 +8,7 @@ from ase.io import read, write
 from nn_support import mixed_atoms, packed, seeded, shaken
 
 import molbatch as mb
-from molbatch.simulation import calculator
+from molbatch.geometry import skin
 
 
 @pytest.mark.parametrize("atoms", mixed_atoms(), ids=lambda atoms: atoms.get_chemical_formula())
@@ -51,8 +51,8 @@ def test_an_error_leaves_no_old_answer_behind():
 @pytest.mark.parametrize("strain", [0.0, 0.01])
 def test_the_skin_saves_searches_and_changes_no_answer(monkeypatch, strain):
     searches = []
-    search = calculator.neighbors
-    monkeypatch.setattr(calculator, "neighbors", lambda *a: searches.append(a) or search(*a))
+    search = skin.neighbors
+    monkeypatch.setattr(skin, "neighbors", lambda *a: searches.append(a) or search(*a))
     model, atoms = seeded().double(), shaken(bulk("C", cubic=True))
     atoms.calc = mb.Calculator(model, skin=0.5)
     velocities = np.random.default_rng(0).normal(0, 0.02, (len(atoms), 3))

@@ -1,4 +1,5 @@
 import warnings
+from typing import ClassVar
 
 import ase.io
 import numpy as np
@@ -10,7 +11,7 @@ from ase.md.verlet import VelocityVerlet
 from simulation_support import dimer, mixed, morse, organics, packed, painn, with_calculator
 
 import molbatch as mb
-from molbatch.simulation import noise, trajectory
+from molbatch.simulation import integrators, noise, trajectory
 
 POSITIONS, MOMENTA = ("atoms", "positions"), ("atoms", "momenta")
 both_formats = pytest.mark.parametrize("name", ["run.store", "run.xyz"])
@@ -116,6 +117,36 @@ def test_a_result_goes_on_with_its_own_settings(settings):
     assert_same_state(mb.dynamics(model, half, 7), whole)
     assert_same_state(mb.dynamics(model, half[[3, 1]], 7), whole[[3, 1]])
     assert not any(key in mb.relax(model, half, max_steps=1) for key in (MOMENTA, "time"))
+
+
+def test_one_batch_goes_on_from_runs_of_both_ensembles():
+    model, x = morse(), packed(mixed())
+    nve, bath = ({"ensemble": name} for name in ("nve", "langevin"))
+    halves = [mb.dynamics(model, x, 5, **nve)[:2], mb.dynamics(model, x, 5, **bath)[2:]]
+    last = mb.dynamics(model, mb.cat(halves), 7)
+    assert last["md_friction"].tolist() == [0, 0, 0.01, 0.01, 0.01]
+    assert_same_state(last[:2], mb.dynamics(model, x, 12, **nve)[:2])
+    assert_same_state(last[2:], mb.dynamics(model, x, 12, **bath)[2:])
+    assert mb.dynamics(model, last, 0, **nve)["md_friction"].tolist() == [0] * 5
+    assert mb.dynamics(model, last, 0, **bath)["md_friction"].tolist() == [0.01] * 5
+
+
+@both_formats
+def test_a_further_ensemble_is_one_class(tmp_path, name, monkeypatch):
+    class Counting(integrators.Langevin):
+        defaults: ClassVar = {**integrators.Langevin.defaults, ("md_count",): 100.0}
+        state_fields = (*integrators.Langevin.state_fields, ("md_count",))
+
+        def step(self, state):
+            return super().step(state.with_fields({("md_count",): state["md_count"] + 1}))
+
+    monkeypatch.setitem(integrators.INTEGRATORS, "counting", Counting)
+    model, x, path = morse(), packed([dimer()]), tmp_path / name
+    first = mb.dynamics(model, x, 2, ensemble="counting", trajectory=path)
+    assert mb.dynamics(model, first, 3)["md_count"].tolist() == [105]
+    assert mb.dynamics(model, x, 6, trajectory=path, resume=True)["md_count"].tolist() == [106]
+    assert "md_count" not in mb.dynamics(model, first, 1, ensemble="nve")
+    assert "md_count" not in mb.relax(model, first, max_steps=1)
 
 
 @both_formats

@@ -56,3 +56,11 @@ def test_a_charge_or_spin_that_only_the_calculator_would_read_is_named(run):
     with warnings.catch_warnings():
         warnings.simplefilter("error", mb.MolbatchWarning)
         RUNS[run](ion)
+
+
+@pytest.mark.parametrize("run", ["relax", "dynamics", "vibrations"])
+def test_a_users_own_numbering_comes_back_unchanged(run):
+    x = packed([dimer(), dimer(2.6)])
+    x["dataset_index"], x["index"] = [70, 30], [9, 8]
+    result = RUNS[run](x)
+    assert result["dataset_index"].tolist() == [70, 30] and result["index"].tolist() == [9, 8]

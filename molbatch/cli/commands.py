@@ -1,0 +1,287 @@
+"""The commands, each a thin function around its twin in Python.
+
+Each imports that twin only when it runs, because torch would make `--help` take seconds.
+"""
+
+import dataclasses
+import glob
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from molbatch.cli.flags import with_options
+from molbatch.errors import MolbatchError
+from molbatch.options import (
+    ConvertOptions,
+    DemoOptions,
+    DynamicsOptions,
+    EvaluateOptions,
+    InspectOptions,
+    PredictOptions,
+    ReadOptions,
+    RelaxOptions,
+)
+from molbatch.training.settings import TrainSettings
+
+if TYPE_CHECKING:
+    from molbatch.nn.committee import Committee
+    from molbatch.ragged import Batch
+
+# The options of one dataclass that the user gave.
+Given = dict[str, Any]
+Models = Annotated[
+    list[Path], typer.Argument(metavar="MODEL...", help="Model files. Several are a committee.")
+]
+Source = Annotated[str, typer.Argument(help="A file, a folder, a store or a quoted glob.")]
+Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs or stores.")]
+Destination = Annotated[Path, typer.Argument(help="Its suffix gives the format.")]
+Device = Annotated[str | None, typer.Option(help="By default, a GPU if there is one.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DESTINATION.")]
+
+app = typer.Typer(
+    name="molbatch",
+    help="Machine learning on molecules, built around ragged batches.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+@with_options(options=ConvertOptions, reading=ReadOptions)
+def convert(
+    sources: Sources,
+    destination: Annotated[str, typer.Argument(help="A .store, .xyz, .sdf or .parquet.")],
+    options: Given,
+    reading: Given,
+) -> None:
+    """Convert files to a store or another format. If it is stopped, run it again to resume."""
+    from molbatch import convert
+    from molbatch.data.inspection import printable
+
+    report = convert(sources, destination, progress=True, **options, **reading)
+    for line in report.lines():
+        print(printable(line))
+    verb = "Appended" if options.get("append") else "Wrote"
+    count = f"{report.molecules} molecule{'s' * (report.molecules != 1)}"
+    print(printable(f"{verb} {count} to {destination}."))
+
+
+@app.command()
+@with_options(options=DemoOptions)
+def demo(options: Given) -> None:
+    """Train a force field on molecules made on the spot. Nothing is downloaded."""
+    started = time.monotonic()  # Before the imports, which count against --minutes too.
+    from molbatch.training.demo import run_demo
+
+    run_demo(started, **dataclasses.asdict(DemoOptions(**options)))
+
+
+@app.command()
+@with_options(options=EvaluateOptions, reading=ReadOptions)
+def evaluate(
+    model: Annotated[Path, typer.Argument(help="A model file, or a run's folder.")],
+    sources: Sources,
+    options: Given,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    *,
+    reading: Given,
+) -> None:
+    """Print a model's errors on labelled data."""
+    from molbatch import evaluate
+
+    metrics = evaluate(model, sources, **options, **reading)
+    print(json.dumps(metrics.to_dict(), indent=2) if as_json else metrics)
+
+
+@app.command()
+@with_options(options=InspectOptions, reading=ReadOptions)
+def inspect(
+    sources: Sources,
+    options: Given,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with every frame at fault.")
+    ] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with status 3 if the audit finds anything.")
+    ] = False,
+    *,
+    reading: Given,
+) -> None:
+    """Describe a dataset, and audit it for wrong units, signs, overlaps and duplicates."""
+    from molbatch import inspect
+
+    result = inspect(sources, **options, **reading)
+    print(json.dumps(result.to_dict()) if as_json else result)
+    if strict and result.findings:
+        raise typer.Exit(3)
+
+
+@app.command()
+@with_options(options=DynamicsOptions, reading=ReadOptions)
+def md(
+    models: Models,
+    source: Source,
+    destination: Annotated[Path, typer.Argument(help="The trajectory: NAME.store or NAME.xyz.")],
+    options: Given,
+    device: Device = None,
+    *,
+    reading: Given,
+) -> None:
+    """Run molecular dynamics on all of a source's structures at once."""
+    from molbatch import dynamics
+
+    _require_apart(source, destination)
+    committee = _load_committee(models, device)
+    batch = _read_and_report(source, reading)
+    if batch.size == 0:
+        raise MolbatchError(f"{source} has no structures to start from.")
+    with suppress(KeyError, ValueError):  # What is not a number names a field.
+        options["temperature"] = float(options["temperature"])
+    last = dynamics(committee.members, batch, trajectory=destination, progress=True, **options)
+    failed = int(last["failed"].sum())
+    print(
+        f"Wrote {last.size:,} runs up to {float(last['time'].max()) / 1000:g} ps to {destination}: "
+        f"{last.size - failed:,} finished and {failed:,} failed."
+    )
+    if failed == last.size:
+        raise MolbatchError("Every run failed. Check that the model suits the structures.")
+
+
+@app.command()
+@with_options(options=PredictOptions, reading=ReadOptions)
+def predict(
+    models: Models,
+    source: Source,
+    destination: Destination,
+    options: Given,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    *,
+    reading: Given,
+) -> None:
+    """Write a source's structures, in order, with predictions beside their labels."""
+    from molbatch.io.read import read_chunks
+    from molbatch.io.report import ReadReport
+    from molbatch.io.write import write_chunks
+    from molbatch.nn.prediction import predict_chunks
+    from molbatch.progress import Progress
+
+    _require_apart(source, destination)
+    committee = _load_committee(models, device)
+    if options.get("forces"):
+        del options["forces"]  # --forces is the default, which a model without energies accepts.
+    report = ReadReport()
+    chunks = read_chunks(source, ReadOptions.of(**reading), report)
+    with Progress(True, transient=True, counted=True) as bar:
+        bar.start("Structures", None)
+
+        def predict_and_count() -> Iterator["Batch"]:
+            for chunk in predict_chunks(committee, chunks, **options):
+                bar.advance(chunk.size)
+                yield chunk
+
+        written = write_chunks(destination, predict_and_count(), overwrite=overwrite)
+    for line in report.lines():
+        print(line)
+    print(f"Wrote {written:,} structures with predictions to {destination}.")
+
+
+@app.command()
+@with_options(options=RelaxOptions, reading=ReadOptions)
+def relax(
+    models: Models,
+    source: Source,
+    destination: Destination,
+    options: Given,
+    device: Device = None,
+    overwrite: Overwrite = False,
+    *,
+    reading: Given,
+) -> None:
+    """Relax structures, and write them with the model's energies in place of their labels."""
+    from molbatch import relax
+    from molbatch.io.write import write_chunks
+    from molbatch.simulation.ranking import sort_by_rank
+
+    _require_apart(source, destination)
+    committee = _load_committee(models, device)
+    outcomes: dict[str, int] = {}
+
+    # A generator, so that the writer refuses a bad destination before the work and not after.
+    def relax_and_count() -> Iterator["Batch"]:
+        batch = _read_and_report(source, reading)
+        result = relax(committee.members, batch, progress=True, **options)
+        outcomes.update({name: int(result[name].sum()) for name in ("converged", "failed")})
+        yield sort_by_rank(result, (options["rank_by"],)) if "rank_by" in options else result
+
+    written = write_chunks(destination, relax_and_count(), overwrite=overwrite)
+    unfinished = written - sum(outcomes.values())
+    print(
+        f"Wrote {written:,} structures to {destination}: {outcomes['converged']:,} converged, "
+        f"{unfinished:,} reached --max-steps and {outcomes['failed']:,} failed."
+    )
+    if written and outcomes["failed"] == written:
+        raise MolbatchError("Every structure failed. Check that the model suits them.")
+
+
+@app.command()
+@with_options(settings=TrainSettings, reading=ReadOptions)
+def train(
+    sources: Sources,
+    out: Annotated[Path, typer.Option(help="The run's folder.")],
+    validation: Annotated[
+        list[str] | None, typer.Option(help="Validate on this source instead. Repeatable.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A TOML file of settings, which flags override.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the run in --out.")
+    ] = False,
+    *,
+    settings: Given,
+    reading: Given,
+) -> None:
+    """Train a model, and leave it with its metrics and plots in a folder."""
+    started = time.monotonic()  # Before the imports, which count against --minutes too.
+    from molbatch.training.train import train_since
+
+    given = {**settings, **reading}
+    train_since(started, sources, out, validation or None, config, resume, overwrite, given)
+
+
+def _require_apart(source: str, destination: Path) -> None:
+    """Refuse a destination that the source names, be it directly or through a glob."""
+    written, pattern = destination.expanduser(), str(Path(source).expanduser())
+    if not written.exists():
+        return
+    for path in map(Path, [pattern, *glob.glob(pattern, recursive=True)]):
+        if path.exists() and path.samefile(written):
+            raise MolbatchError(f"{destination} is the source itself. Choose another destination.")
+
+
+def _load_committee(models: list[Path], device: str | None) -> "Committee":
+    from molbatch.nn.committee import Committee
+    from molbatch.training.distributed import choose_device
+
+    return Committee(models, choose_device(device))
+
+
+def _read_and_report(source: str, reading: Given) -> "Batch":
+    """Read a whole source, and print what was renamed, converted or skipped."""
+    from molbatch.io.read import read_packed
+    from molbatch.io.report import ReadReport
+
+    report = ReadReport()
+    batch = read_packed(source, ReadOptions.of(**reading), report)
+    for line in report.lines():
+        print(line)
+    return batch

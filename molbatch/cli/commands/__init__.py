@@ -1,1 +1,0 @@
-"""One file a command, each with a function `command`."""

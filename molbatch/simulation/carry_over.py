@@ -1,0 +1,131 @@
+"""Which of the input's fields a simulation's result carries over, and the notices about them."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from molbatch.errors import MolbatchWarning
+from molbatch.keys import (
+    CELL,
+    DATASET_INDEX,
+    ENERGY,
+    FORCES,
+    GEOMETRY_KEYS,
+    POSITIONS,
+    STRESS,
+    UNITS,
+    Key,
+)
+from molbatch.ragged import Batch, KeyLike, show_key
+from molbatch.simulation.integrators import SEED, TIMESTEP, Integrator, all_state_fields
+from molbatch.simulation.surface import FAILED, MAX_FORCE
+
+_DEPENDS_ON_GEOMETRY = re.compile(
+    r"energ|force|stress|virial|gradient|hessian|dipole|quadrupole|polari[sz]ab|enthalp|momenta"
+    r"|veloci|^predicted_|^(?!initial_|formal_).*(charges|magmoms)",
+    re.IGNORECASE,
+)
+# Floats that say what a structure is, wherever its atoms are.
+_INDEPENDENT_OF_GEOMETRY = re.compile(
+    r"charge|multiplicity|spin|masses|fixed|order|isotopes|(initial|formal)_.*"
+)
+
+
+def drop_stale_fields(
+    source: Batch, targets: Collection[str], added: Iterable[Key], settings: Iterable[Key] = ()
+) -> Batch:
+    """Return the fields of `source` that a result keeps once the atoms have moved.
+
+    Labels and the results of earlier runs go in silence, since new ones replace them. Other fields
+    of the old geometry go with a notice. Floats that may or may not be stale stay, with a notice.
+
+    Args:
+        source: The input.
+        targets: The names of what the model predicts, which count as stale.
+        added: The fields that the result will gain.
+        settings: The fields that set up the run, which need no notice.
+    """
+    kept = source.without([ENERGY, FORCES, STRESS, "pairs", *_earlier_results(source)])
+    kept = make_room(kept, added)
+    floats = [
+        key
+        for key, column in kept.fields.items()
+        if isinstance(column, Tensor) and column.is_floating_point()
+    ]
+    stale = [k for k in floats if k[-1] in targets or any(map(_DEPENDS_ON_GEOMETRY.search, k))]
+    _warn_of_fields(
+        stale, "The result leaves out {}, which described the structures before they moved."
+    )
+    known = {*stale, *settings, POSITIONS, CELL}
+    _warn_of_fields(
+        [k for k in floats if k not in known and not _INDEPENDENT_OF_GEOMETRY.fullmatch(k[-1])],
+        "The result keeps {} from the input, unchanged. Drop any that depend on the geometry: "
+        "they describe the structures before they moved.",
+    )
+    return kept.without(stale)
+
+
+def make_room(source: Batch, added: Iterable[Key]) -> Batch:
+    """Drop the user's fields that have the names of those to be `added`, with a notice."""
+    taken = [key for key in added if key in source]
+    _warn_of_fields(taken, "The result has its own {} in place of the input's.")
+    return source.without(taken)
+
+
+def build_result(kept: Batch, states: Batch, units: dict[Key, str]) -> Batch:
+    """Return `states` with the `kept` fields of the structures they came from, in those dtypes.
+
+    A failed structure has no energy, forces or stress, so that it can never pass for a result.
+    """
+    states = states.to(kept.device)
+    result = kept.take(states.column(DATASET_INDEX))
+    fields = {key: states.column(key) for key in states.fields if key != DATASET_INDEX}
+    valid = ~fields[FAILED]
+    presence = {ENERGY: valid, FORCES: valid, STRESS: valid & fields[STRESS][:, 0, 0].isfinite()}
+    if MAX_FORCE in fields:
+        presence[MAX_FORCE] = valid
+    for key, present in presence.items():
+        rows = present[states.batch_ids()] if key == FORCES else present
+        fields[key] = fields[key].index_put((~rows,), fields[key].new_tensor(torch.nan))
+    if not presence[STRESS].any():
+        del fields[STRESS], presence[STRESS]
+    presence = {key: present for key, present in presence.items() if not present.all()}
+    for key in fields:
+        if key[0] == "atoms" or key == CELL:
+            fields[key] = fields[key].to(kept.column(CELL if key == CELL else POSITIONS).dtype)
+        if key in result.presence and key in (POSITIONS, CELL):
+            presence[key] = result.presence[key]
+    known = {key: unit for key, unit in {**UNITS, **units}.items() if key in fields}
+    meta = replace(result.meta, units={**result.meta.units, **known})
+    return result.with_fields(fields, presence=presence, meta=meta)
+
+
+def warn_of_structures(mask: Tensor, what: str) -> None:
+    """Tell the caller of a public function which structures a [B] mask marks."""
+    if places := mask.nonzero().squeeze(1).tolist():
+        listed = ", ".join(map(str, places[:8])) + (", ..." if len(places) > 8 else "")
+        message = f"{len(places)} of {len(mask)} structures (at {listed}) {what}"
+        warnings.warn(message, MolbatchWarning, stacklevel=3)
+
+
+def _warn_of_fields(keys: list[Key], message: str) -> None:
+    if keys:
+        warnings.warn(message.format(", ".join(map(show_key, keys))), MolbatchWarning, stacklevel=4)
+
+
+def _earlier_results(source: Batch) -> list[KeyLike]:
+    """Return the keys that earlier runs added to `source`."""
+    # The first two fields of each kind of run show that the rest are its own, and not the user's.
+    kinds: list[tuple[KeyLike, ...]] = [
+        ("converged", FAILED, "steps", MAX_FORCE, "intact"),
+        ("rank", "relative_energy"),
+        (SEED, TIMESTEP, *all_state_fields().difference(GEOMETRY_KEYS), *Integrator.field_units),
+        ("modes", "displacements", "hessian", MAX_FORCE),
+    ]
+    return [key for keys in kinds if keys[0] in source and keys[1] in source for key in keys]

@@ -1,0 +1,149 @@
+"""What a simulation may move: the free atoms and, in a relaxation, the cell's strain."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from molbatch.errors import MolbatchError
+from molbatch.geometry.structures import is_periodic, periodic_axes, structure_error
+from molbatch.keys import CELL, FIXED, POSITIONS
+from molbatch.ragged import Batch, offsets_of
+from molbatch.simulation.optimizers import ROWS, X
+from molbatch.simulation.surface import Prediction, max_norm
+
+_IS_ATOM = (ROWS, "is_atom")
+# In Å³ an atom; diamond has 5.7. A cell that shrinks below it would soon fill memory with pairs.
+_LEAST_VOLUME = 1.0
+# A slab's or a wire's volume is mostly vacuum, so it is measured against the first one instead.
+_LEAST_FRACTION = 0.1
+
+
+def fixed_atoms(batch: Batch) -> Tensor:
+    """Return the [n] mask of the atoms that the field "fixed" holds in place."""
+    if FIXED not in batch.fields:
+        if ("fixed",) in batch.fields:
+            raise MolbatchError(f"'fixed' has one value a molecule. Set {FIXED} instead.")
+        return torch.zeros(batch.rows(), dtype=torch.bool, device=batch.device)
+    fixed = batch.column(FIXED)
+    if fixed.ndim != 1 or fixed.is_floating_point() or ((fixed != 0) & (fixed != 1)).any():
+        raise MolbatchError(
+            f"{FIXED} must be true or false for each atom, not {fixed.dtype} of shape "
+            f"{list(fixed.shape)}."
+        )
+    return fixed != 0
+
+
+class Objective(NamedTuple):
+    """The function that a relaxation minimises, at one point.
+
+    Attributes:
+        value: [B] energy or enthalpy, in eV.
+        gradient: [rows, 3] with respect to the optimizer's variables, in eV/Å.
+        max_force: [B] to compare with fmax, in eV/Å.
+    """
+
+    value: Tensor
+    gradient: Tensor
+    max_force: Tensor
+
+
+class FixedCell:
+    """The optimizer's variables are the positions, one row an atom."""
+
+    def admit(self, batch: Batch) -> Batch:
+        """Add the variables that stand for the batch's geometry."""
+        return batch.with_fields(
+            {X: batch.column(POSITIONS)}, offsets={ROWS: batch.offsets["atoms"]}
+        )
+
+    def update_geometry(self, batch: Batch) -> Batch:
+        """Return the batch with the geometry that its variables stand for."""
+        return batch.with_fields({POSITIONS: batch.column(X)})
+
+    def is_usable(self, batch: Batch) -> Tensor | None:
+        """Return [B] whether each structure is safe to give to a model, or None if all are."""
+        return None
+
+    def objective(self, batch: Batch, prediction: Prediction) -> Objective:
+        gradient = -prediction.forces * ~batch.column(FIXED).unsqueeze(1)
+        return Objective(prediction.energy, gradient, max_norm(batch, gradient))
+
+
+class FreeCell(FixedCell):
+    """The variables are a row for each atom's unstrained position, then three for the strain.
+
+    The strain is symmetric, and acts only on the directions that the periodic axes span. So a
+    molecule has none. `pressure` is in eV/Å³.
+    """
+
+    def __init__(self, inputs: Batch, pressure: float) -> None:
+        self.pressure = pressure
+        flat = is_periodic(inputs) & (_volumes(inputs) < 1e-9)
+        if flat.any():
+            raise structure_error(
+                inputs,
+                int(flat.nonzero()[0]),
+                "is periodic, but its cell has no volume and so no stress. Give it three "
+                "independent cell vectors, or relax it with a fixed cell.",
+            )
+
+    def admit(self, batch: Batch) -> Batch:
+        counts, ids = batch.counts(), batch.batch_ids()
+        offsets = offsets_of(counts + 3)
+        is_atom = ids.new_zeros(len(ids) + 3 * batch.size, dtype=torch.bool)
+        is_atom[torch.arange(len(ids), device=ids.device) + 3 * ids] = True
+        x = batch.column(POSITIONS).new_zeros(len(is_atom), 3)
+        x[is_atom] = batch.column(POSITIONS)
+        axes = (batch.column(CELL) * periodic_axes(batch).unsqueeze(2)).nan_to_num(0, 0, 0)
+        fields = {
+            X: x,
+            _IS_ATOM: is_atom,
+            ("first_cell",): batch.column(CELL),
+            ("span",): torch.linalg.pinv(axes) @ axes,
+            # In Å. It makes a cell of any size about as stiff as one atom.
+            ("length",): 2 * counts.clamp(min=1).double().sqrt().view(-1, 1, 1),
+        }
+        return batch.with_fields(fields, offsets={ROWS: offsets})
+
+    def update_geometry(self, batch: Batch) -> Batch:
+        deformation = self._deformation(batch)
+        unstrained = batch.column(X)[batch.column(_IS_ATOM)]
+        positions = (unstrained.unsqueeze(1) @ deformation[batch.batch_ids()]).squeeze(1)
+        cell = batch.column("first_cell") @ deformation
+        return batch.with_fields({POSITIONS: positions, CELL: cell})
+
+    def is_usable(self, batch: Batch) -> Tensor:
+        return torch.where(
+            periodic_axes(batch).all(1),
+            _volumes(batch) > _LEAST_VOLUME * batch.counts(),
+            torch.linalg.det(self._deformation(batch)) > _LEAST_FRACTION,
+        )
+
+    def objective(self, batch: Batch, prediction: Prediction) -> Objective:
+        _, on_atoms, max_force = super().objective(batch, prediction)
+        deformation, span = self._deformation(batch), batch.column("span")
+        periodic = is_periodic(batch)
+        volume = torch.where(periodic, _volumes(batch), 0)
+        stress = torch.where(periodic.view(-1, 1, 1), prediction.stress, 0)
+        virial = span @ (stress + self.pressure * span) @ span * volume.view(-1, 1, 1)
+        on_strain = torch.linalg.solve_ex(deformation, virial).result
+        is_atom = batch.column(_IS_ATOM)
+        gradient = torch.empty_like(batch.column(X))
+        gradient[is_atom] = (deformation[batch.batch_ids()] @ on_atoms.unsqueeze(2)).squeeze(2)
+        symmetric = (on_strain + on_strain.mT) / (2 * batch.column("length"))
+        gradient[~is_atom] = symmetric.flatten(0, 1)
+        on_cell = virial.norm(dim=2).amax(1) / batch.counts().clamp(min=1)
+        enthalpy = prediction.energy + self.pressure * volume
+        return Objective(enthalpy, gradient, max_force.maximum(on_cell))
+
+    def _deformation(self, batch: Batch) -> Tensor:
+        """Return the [B, 3, 3] matrices that take the first cell to the current one."""
+        strain = batch.column(X)[~batch.column(_IS_ATOM)].view(-1, 3, 3)
+        return strain / batch.column("length") + torch.eye(3, device=strain.device)
+
+
+def _volumes(batch: Batch) -> Tensor:
+    return torch.linalg.det(batch.column(CELL)).abs()
