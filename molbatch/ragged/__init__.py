@@ -1,26 +1,37 @@
-"""Ragged batches in four layouts. Nothing here knows any chemistry."""
+"""This package holds ragged batches in four layouts, and knows no chemistry.
+
+Each line of modules imports only from the lines above it:
+
+    meta, tensordicts, columns, jagged    keys, declarations, and the tensors of one field
+    molecule, collation                   one molecule, and many as columns
+    packed, summary, batch, schema        the packed layout, which is the ground truth
+    nested, padded, layouts, lazy         the other layouts, and the conversions
+    editing, segments, vmap, history      the operations on any layout
+"""
 
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import Column, blank_rows, offsets_of, segment_sum, text_column
-from molbatch.ragged.editing import cat, equal, join, select, stack, to
+from molbatch.ragged.editing import as_layout, cat, equal, like, select, stack, to
 from molbatch.ragged.history import History
 from molbatch.ragged.layouts import (
     Layout,
+    MoleculeList,
     Molecules,
+    MoleculesLike,
     SameLayout,
-    as_layout,
     batch_ids,
     counts,
     densify,
     layout_of,
-    like,
     mask,
     pack,
     pad,
     present,
     unbind,
 )
+from molbatch.ragged.lazy import LazyStack
 from molbatch.ragged.meta import KeyLike, Meta, as_key, as_keys, missing_field, show_key
+from molbatch.ragged.packed import join
 from molbatch.ragged.segments import broadcast, max_by_molecule, reduce, softmax, sum_by_molecule
 from molbatch.ragged.vmap import vmap
 
@@ -30,8 +41,11 @@ __all__ = [
     "History",
     "KeyLike",
     "Layout",
+    "LazyStack",
     "Meta",
+    "MoleculeList",
     "Molecules",
+    "MoleculesLike",
     "SameLayout",
     "as_key",
     "as_keys",

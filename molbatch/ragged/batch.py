@@ -1,11 +1,12 @@
-"""The packed layout: flat values and offsets. Every other layout converts through this one."""
+"""The packed layout is flat values and offsets. Every other layout converts through it."""
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal, overload
 
+import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
@@ -13,8 +14,12 @@ from torch.utils import _pytree as pytree
 
 from molbatch.errors import MissingFieldError, MolbatchError
 from molbatch.keys import Key
+from molbatch.ragged.collation import split_molecules
 from molbatch.ragged.columns import (
+    Cast,
     Column,
+    Device,
+    Indices,
     along_rows,
     as_positions,
     is_scalar_index,
@@ -29,15 +34,19 @@ from molbatch.ragged.meta import (
     as_key,
     as_keys,
     is_key,
+    keys_under,
     missing_field,
     outdates_pairs,
     show_key,
 )
-from molbatch.ragged.trees import Cast, build_tree, text_stack
+from molbatch.ragged.packed import replace_molecules, set_field
+from molbatch.ragged.summary import describe
+from molbatch.ragged.tensordicts import build_tree, text_stack
 
 
+# Users' pickles name this class by its path, and hold the constructor's arguments in order.
 class Batch:
-    """Molecules of different sizes, laid end to end. Make one with `mb.pack`.
+    """A batch holds molecules of different sizes, laid end to end. Make one with `mb.pack`.
 
     `batch["energy"]` is [B], `batch["atoms", "positions"]` is [sum n, 3], and atom indices such as
     `batch["pairs", "i"]` count within the batch. `batch[3]` is a molecule; a slice, list or mask
@@ -73,72 +82,83 @@ class Batch:
         return self.size
 
     def __iter__(self) -> Iterator[TensorDict]:
-        from molbatch.ragged.molecules import split
-
-        return iter(split(self))
+        return iter(split_molecules(self))
 
     def __contains__(self, key: KeyLike) -> bool:
         path = as_key(key)
-        return path in self.fields or self._is_batch_ids(path) or bool(self._under(path))
+        return path in self.fields or self._is_batch_ids(path) or bool(self._keys_under(path))
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: Literal["name", "smiles"]) -> list[Any]: ...
+    @overload
+    def __getitem__(self, index: Literal["atoms", "pairs", "bonds"]) -> TensorDict: ...
+    @overload  # Any stands for a user's own text fields and groups.
+    def __getitem__(self, index: str | Key) -> Tensor | Any: ...
+    @overload
+    def __getitem__(self, index: int | np.integer) -> TensorDict: ...
+    @overload
+    def __getitem__(self, index: Indices) -> Batch: ...
+    def __getitem__(self, index: Any) -> object:
         if not is_key(index):
-            chosen = self.take(as_positions(index, self.size).to(self.device))
-            return next(iter(chosen)) if is_scalar_index(index) else chosen
+            picked = self.take(as_positions(index, self.size).to(self.device))
+            return next(iter(picked)) if is_scalar_index(index) else picked
         key = as_key(index)
         if key in self.fields:
             column = self.fields[key]
             return column if isinstance(column, Tensor) else column.tolist()
         if self._is_batch_ids(key):
             return self.batch_ids(key[0])
-        return self._group(key)
+        return self._build_group(key)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        from molbatch.ragged.assigning import with_field
-        from molbatch.ragged.editing import with_members
-
+    def __setitem__(self, index: Any, value: object) -> None:
         if is_key(index):
-            changed = with_field(self, as_key(index), value)
-        else:
-            changed = with_members(self, as_positions(index, self.size), value)
-        self._become(changed)
+            self._become(set_field(self, as_key(index), value))
+            return
+        positions = as_positions(index, self.size)
+        new = pack_replacement(value, len(positions), self)
+        self._become(replace_molecules(self, positions, new))
 
     def __delitem__(self, key: KeyLike) -> None:
         if key not in self:
             raise missing_field(as_key(key), self.fields)
         self._become(self.without([key]))
         if outdates_pairs(as_key(key)):
-            self.meta = dataclasses.replace(self.meta, cutoff=None)
+            self.meta = self.meta.without_cutoff()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch, (self.size, self.fields, self.offsets, self.presence, self.meta)
 
     def __repr__(self) -> str:
-        from molbatch.ragged.summary import describe
-
         return describe(self, "Batch")
 
     def _repr_html_(self) -> str:
-        from molbatch.viz.display import batch_html
+        from molbatch.viz.display import batch_html  # Slow, and only Jupyter needs it.
 
         return batch_html(self)
 
     def keys(self) -> list[str | Key]:
-        """Every field's key, as you would type it."""
+        """Return every field's key, as you would type it."""
         return [key[0] if len(key) == 1 else key for key in self.fields]
 
-    def get(self, key: KeyLike, default: Any = None) -> Any:
+    def get(self, key: KeyLike, default: object = None) -> Any:
+        """Return `batch[key]`, or `default` if there is no such field or group."""
         return self[as_key(key)] if key in self else default
 
     @property
     def device(self) -> torch.device:
+        """Return the device of the batch's tensors."""
         for values in (self.offsets.values(), self.fields.values()):
             for value in values:
                 if isinstance(value, Tensor):
                     return value.device
         return torch.device("cpu")
 
-    def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Batch:
+    def to(
+        self,
+        device: Device | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> Batch:
         """Move every tensor. `dtype` casts only the floats of levels, and the cell."""
         cast = Cast.of(device, dtype, non_blocking)
         moved = self.map_tensors(cast.move)
@@ -148,23 +168,27 @@ class Batch:
         return moved
 
     def pin_memory(self) -> Batch:
+        """Return a batch whose tensors are in pinned memory."""
         return self.map_tensors(Tensor.pin_memory)
 
     def clone(self) -> Batch:
+        """Return a batch with copies of the tensors."""
         return self.map_tensors(Tensor.clone)
 
     def detach(self) -> Batch:
+        """Return a batch whose tensors share memory with these and track no gradients."""
         return self.map_tensors(Tensor.detach)
 
     def level_of(self, key: Key) -> str | None:
-        """The level that a field sits in, or None for a per-molecule field."""
+        """Return the level that a field sits in, or None for a per-molecule field."""
         return key[0] if key[0] in self.offsets else None
 
     def index_keys(self) -> list[Key]:
-        """The fields that hold atom indices."""
+        """Return the keys of the fields that hold atom indices."""
         return [key for key in self.fields if key[0] in self.offsets and self.meta.is_index(key)]
 
     def level_offsets(self, level: str) -> Tensor:
+        """Return a level's [B + 1] row offsets, or raise an error that lists the levels."""
         if level in self.offsets:
             return self.offsets[level]
         if self.size == 0:
@@ -175,38 +199,38 @@ class Batch:
         )
 
     def counts(self, level: str = "atoms") -> Tensor:
-        """[B] rows that each molecule has in a level."""
+        """Return the [B] number of rows that each molecule has in a level."""
         return self.level_offsets(level).diff()
 
     def rows(self, level: str = "atoms") -> int:
-        """All rows of a level, read from a shape where possible so that a GPU need not wait."""
+        """Return a level's number of rows, from a shape if possible so that no GPU is awaited."""
         for key, column in self.fields.items():
             if key[0] == level and level in self.offsets:
                 return column.shape[0]
         return int(self.level_offsets(level)[-1])
 
     def batch_ids(self, level: str = "atoms") -> Tensor:
-        """[sum n] molecule of each row of a level."""
+        """Return the [sum n] molecule of each row of a level."""
         if level not in self._ids:
             ids = torch.repeat_interleave(self.counts(level), output_size=self.rows(level))
             if ids.is_inference():
-                return ids  # Kept, it would break a later backward pass.
+                return ids  # A cached inference tensor would break a later backward pass.
             self._ids[level] = ids
         return self._ids[level]
 
     def present(self, key: KeyLike) -> Tensor:
-        """[B] whether each molecule holds a field, a group of fields or a level."""
+        """Return [B] whether each molecule holds a field, a group of fields or a level."""
         path = as_key(key)
         if path in self.presence:
             return self.presence[path]
         whole = path in self.fields or (len(path) == 1 and path[0] in self.offsets)
         held = torch.full((self.size,), whole, dtype=torch.bool, device=self.device)
-        for member in [] if whole else self._under(path):
+        for member in [] if whole else self._keys_under(path):
             held = held | self.present(member)
         return held
 
     def column(self, key: KeyLike) -> Tensor:
-        """A numeric field's flat values, or an error that lists the fields."""
+        """Return a numeric field's flat values, or raise an error that lists the fields."""
         path = as_key(key)
         if path not in self.fields:
             raise missing_field(path, self.fields)
@@ -233,7 +257,7 @@ class Batch:
         return self.present(key)[self.batch_ids(level)] if level else self.present(key)
 
     def take(self, positions: Tensor) -> Batch:
-        """The molecules at [n] positions, unchecked: one gather a field, into new memory."""
+        """Copy the molecules at [n] positions, which are not checked, with one gather a field."""
         offsets, ids, rows, moved_by = {}, {}, {}, {}
         following = positions + 1
         for level, old in self.offsets.items():
@@ -270,11 +294,11 @@ class Batch:
         return shifted
 
     def with_local_indices(self) -> Batch:
-        """The same columns with atom indices counted within each molecule."""
+        """Return the same columns with atom indices counted within each molecule."""
         return self.shift_indices(-self.offsets["atoms"][:-1]) if "atoms" in self.offsets else self
 
     def with_batch_indices(self) -> Batch:
-        """The inverse of `with_local_indices`."""
+        """Return the same columns with local atom indices counted within the batch again."""
         return self.shift_indices(self.offsets["atoms"][:-1]) if "atoms" in self.offsets else self
 
     def with_fields(
@@ -285,7 +309,7 @@ class Batch:
         presence: Mapping[Key, Tensor] | None = None,
         meta: Meta | None = None,
     ) -> Batch:
-        """A new batch with these columns and levels added or replaced, unchecked and uncopied.
+        """Return a batch with these columns and levels added or replaced, unchecked and uncopied.
 
         A column counts as present in every molecule unless `presence` has a mask for it.
         """
@@ -303,16 +327,15 @@ class Batch:
         return result
 
     def only(self, keys: Iterable[KeyLike]) -> Batch:
-        """A new batch with just these fields, groups and levels. Atom counts always stay."""
-        paths = as_keys(keys)
-        kept = [key for key in self.fields if any(key[: len(path)] == path for path in paths)]
-        return self._keeping(kept, {"atoms", *(key[0] for key in kept)})
+        """Return a batch with just these fields, groups and levels. Atom counts always stay."""
+        kept = keys_under(self.fields, as_keys(keys))
+        return self._restrict(kept, {"atoms", *(key[0] for key in kept)})
 
     def without(self, keys: Iterable[KeyLike]) -> Batch:
-        """A new batch without these fields, groups and levels."""
+        """Return a batch without these fields, groups and levels."""
         paths = as_keys(keys)
         kept = [key for key in self.fields if all(key[: len(path)] != path for path in paths)]
-        return self._keeping(kept, {level for level in self.offsets if (level,) not in paths})
+        return self._restrict(kept, {level for level in self.offsets if (level,) not in paths})
 
     def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """Apply a function to every tensor: columns, offsets and presence masks."""
@@ -324,15 +347,10 @@ class Batch:
             self.meta,
         )
 
-    def _keeping(self, keys: list[Key], levels: set[str]) -> Batch:
+    def _restrict(self, keys: list[Key], levels: set[str]) -> Batch:
         offsets = {level: value for level, value in self.offsets.items() if level in levels}
         alive = {*keys, *((level,) for level in offsets)}
-        meta = Meta(
-            self.meta.levels & levels,
-            self.meta.indices & alive,
-            self.meta.cutoff if "pairs" in offsets else None,
-            {key: unit for key, unit in self.meta.units.items() if key in alive},
-        )
+        meta = self.meta.restrict(alive, offsets)
         presence = {key: held for key, held in self.presence.items() if key in alive}
         result = Batch(self.size, {key: self.fields[key] for key in keys}, offsets, presence, meta)
         result._ids = {level: ids for level, ids in self._ids.items() if level in offsets}
@@ -345,19 +363,36 @@ class Batch:
     def _is_batch_ids(self, key: Key) -> bool:
         return key[1:] == ("batch",) and key[0] in self.offsets
 
-    def _under(self, prefix: Key) -> list[Key]:
+    def _keys_under(self, prefix: Key) -> list[Key]:
         return [key for key in self.fields if key[: len(prefix)] == prefix]
 
-    def _group(self, prefix: Key) -> TensorDict:
+    def _build_group(self, prefix: Key) -> TensorDict:
         level = self.level_of(prefix)
-        columns = {key[len(prefix) :]: self.fields[key] for key in self._under(prefix)}
+        columns = {key[len(prefix) :]: self.fields[key] for key in self._keys_under(prefix)}
         if prefix == (level,):
             columns["batch",] = self.batch_ids(prefix[0])
         if not columns:
             raise missing_field(prefix, self.fields)
         leaves = {k: v if isinstance(v, Tensor) else text_stack(v) for k, v in columns.items()}
-        # Locked, because a field set on this copy would never reach the batch.
+        # It is locked, because a field set on this copy would never reach the batch.
         return build_tree(leaves, [self.rows(level) if level else self.size]).lock_()
+
+
+@functools.singledispatch
+def pack_replacement(value: object, places: int, batch: Batch) -> Batch:
+    """Pack the value of `batch[index] = value` as one molecule for each of `places` positions.
+
+    The other layouts are built on `Batch`, so `layouts.py` registers how their types are packed.
+    """
+    raise layout_error(value)
+
+
+def layout_error(value: object) -> MolbatchError:
+    """Make the error for a value that is in none of the layouts."""
+    return MolbatchError(
+        f"Expected molecules in the lazy, nested, padded or packed layout, not a "
+        f"{type(value).__name__}. Use mb.stack for separate molecules, or mb.read for a file."
+    )
 
 
 def _flatten(batch: Batch) -> tuple[list[Any], Any]:

@@ -1,27 +1,31 @@
-"""The last few frames of a running batch."""
+"""`History` keeps the last few frames of a running batch."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, overload
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
+from molbatch.checks import check_version, check_whole
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
-from molbatch.ragged.columns import Column, along_rows, as_positions
-from molbatch.ragged.editing import join
-from molbatch.ragged.layouts import like, pack
+from molbatch.ragged.columns import Column, Indices, along_rows, as_positions
+from molbatch.ragged.editing import like
+from molbatch.ragged.layouts import MoleculeList, Molecules, MoleculesLike, SameLayout, pack
+from molbatch.ragged.lazy import LazyStack
 from molbatch.ragged.meta import KeyLike, as_keys, show_key
+from molbatch.ragged.packed import join
 
 MASK_KEY = ("history_mask",)
 STATE_VERSION = 1
 
 
 class History(torch.nn.Module):
-    """Keeps the last `length` frames of some fields, for molecules that keep their sizes.
+    """A history keeps the last `length` frames of some fields, for molecules of fixed sizes.
 
     The buffers are allocated on the first push, and again only by `select` and `extend`. They hold
     values without gradients, follow `.to()` by the rules of `mb.to`, and are in `state_dict()`.
@@ -37,25 +41,28 @@ class History(torch.nn.Module):
         self, length: int, keys: Iterable[KeyLike], out_keys: Iterable[KeyLike] | None = None
     ) -> None:
         super().__init__()
-        self.length = length
+        self.length = check_whole("The length of a History", length)
         self.keys = as_keys(keys)
         default = [(*key[:-1], f"{key[-1]}_history") for key in self.keys]
         self.out_keys = default if out_keys is None else as_keys(out_keys)
-        if not isinstance(length, int) or length < 1 or not self.keys:
-            raise MolbatchError(
-                f"A History needs a length from 1 up and at least one key, not {length!r} and "
-                f"{self.keys}."
-            )
+        if not self.keys:
+            raise MolbatchError("A History needs at least one key, such as ('atoms', 'forces').")
         if not len(self.keys) == len(self.out_keys) == len({*self.out_keys} - {MASK_KEY}):
             raise MolbatchError(
                 f"out_keys needs a name of its own for each of the {len(self.keys)} keys, but is "
                 f"{self.out_keys}."
             )
-        # A ring along dimension 1 of each column; `_oldest` is the slot that is written next.
+        # Each column is a ring along dimension 1, and `_oldest` is the slot written next.
         self._frames: Batch | None = None
         self._oldest = 0
 
-    def push(self, x: Any) -> Any:
+    @overload
+    def push(self, x: MoleculeList) -> LazyStack: ...
+    @overload
+    def push(self, x: dict[str, Any]) -> TensorDict: ...
+    @overload
+    def push(self, x: SameLayout) -> SameLayout: ...
+    def push(self, x: Any) -> Molecules:
         """Record a frame.
 
         Returns:
@@ -65,7 +72,7 @@ class History(torch.nn.Module):
         """
         batch = pack(x)
         if self._frames is None:
-            self._frames = self._blank(batch)
+            self._frames = self._allocate(batch)
         frames = self._frames
         self._check_fits(frames, batch)
         for key in self.keys:
@@ -78,20 +85,20 @@ class History(torch.nn.Module):
 
     forward = push
 
-    def reset(self, mask: Any = None) -> None:
+    def reset(self, mask: int | Indices | None = None) -> None:
         """Forget the frames of the molecules that a mask or index picks, or of all."""
         if self._frames is None:
             return
         frames = self._frames
-        chosen = torch.zeros(frames.size, dtype=torch.bool, device=frames.device)
-        chosen[as_positions(... if mask is None else mask, frames.size).to(frames.device)] = True
+        picked = torch.zeros(frames.size, dtype=torch.bool, device=frames.device)
+        picked[as_positions(... if mask is None else mask, frames.size).to(frames.device)] = True
         for key in frames.fields:
             level, column = frames.level_of(key), frames.column(key)
-            rows = chosen[frames.batch_ids(level)] if level else chosen
+            rows = picked[frames.batch_ids(level)] if level else picked
             column.masked_fill_(along_rows(rows, column), 0)
 
     @torch.inference_mode(False)
-    def select(self, index: Any) -> History:
+    def select(self, index: int | Indices) -> History:
         """Keep only these molecules, in this order, as `mb.select` does with the batch."""
         if self._frames is not None:
             positions = as_positions(index, self._frames.size)
@@ -99,13 +106,14 @@ class History(torch.nn.Module):
         return self
 
     @torch.inference_mode(False)
-    def extend(self, x: Any) -> History:
+    def extend(self, x: MoleculesLike) -> History:
         """Add the molecules of `x` at the end, with no frames yet, as `mb.cat` does."""
         if self._frames is not None and (joining := pack(x)).size:
-            self._frames = join([self._frames, self._blank(joining, self._frames)])
+            self._frames = join([self._frames, self._allocate(joining, self._frames)])
         return self
 
     def get_extra_state(self) -> dict[str, Any]:
+        """Return the frames, oldest first, for `state_dict`."""
         state = {"version": STATE_VERSION, "length": self.length, "keys": self.keys}
         if self._frames is None:
             return state
@@ -115,8 +123,8 @@ class History(torch.nn.Module):
 
     @torch.inference_mode(False)
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        if state["version"] > STATE_VERSION:
-            raise MolbatchError("This History was saved by a newer molbatch. Upgrade to load it.")
+        """Restore the frames from the result of `get_extra_state`."""
+        check_version("This History", state["version"], STATE_VERSION)
         if (state["length"], as_keys(state["keys"])) != (self.length, self.keys):
             raise MolbatchError(
                 f"The state is of History({state['length']}, {state['keys']}), but this is "
@@ -137,8 +145,8 @@ class History(torch.nn.Module):
         return self
 
     @torch.inference_mode(False)
-    def _blank(self, batch: Batch, like_frames: Batch | None = None) -> Batch:
-        """Buffers with no frames for a batch. Joining molecules need not hold the fields yet."""
+    def _allocate(self, batch: Batch, like_frames: Batch | None = None) -> Batch:
+        """Return empty buffers for a batch. Joining molecules need not hold the fields yet."""
         source = batch if like_frames is None else like_frames
         device = source.device
         fields: dict[Key, Column] = {

@@ -1,8 +1,8 @@
-"""Conversions among the four layouts, and what each tells about its molecules."""
+"""These functions tell the layouts apart, convert them, and read any of them in one way."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,26 +12,35 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
-from molbatch.ragged.batch import Batch
+from molbatch.ragged.batch import Batch, layout_error, pack_replacement
+from molbatch.ragged.collation import collate_columns, split_molecules
 from molbatch.ragged.columns import text_column
-from molbatch.ragged.lazy import entries_of, from_grid, from_lazy, grid_of
+from molbatch.ragged.jagged import as_jagged
 from molbatch.ragged.meta import NO_META, RESERVED_KEY, KeyLike, Meta, as_key
-from molbatch.ragged.molecules import as_molecule, collate, split
+from molbatch.ragged.molecule import as_molecule
 from molbatch.ragged.nested import from_nested, to_nested
+from molbatch.ragged.packed import as_rows, check_values
 from molbatch.ragged.padded import (
     PadValue,
     choose_widths,
     from_padded,
     level_mask,
     masks_of,
+    pad_rows,
+    refill,
     to_padded,
     widths_of,
 )
-from molbatch.ragged.refilling import refill
-from molbatch.ragged.trees import batch_dims, is_group
+from molbatch.ragged.tensordicts import batch_dims, is_group
 
 Molecules: TypeAlias = Batch | TensorDictBase
 """Molecules in any layout, or a single one."""
+
+MoleculeList: TypeAlias = list[Any] | tuple[Any, ...]
+"""Separate TensorDicts or dicts, which count as the lazy layout."""
+
+MoleculesLike: TypeAlias = Molecules | MoleculeList | Mapping[str, Any]
+"""What the functions on molecules take: any layout, a list of molecules, or one as a dict."""
 
 SameLayout = TypeVar("SameLayout", bound=Molecules)
 """For a function whose result has the layout of its argument."""
@@ -39,8 +48,8 @@ SameLayout = TypeVar("SameLayout", bound=Molecules)
 Layout = Literal["lazy", "nested", "padded", "packed", "molecule"]
 
 
-def layout_of(x: Any) -> Layout:
-    """Which layout `x` is in. A list of molecules counts as lazy."""
+def layout_of(x: object) -> Layout:
+    """Return the name of the layout that `x` is in. A list of molecules counts as lazy."""
     if isinstance(x, Batch):
         return "packed"
     if isinstance(x, LazyStackedTensorDict | list | tuple):
@@ -52,37 +61,43 @@ def layout_of(x: Any) -> Layout:
         return "nested" if x.batch_dims else "molecule"
     if isinstance(x, Mapping):
         return "molecule"
-    raise MolbatchError(
-        f"Expected molecules in the lazy, nested, padded or packed layout, not a "
-        f"{type(x).__name__}. Use mb.stack for separate molecules, or mb.read for a file."
-    )
+    raise layout_error(x)
 
 
-def pack(x: Any) -> Batch:
-    """Any layout as a packed `Batch`: rows end to end, atom indices counted within the batch."""
-    layout = layout_of(x)
-    if layout == "packed":
+def pack(x: MoleculesLike) -> Batch:
+    """Return any layout as a `Batch`, with rows end to end and atom indices counted within it."""
+    if isinstance(x, Batch):
         return x
+    layout = layout_of(x)
     if layout == "padded":
         return from_padded(x)
     if layout == "nested":
         return from_nested(x)
-    return from_lazy(x) if isinstance(x, LazyStackedTensorDict) else collate(own_molecules(x))
+    if not isinstance(x, LazyStackedTensorDict):
+        return _collate(copy_molecules(x))
+    molecules, fields = unbind(x), getattr(x, "fields_if_empty", None)
+    return _collate(molecules) if molecules or fields is None else fields.with_fields({})
 
 
-def densify(x: Any) -> TensorDict:
-    """Any layout as a TensorDict of jagged [B, j, ...] tensors, one `j` for each level."""
+def _collate(molecules: Sequence[TensorDict]) -> Batch:
+    local = Batch(len(molecules), *collate_columns(molecules))
+    check_values(local)
+    return local.with_batch_indices()
+
+
+def densify(x: MoleculesLike) -> TensorDict:
+    """Return any layout as a TensorDict of jagged [B, j, ...] tensors, with one `j` a level."""
     return to_nested(pack(x))
 
 
 def pad(
-    x: Any,
+    x: MoleculesLike,
     value: PadValue = 0,
     to: int | Mapping[str, int] | None = None,
     multiple_of: int | Mapping[str, int] = 1,
     out: TensorDict | None = None,
 ) -> TensorDict:
-    """Any layout as a TensorDict of [B, N, ...] tensors. Each level gains "mask" and "batch".
+    """Return any layout as a TensorDict of [B, N, ...]. Each level gains "mask" and "batch".
 
     Args:
         x: Molecules in any layout.
@@ -106,23 +121,44 @@ def pad(
     return out
 
 
-def unbind(x: Any) -> list[TensorDict]:
-    """The molecules of any layout, in row order, each with only the fields that it holds."""
+def unbind(x: MoleculesLike) -> list[TensorDict]:
+    """Return the molecules of any layout in row order, each with only the fields that it holds."""
     if isinstance(x, LazyStackedTensorDict):
         return grid_of(x).ravel().tolist()
-    return own_molecules(x) if layout_of(x) in ("lazy", "molecule") else split(pack(x))
+    return copy_molecules(x) if layout_of(x) in ("lazy", "molecule") else split_molecules(pack(x))
 
 
-def own_molecules(x: Any) -> list[TensorDict]:
-    """The molecules of any layout or list, as new tensordicts that nothing else refers to."""
+def grid_of(stack: TensorDictBase) -> np.ndarray:
+    """Return the molecules of a tensordict as an object array with its batch shape."""
+    if not isinstance(stack, LazyStackedTensorDict):
+        if stack.batch_dims == 0:
+            return text_column([stack]).reshape(())
+        return text_column(unbind(stack)).reshape(tuple(stack.batch_size))
+    if not stack.tensordicts:
+        return np.empty(tuple(stack.batch_size), dtype=object)
+    if stack.batch_dims == 1:
+        return text_column(stack.tensordicts)
+    return np.stack([grid_of(member) for member in stack.tensordicts], stack.stack_dim)
+
+
+def entries_of(stack: TensorDictBase, key: Key) -> list[Any]:
+    """Return each molecule's entry for a key, or None, in row order."""
+    entries = list(grid_of(stack).flat)
+    for name in key:
+        entries = [entry.get(name, None) if is_group(entry) else None for entry in entries]
+    return entries
+
+
+def copy_molecules(x: MoleculesLike) -> list[TensorDict]:
+    """Return the molecules of any layout as new tensordicts that nothing else refers to."""
     if isinstance(x, list | tuple):
-        return [single_molecule(item, position) for position, item in enumerate(x)]
+        return [_copy_molecule(item, position) for position, item in enumerate(x)]
     if layout_of(x) == "molecule":
         return [as_molecule(x, 0)]
-    return own_molecules(unbind(x)) if layout_of(x) == "lazy" else unbind(x)
+    return copy_molecules(unbind(x)) if layout_of(x) == "lazy" else unbind(x)
 
 
-def single_molecule(item: Any, position: int) -> TensorDict:
+def _copy_molecule(item: Any, position: int) -> TensorDict:
     if isinstance(item, Batch) or batch_dims(item):
         raise MolbatchError(
             f"Item {position} is a batch, not one molecule. Join batches with mb.cat."
@@ -133,13 +169,13 @@ def single_molecule(item: Any, position: int) -> TensorDict:
 
 
 def molecules_to_assign(
-    value: Any, places: int, meta: Meta, keys: Container[Key]
+    value: MoleculesLike, places: int, meta: Meta, keys: Container[Key]
 ) -> list[TensorDict]:
-    """A molecule for each of `places` positions. A single molecule goes to all of them.
+    """Return a molecule for each of `places` positions. A single one goes to all of them.
 
     They take on the levels and indices in `meta`. It and `keys` are those of the batch they join.
     """
-    molecules = own_molecules([value] * places if layout_of(value) == "molecule" else value)
+    molecules = copy_molecules([value] * places if layout_of(value) == "molecule" else value)
     if len(molecules) != places:
         raise MolbatchError(
             f"Cannot assign {len(molecules)} molecules to {places} places. Give one for each."
@@ -156,30 +192,15 @@ def molecules_to_assign(
     return [as_molecule(one, position, (), declared) for position, one in enumerate(molecules)]
 
 
-def to_lazy(batch: Batch) -> LazyStackedTensorDict:
-    return from_grid(text_column(split(batch)), batch if batch.size == 0 else None)
+@pack_replacement.register(Batch | TensorDictBase | Mapping | list | tuple)
+def _pack_replacement(value: MoleculesLike, places: int, batch: Batch) -> Batch:
+    if isinstance(value, Batch) and value.size == places:
+        return value
+    return _collate(molecules_to_assign(value, places, batch.meta, batch.fields))
 
 
-def as_layout(batch: Batch, layout: Layout) -> Any:
-    """A packed batch in the layout of that name."""
-    if layout == "molecule":
-        return batch[0]
-    return {"lazy": to_lazy, "nested": to_nested, "padded": pad, "packed": pack}[layout](batch)  # type: ignore[operator]
-
-
-def like(batch: Batch, x: Any) -> Any:
-    """A packed batch in the layout of `x`, at the widths of `x` wherever its rows fit them."""
-    layout = layout_of(x)
-    if layout == "padded":
-        widths, old = choose_widths(batch, {}, 1), widths_of(x)
-        return to_padded(batch, {k: max(v, old.get(k, 0)) for k, v in widths.items()})
-    if isinstance(x, LazyStackedTensorDict) and 0 < x.batch_size.numel() == batch.size:
-        return from_grid(text_column(split(batch)).reshape(tuple(x.batch_size)))
-    return as_layout(batch, layout)
-
-
-def _skeleton(x: Any, level: str) -> Batch:
-    """Just enough of `x` to count a level's rows, so that other fields need not be dense."""
+def _pack_offsets(x: Any, level: str) -> Batch:
+    """Pack just enough of `x` to count a level's rows, so other fields need not be dense."""
     if not isinstance(x, LazyStackedTensorDict) or level not in _top_names(x):
         return pack(x)
     groups = entries_of(x, (level,))
@@ -195,28 +216,58 @@ def _top_names(stack: LazyStackedTensorDict) -> set[str]:
     return {name for molecule in grid_of(stack).flat for name in molecule.keys()}
 
 
-def counts(x: Any, level: str = "atoms") -> Tensor:
-    """[B] rows that each molecule has in a level."""
-    return _skeleton(x, level).counts(level)
+def counts(x: MoleculesLike, level: str = "atoms") -> Tensor:
+    """Return the [B] number of rows that each molecule has in a level."""
+    return _pack_offsets(x, level).counts(level)
 
 
-def batch_ids(x: Any, level: str = "atoms") -> Tensor:
-    """[sum n] molecule of each row of a level, in packed order."""
-    return _skeleton(x, level).batch_ids(level)
+def batch_ids(x: MoleculesLike, level: str = "atoms") -> Tensor:
+    """Return the [sum n] molecule of each row of a level, in packed order."""
+    return _pack_offsets(x, level).batch_ids(level)
 
 
-def mask(x: Any, level: str = "atoms") -> Tensor:
-    """[B, N] true for a level's real rows. N is the width if `x` is padded, else the most rows."""
-    if layout_of(x) == "padded" and level in (masks := masks_of(x)):
-        return masks[level].bool().reshape(x.batch_size.numel(), masks[level].shape[-1])
-    skeleton = _skeleton(x, level)
-    return level_mask(skeleton, level, int(skeleton.counts(level).max()) if skeleton.size else 0)
+def mask(x: MoleculesLike, level: str = "atoms") -> Tensor:
+    """Return [B, N], true for a level's real rows. N is a padded width, or else the most rows."""
+    if layout_of(x) == "padded" and (real := masks_of(x).get(level)) is not None:
+        return real.bool().reshape(real.shape[:-1].numel(), real.shape[-1])
+    batch = _pack_offsets(x, level)
+    return level_mask(batch, level, int(batch.counts(level).max()) if batch.size else 0)
 
 
-def present(x: Any, key: KeyLike) -> Tensor:
-    """[B] whether each molecule holds a field."""
+def present(x: MoleculesLike, key: KeyLike) -> Tensor:
+    """Return [B] whether each molecule holds a field."""
     if not isinstance(x, LazyStackedTensorDict):
         return pack(x).present(key)
     entries = entries_of(x, as_key(key))
     device = next((entry.device for entry in entries if isinstance(entry, Tensor)), None)
     return torch.tensor([entry is not None for entry in entries], dtype=torch.bool, device=device)
+
+
+def rows_of(x: Any, batch: Batch, value: Any, level: str) -> Tensor:
+    """Return the [sum n, ...] rows of a value that is packed, or laid out like a field of `x`.
+
+    Args:
+        x: Molecules in any layout.
+        batch: The same molecules, packed.
+        value: A list of [n, ...], or a jagged, [B, N, ...] (for padded) or [sum n, ...] tensor.
+        level: The level that the value belongs to.
+    """
+    if layout_of(x) != "padded":
+        return as_rows(batch, value, level, batch_dims(x))
+    real = mask(x, level)
+    return as_rows(batch, value, level, x.batch_dims, real.reshape(*x.batch_size, real.shape[1]))
+
+
+def field_like(x: Any, batch: Batch, rows: Tensor, level: str) -> Any:
+    """Lay [sum n, ...] rows out like a field of `x`: as a list, jagged, padded with 0, or flat."""
+    layout = "nested" if isinstance(x, Tensor) else layout_of(x)
+    if layout == "lazy":
+        pieces = text_column(rows.split(batch.counts(level).tolist()) if batch.size else [])
+        return pieces.reshape(tuple(getattr(x, "batch_size", [-1]))).tolist()
+    if layout == "nested":
+        return as_jagged(rows, batch.level_offsets(level))
+    if layout == "padded":
+        real = mask(x, level)
+        grid = pad_rows(rows, real.flatten().nonzero().squeeze(1), *real.shape)
+        return grid.reshape(*x.batch_size, *grid.shape[1:])
+    return rows

@@ -1,9 +1,9 @@
-"""The lazy layout: a stack of separate molecules, which may differ in sizes and in keys."""
+"""The lazy layout is a stack of separate molecules, which may differ in sizes and in keys."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,40 +14,45 @@ from torch import Tensor
 from molbatch.errors import MolbatchError, OutOfRangeError
 from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
+from molbatch.ragged.collation import collate_field, split_molecules
 from molbatch.ragged.columns import (
+    Cast,
+    Device,
     as_positions,
     as_value,
-    blank_value,
-    in_common_dtype,
+    blank_rows,
     is_scalar_index,
     stays_absent,
     text_column,
 )
+from molbatch.ragged.layouts import entries_of, grid_of, molecules_to_assign, pack
 from molbatch.ragged.meta import (
     RESERVED_KEY,
     STANDARD_LEVELS,
+    KeyLike,
     as_key,
     is_key,
     missing_field,
     outdates_pairs,
     show_key,
 )
-from molbatch.ragged.molecules import as_molecule, collate, levels_of
+from molbatch.ragged.molecule import as_molecule, levels_of, move_molecule
 from molbatch.ragged.summary import describe
-from molbatch.ragged.trees import (
-    Cast,
+from molbatch.ragged.tensordicts import (
     batch_dims,
+    copy_tree,
     is_group,
     leaves_of,
+    meta_of,
     new_node,
     plain_text,
-    read_meta,
     text_entry,
 )
 
 
+# Users' pickles name this class and `_FieldGroup` by their paths, and hold their attributes.
 class LazyStack(LazyStackedTensorDict):
-    """Separate molecules in one tensordict. Make one with `mb.stack` or `mb.read`.
+    """This tensordict holds separate molecules. Make one with `mb.stack` or `mb.read`.
 
     A field of a level reads as a list with a tensor for each molecule. A per-molecule field reads
     as one tensor, or as a list if it is text or its shape varies. Assigning to `x[index]` replaces
@@ -59,21 +64,19 @@ class LazyStack(LazyStackedTensorDict):
 
     def __getitem__(self, index: Any) -> Any:
         if is_key(index):
-            return self._field(as_key(index))
+            return self._get_field(as_key(index))
         if is_scalar_index(index) and self.stack_dim == 0:
             return self.tensordicts[int(as_positions(index, len(self)))]
         grid = grid_of(self)
-        chosen = _index_grid(grid, index)
-        if not isinstance(chosen, np.ndarray):
-            return chosen
-        if not np.may_share_memory(chosen, grid):
+        picked = _index_grid(grid, index)
+        if not isinstance(picked, np.ndarray):
+            return picked
+        if not np.may_share_memory(picked, grid):
             # As with tensors, a slice gives the same molecules and a list or mask new ones.
-            chosen = map_grid(copy_structure, chosen)
-        return from_grid(chosen, self._no_molecules() if chosen.size == 0 else None)
+            picked = _map_grid(copy_tree, picked)
+        return stack_grid(picked, self._empty_batch() if picked.size == 0 else None)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        from molbatch.ragged.layouts import molecules_to_assign
-
         if is_key(index):
             self._set_field(as_key(index), value)
             return
@@ -86,21 +89,20 @@ class LazyStack(LazyStackedTensorDict):
             )
         flat = grid.flatten()
         sample = flat[places.flat[0]] if places.size else {}
-        meta = read_meta(sample.get(RESERVED_KEY, None))
-        new = molecules_to_assign(value, places.size, meta, leaves_of(sample))
+        new = molecules_to_assign(value, places.size, meta_of(sample), leaves_of(sample))
         flat[places.ravel()] = text_column(new)
-        hold(self, flat.reshape(grid.shape))
+        replace_members(self, flat.reshape(grid.shape))
 
-    def __delitem__(self, key: Any) -> None:
+    def __delitem__(self, key: KeyLike) -> None:
         path = as_key(key)
         if path not in self:
             raise missing_field(path, self._all_keys())
-        for molecule in self._unlocked():
+        for molecule in self._writable_molecules():
             molecule.pop(path, None)
-            meta = read_meta(molecule.get(RESERVED_KEY, None))
+            meta = meta_of(molecule)
             if meta.cutoff is not None and outdates_pairs(path):
                 molecule.pop(RESERVED_KEY)
-                molecule.set(RESERVED_KEY, text_entry(dataclasses.replace(meta, cutoff=None)))
+                molecule.set(RESERVED_KEY, text_entry(meta.without_cutoff()))
 
     def __contains__(self, key: Any) -> bool:
         if not is_key(key):
@@ -110,26 +112,26 @@ class LazyStack(LazyStackedTensorDict):
     def __repr__(self) -> str:
         title = "LazyStack" if self.batch_dims == 1 else f"LazyStack {list(self.batch_size)}"
         try:
-            return describe(from_lazy(self), title)
+            return describe(pack(self), title)
         except MolbatchError:
             fields = ", ".join(map(show_key, self._all_keys()))
             return f"{title} of {self.batch_size.numel()} molecules with the fields {fields}"
 
     def _repr_html_(self) -> str:
-        from molbatch.viz.display import batch_html
+        from molbatch.viz.display import batch_html  # Slow, and only Jupyter needs it.
 
         return batch_html(self)
 
     def get(self, key: Any, *args: Any, **kwargs: Any) -> Any:
         plain = is_key(key) and not kwargs.keys() - {"default"}
         if plain and any(isinstance(entry, Tensor) for entry in entries_of(self, as_key(key))):
-            return self._field(as_key(key))
+            return self._get_field(as_key(key))
         entry = super().get(key, *args, **kwargs)
         if plain and entry is (args[0] if args else kwargs.get("default")) and key in self:
-            return self._field(as_key(key))  # tensordict sees only what all molecules hold.
+            return self._get_field(as_key(key))  # tensordict sees only what all molecules hold.
         return entry
 
-    def set(self, key: Any, item: Any, inplace: bool = False, **kwargs: Any) -> Any:
+    def set(self, key: Any, item: Any, inplace: bool = False, **kwargs: Any) -> LazyStack:
         if inplace or not is_key(key) or not isinstance(item, Tensor | list):
             return super().set(key, item, inplace, **kwargs)
         self._set_field(as_key(key), item)
@@ -139,41 +141,47 @@ class LazyStack(LazyStackedTensorDict):
         # tensordict would overwrite a field that only some molecules hold.
         return self[key] if key in self else super().setdefault(key, default, inplace)
 
-    def rename_key_(self, old_key: Any, new_key: Any, safe: bool = False) -> Any:
+    def rename_key_(self, old_key: KeyLike, new_key: KeyLike, safe: bool = False) -> LazyStack:
         # tensordict would stop halfway, at the first molecule that lacks the field.
         if old_key not in self:
             raise missing_field(as_key(old_key), self._all_keys())
         if safe and new_key in self:
             raise MolbatchError(f"{show_key(as_key(new_key))} exists. Choose another name.")
-        for molecule in self._unlocked():
+        for molecule in self._writable_molecules():
             if old_key in molecule:
                 molecule.rename_key_(old_key, new_key)
         return self
 
-    def masked_select(self, mask: Tensor) -> Any:
+    def masked_select(self, mask: Tensor) -> LazyStack:
         return self[mask]
 
-    def to(self, device: Any = None, dtype: Any = None, non_blocking: bool = False) -> Any:
+    def to(
+        self,
+        device: Device | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool = False,
+    ) -> LazyStack:
         """Move every tensor. `dtype` casts only the floats of levels, and the cell."""
         return move_lazy(self, Cast.of(device, dtype, non_blocking))
 
     def _all_keys(self) -> list[Key]:
         return list(dict.fromkeys(key for one in grid_of(self).flat for key in leaves_of(one)))
 
-    def _unlocked(self) -> list[Any]:
+    def _writable_molecules(self) -> list[Any]:
         molecules = list(grid_of(self).flat)
         if self.is_locked or any(molecule.is_locked for molecule in molecules):
             raise MolbatchError("These molecules are locked. Call unlock_() before changing them.")
         return molecules
 
-    def _no_molecules(self) -> Batch | None:
+    def _empty_batch(self) -> Batch | None:
+        """Return a batch with these fields and no molecules, or None if they cannot be packed."""
         try:
-            return from_lazy(self)[:0].detach()
+            return pack(self)[:0].detach()
         except MolbatchError:
             return None
 
-    def _field(self, key: Key) -> Any:
-        if self.batch_size.numel() == 0 and key in (empty := from_lazy(self)):
+    def _get_field(self, key: Key) -> Any:
+        if self.batch_size.numel() == 0 and key in (empty := pack(self)):
             return [] if empty.level_of(key) else empty[key]
         molecules, entries = list(grid_of(self).flat), entries_of(self, key)
         holders = [(m, e) for m, e in zip(molecules, entries, strict=True) if e is not None]
@@ -182,23 +190,19 @@ class LazyStack(LazyStackedTensorDict):
         holder, like = holders[0]
         if is_group(like):
             return _FieldGroup.of(self, key, entries, like)
-        in_level = key[0] in levels_of(holder, read_meta(holder.get(RESERVED_KEY, None)))
-        values = [plain_text(entry) for entry in entries]
+        in_level = key[0] in levels_of(holder, meta_of(holder))
         tensors = all(isinstance(entry, Tensor) for _, entry in holders)
         if tensors and not in_level and all(entry.shape == like.shape for _, entry in holders):
-            like = in_common_dtype(key, [entry for _, entry in holders])[0]
-            blank = torch.full_like(like, blank_value(key, like))
-            parts = in_common_dtype(key, [blank if value is None else value for value in values])
-            return torch.stack(list(parts)).reshape(*self.batch_size, *like.shape)
+            return collate_field(key, entries, None)[0].reshape(*self.batch_size, *like.shape)
+        values = [plain_text(entry) for entry in entries]
         for position, molecule in enumerate(molecules):
             if in_level and values[position] is None:
                 rows = len(molecule[key[0]]) if key[0] in molecule.keys() else 0
-                blanks = (rows, *like.shape[1:]), blank_value(key, like) if tensors else None
-                values[position] = like.new_full(*blanks) if tensors else [None] * rows
+                values[position] = blank_rows(key, like, rows) if tensors else [None] * rows
         return text_column(values).reshape(tuple(self.batch_size)).tolist()
 
     def _set_field(self, key: Key, value: Any) -> None:
-        molecules = self._unlocked()
+        molecules = self._writable_molecules()
         values = value.unbind() if getattr(value, "is_nested", False) else plain_text(value)
         values = [values if isinstance(values, list | tuple) else as_value(values)]
         for length in self.batch_size:
@@ -212,7 +216,7 @@ class LazyStack(LazyStackedTensorDict):
         absent = [entry is None for entry in entries_of(self, key)]
         blanks_are_new = all(absent)
         changed = [
-            (molecule, _with_field(molecule, position, key, entry))
+            (molecule, _copy_with_field(molecule, position, key, entry))
             for position, (molecule, entry) in enumerate(zip(molecules, values, strict=True))
             if blanks_are_new or not (absent[position] and stays_absent(key, entry))
         ]
@@ -224,7 +228,7 @@ class LazyStack(LazyStackedTensorDict):
 
 
 class _FieldGroup(LazyStackedTensorDict):
-    """What `x["atoms"]` gives, so that `x["atoms"]["positions"]` is `x["atoms", "positions"]`."""
+    """`x["atoms"]` gives this view, so that `x["atoms"]["q"]` reads and sets `x["atoms", "q"]`."""
 
     _owner: tuple[LazyStack, Key] | None = None
 
@@ -232,7 +236,7 @@ class _FieldGroup(LazyStackedTensorDict):
     def of(cls, owner: LazyStack, key: Key, entries: list[Any], like: Any) -> _FieldGroup:
         groups = [new_node({}, [0] * like.batch_dims) if e is None else e for e in entries]
         if owner.batch_dims > 1:
-            groups = from_grid(text_column(groups).reshape(tuple(owner.batch_size))).tensordicts
+            groups = stack_grid(text_column(groups).reshape(tuple(owner.batch_size))).tensordicts
         group = cls(*groups, stack_dim=0)
         group._owner = owner, key
         return group
@@ -255,10 +259,13 @@ def _has_entries(value: Any, length: int) -> bool:
     return isinstance(value, list | tuple) and len(value) == length
 
 
-def _with_field(molecule: TensorDictBase, position: int, key: Key, value: Any) -> TensorDictBase:
-    meta = read_meta(molecule.get(RESERVED_KEY, None))
+def _copy_with_field(
+    molecule: TensorDictBase, position: int, key: Key, value: Any
+) -> TensorDictBase:
+    """Return a checked molecule with just the top-level entry of `key`, and that field set."""
+    meta = meta_of(molecule)
     if outdates_pairs(key):
-        meta = dataclasses.replace(meta, cutoff=None)
+        meta = meta.without_cutoff()
     source = {
         k: v for k, v in leaves_of(molecule).items() if k[0] == key[0] and k[: len(key)] != key
     }
@@ -270,33 +277,25 @@ def _with_field(molecule: TensorDictBase, position: int, key: Key, value: Any) -
     return as_molecule({**flat, RESERVED_KEY: meta}, position)
 
 
-def grid_of(stack: TensorDictBase) -> np.ndarray:
-    """The molecules of a lazy stack, as an object array with its batch shape."""
-    if not isinstance(stack, LazyStackedTensorDict):
-        if stack.batch_dims == 0:
-            return text_column([stack]).reshape(())
-        from molbatch.ragged.layouts import unbind
-
-        return text_column(unbind(stack)).reshape(tuple(stack.batch_size))
-    if not stack.tensordicts:
-        return np.empty(tuple(stack.batch_size), dtype=object)
-    if stack.batch_dims == 1:
-        return text_column(stack.tensordicts)
-    return np.stack([grid_of(member) for member in stack.tensordicts], stack.stack_dim)
+def to_lazy(batch: Batch) -> LazyStack:
+    """Return a packed batch in the lazy layout."""
+    return stack_grid(text_column(split_molecules(batch)), batch if batch.size == 0 else None)
 
 
-def from_grid(grid: np.ndarray, fields_if_empty: Batch | None = None) -> LazyStack:
-    """A lazy stack over these very molecules."""
+def stack_grid(grid: np.ndarray, fields_if_empty: Batch | None = None) -> LazyStack:
+    """Return a lazy stack over the very molecules in an object array, with its shape."""
     if len(grid) == 0:
         stack = LazyStack(stack_dim=0, batch_size=grid.shape[1:])
     else:
-        members = grid if grid.ndim == 1 else [from_grid(part, fields_if_empty) for part in grid]
+        members = grid if grid.ndim == 1 else [stack_grid(part, fields_if_empty) for part in grid]
         stack = LazyStack(*members, stack_dim=0)
     stack.fields_if_empty = fields_if_empty
     return stack
 
 
-def hold(stack: LazyStackedTensorDict, grid: np.ndarray, filled: set[int] | None = None) -> None:
+def replace_members(
+    stack: LazyStackedTensorDict, grid: np.ndarray, filled: set[int] | None = None
+) -> None:
     """Make a stack hold other molecules, of the same batch shape, in place."""
     filled = set() if filled is None else filled
     if stack.is_locked:
@@ -306,12 +305,12 @@ def hold(stack: LazyStackedTensorDict, grid: np.ndarray, filled: set[int] | None
         # One inner stack may sit in several places, as in lazy_stack([x] * 3).
         if grid.ndim > 1 and isinstance(member, LazyStackedTensorDict) and id(member) not in filled:
             filled.add(id(member))
-            hold(member, part, filled)
+            replace_members(member, part, filled)
         else:
-            stack.tensordicts[position] = from_grid(part) if grid.ndim > 1 else part
+            stack.tensordicts[position] = stack_grid(part) if grid.ndim > 1 else part
 
 
-def map_grid(function: Callable[[Any], Any], grid: np.ndarray) -> np.ndarray:
+def _map_grid(function: Callable[[Any], Any], grid: np.ndarray) -> np.ndarray:
     return text_column([function(molecule) for molecule in grid.flat]).reshape(grid.shape)
 
 
@@ -329,38 +328,8 @@ def _index_grid(grid: np.ndarray, index: Any) -> Any:
         raise OutOfRangeError(f"Cannot index {list(grid.shape)} molecules: {error}.") from error
 
 
-def entries_of(stack: TensorDictBase, key: Key) -> list[Any]:
-    """Each molecule's entry for a key, or None, in row order."""
-    entries = list(grid_of(stack).flat)
-    for name in key:
-        entries = [entry.get(name, None) if is_group(entry) else None for entry in entries]
-    return entries
-
-
-def copy_structure(tree: Any, change: Callable[[Key, Tensor], Tensor] | None = None) -> Any:
-    """New tensordicts around the same tensors, or around `change(key, tensor)` of each."""
-
-    def copied(node: Any, prefix: Key) -> Any:
-        if is_group(node):
-            entries = {name: copied(value, (*prefix, name)) for name, value in node.items()}
-            return new_node(entries, node.batch_size)
-        return change(prefix, node) if change and isinstance(node, Tensor) else node
-
-    return copied(tree, ())
-
-
-def move_molecule(molecule: TensorDictBase, cast: Cast) -> TensorDictBase:
-    levels = levels_of(molecule, read_meta(molecule.get(RESERVED_KEY, None)))
-    return copy_structure(molecule, lambda k, v: cast.convert(k, cast.move(v), k[0] in levels))
-
-
 def move_lazy(stack: LazyStackedTensorDict, cast: Cast) -> LazyStack:
+    """Return a new lazy stack with its tensors moved and cast."""
     fields = getattr(stack, "fields_if_empty", None)
-    grid = map_grid(lambda molecule: move_molecule(molecule, cast), grid_of(stack))
-    return from_grid(grid, None if fields is None else fields.to(*cast))
-
-
-def from_lazy(stack: LazyStackedTensorDict) -> Batch:
-    molecules: Sequence[Any] = grid_of(stack).ravel().tolist()
-    fields = getattr(stack, "fields_if_empty", None)
-    return collate(molecules) if molecules or fields is None else fields.with_fields({})
+    grid = _map_grid(lambda molecule: move_molecule(molecule, cast), grid_of(stack))
+    return stack_grid(grid, None if fields is None else fields.to(*cast))

@@ -1,16 +1,17 @@
-"""Key paths, and the declarations that travel with molecules through every layout."""
+"""Key paths name fields, and `Meta` holds the declarations that travel with them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from typing import Any
+from typing import TypeAlias, TypeGuard
 
 from molbatch.errors import MissingFieldError, MolbatchError
 from molbatch.keys import GEOMETRY_KEYS, PAIR_KEYS, Key
 
-KeyLike = str | Sequence[str]
+KeyLike: TypeAlias = str | Sequence[str]
+"""A key as users type it, such as "energy" or ("atoms", "forces")."""
 
 RESERVED_KEY = "_molbatch"
 RESERVED_IN_LEVELS = ("mask", "batch")
@@ -19,18 +20,19 @@ INDEX_NAMES = ("i", "j", "k", "l")
 
 
 def outdates_pairs(key: Key) -> bool:
-    """Whether the pairs may be incomplete once this field or group is set or removed."""
+    """Return whether the pairs may be incomplete once this field or group is set or removed."""
     return any(path[: len(key)] == key for path in (*GEOMETRY_KEYS, *PAIR_KEYS))
 
 
-def is_key(index: Any) -> bool:
-    """Whether `x[index]` asks for a field and not for molecules."""
+def is_key(index: object) -> TypeGuard[str | Key]:
+    """Return whether `x[index]` asks for a field and not for molecules."""
     if isinstance(index, tuple):
         return bool(index) and all(isinstance(part, str) for part in index)
     return isinstance(index, str)
 
 
 def as_key(key: KeyLike) -> Key:
+    """Return a key as a tuple of names."""
     if isinstance(key, str):
         return (key,)
     try:
@@ -43,15 +45,49 @@ def as_key(key: KeyLike) -> Key:
 
 
 def as_keys(keys: Iterable[KeyLike] | str) -> list[Key]:
+    """Return each key as a tuple of names. A bare string is one key."""
     return [(keys,)] if isinstance(keys, str) else [as_key(key) for key in keys]
 
 
+def keys_under(keys: Iterable[Key], paths: Collection[Key]) -> list[Key]:
+    """Return the keys that equal one of the paths or lie in a group that one of them names."""
+    return [key for key in keys if any(key[: len(path)] == path for path in paths)]
+
+
+def is_reserved_in_level(key: Key) -> bool:
+    """Return whether a level's field would take the place of its mask or batch ids."""
+    return len(key) == 2 and key[1] in RESERVED_IN_LEVELS
+
+
+def check_one_structure(
+    keys: Collection[Key],
+    levels: Collection[str],
+    parts: Iterable[tuple[Iterable[Key], Collection[str]]],
+) -> None:
+    """Refuse to bring together parts in which one name is a different kind of thing.
+
+    Args:
+        keys: The fields of all the parts.
+        levels: The levels of all the parts.
+        parts: Each part's own fields and levels.
+    """
+    clashes = [key[:end] for key in keys for end in range(1, len(key)) if key[:end] in keys]
+    for own_keys, own_levels in parts:
+        clashes += [key[:1] for key in own_keys if key[0] in levels and key[0] not in own_levels]
+    if clashes:
+        raise MolbatchError(
+            f"{show_key(clashes[0])} is a level or group in some molecules and something else in "
+            "others. Rename one of the two."
+        )
+
+
 def show_key(key: Key) -> str:
-    """The key as a user would type it."""
+    """Return the key as a user would type it."""
     return repr(key[0]) if len(key) == 1 else repr(key)
 
 
 def missing_field(key: Key, known: Iterable[Key]) -> MissingFieldError:
+    """Make the error for an unknown field, which lists the known ones and suggests the nearest."""
     names = {show_key(other): other for other in known}
     close = [name for name, other in names.items() if other[-1] == key[-1]]
     close = close or get_close_matches(show_key(key), list(names), n=1, cutoff=0.8)
@@ -60,9 +96,10 @@ def missing_field(key: Key, known: Iterable[Key]) -> MissingFieldError:
     return MissingFieldError(f"There is no field {show_key(key)}.{hint} The fields are: {listed}.")
 
 
+# Users' pickles name this class by its path.
 @dataclass(frozen=True)
 class Meta:
-    """What the tensors cannot say about themselves.
+    """These declarations hold what the tensors cannot say about themselves.
 
     Attributes:
         levels: Levels besides the standard ones, for layouts whose shapes do not show them.
@@ -80,11 +117,24 @@ class Meta:
         return hash((self.levels, self.indices, self.cutoff, frozenset(self.units.items())))
 
     def structure(self) -> Meta:
-        """The levels and indices alone, which hold for any molecule that joins these."""
+        """Return the levels and indices alone, which hold for any molecule that joins these."""
         return Meta(self.levels, self.indices)
 
+    def without_cutoff(self) -> Meta:
+        """Return the declarations for pairs that are no longer known to be complete."""
+        return replace(self, cutoff=None)
+
+    def restrict(self, names: Set[Key], levels: Collection[str]) -> Meta:
+        """Return the declarations about these levels, and about the fields among `names`."""
+        return Meta(
+            self.levels.intersection(levels),
+            self.indices.intersection(names),
+            self.cutoff if "pairs" in levels else None,
+            {key: unit for key, unit in self.units.items() if key in names},
+        )
+
     def is_index(self, key: Key) -> bool:
-        """Whether a field of a level holds atom indices."""
+        """Return whether a field of a level holds atom indices."""
         return key in self.indices or (key[0] != "atoms" and key[-1] in INDEX_NAMES)
 
 
@@ -92,7 +142,7 @@ NO_META = Meta()
 
 
 def merge_meta(metas: Iterable[Meta]) -> Meta:
-    """The declarations that hold for molecules brought together from several places."""
+    """Return the declarations that hold for molecules brought together from several places."""
     distinct = list({id(meta): meta for meta in metas}.values())
     if len(distinct) <= 1:
         return distinct[0] if distinct else NO_META

@@ -1,4 +1,4 @@
-"""The nested layout: jagged views of packed columns, which copy nothing."""
+"""The nested layout is a TensorDict of jagged views of the packed columns."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
-from molbatch.ragged.columns import Column, offsets_of, text_column
-from molbatch.ragged.dense import finish_packing, molecule_column, naming_levels
+from molbatch.ragged.collation import split_column
+from molbatch.ragged.columns import Column, entry_as_column, offsets_of, text_column
+from molbatch.ragged.jagged import as_jagged, jagged_rows
 from molbatch.ragged.meta import RESERVED_KEY, STANDARD_LEVELS, show_key
-from molbatch.ragged.molecules import split_column
-from molbatch.ragged.trees import (
+from molbatch.ragged.packed import restore_presence
+from molbatch.ragged.tensordicts import (
     build_tree,
     flat_text,
     leaves_of,
@@ -27,52 +27,8 @@ from molbatch.ragged.trees import (
 )
 
 
-# torch cannot differentiate a jagged view twice. Each of these two is the other's derivative.
-class _Wrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, offsets: Tensor) -> Tensor:
-        return nested_view_from_values_offsets(values.detach(), offsets).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Unwrap.apply(gradient), None
-
-
-class _Unwrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, jagged: Any) -> Tensor:
-        ctx.offsets = jagged.offsets()
-        return jagged._values.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _Wrap.apply(gradient.contiguous(), ctx.offsets)
-
-
-def as_jagged(values: Tensor, offsets: Tensor) -> Tensor:
-    """[sum n, ...] rows as a [B, j, ...] view. Views on one `offsets` object combine freely."""
-    if values.requires_grad and torch.is_grad_enabled():
-        return _Wrap.apply(values, offsets)
-    # A view of a normal tensor cannot be a jagged inference tensor.
-    with torch.inference_mode(values.is_inference()):
-        return nested_view_from_values_offsets(values.detach(), offsets)
-
-
-def jagged_rows(tensor: Any) -> tuple[Tensor, Tensor]:
-    """The [sum n, ...] rows and [B + 1] offsets of a nested tensor, or a plain [B, n, ...] one."""
-    if not tensor.is_nested:
-        offsets = torch.arange(len(tensor) + 1, device=tensor.device) * tensor.shape[1]
-        return tensor.flatten(0, 1), offsets
-    if tensor.layout == torch.jagged and tensor.lengths() is None and tensor._ragged_idx == 1:
-        offsets = tensor.offsets()
-        values = _Unwrap.apply(tensor) if tensor.requires_grad else tensor._values
-        return values, offsets if offsets.dtype == torch.long else offsets.long()
-    pieces = tensor.unbind()
-    counts = torch.tensor([len(piece) for piece in pieces], device=tensor.device)
-    return torch.cat(pieces), offsets_of(counts)
-
-
 def to_nested(batch: Batch) -> TensorDict:
+    """Return a packed batch in the nested layout. Every nested batch is constructed here."""
     leaves: dict[Key, Any] = {}
     countless = dict(batch.offsets)
     for key, column in batch.with_local_indices().fields.items():
@@ -85,15 +41,14 @@ def to_nested(batch: Batch) -> TensorDict:
             countless.pop(level, None)
         else:
             leaves[key] = column
-    extras: dict[str, dict[Key, Tensor]] = {
-        "present": batch.presence,
-        "counts": {(level,): offsets.diff() for level, offsets in countless.items()},
-    }
-    leaves[RESERVED_KEY,] = reserved_entry(naming_levels(batch), extras, batch.size)
+    # A level with no numeric field has no jagged tensor to show its row counts.
+    sizes: dict[Key, Tensor] = {(level,): offsets.diff() for level, offsets in countless.items()}
+    leaves[RESERVED_KEY,] = reserved_entry(batch, counts=sizes)
     return build_tree(leaves, [batch.size])
 
 
 def from_nested(nested: TensorDictBase) -> Batch:
+    """Pack a nested batch, or any tensordict whose levels have [B, n, ...] fields."""
     reserved = nested.get(RESERVED_KEY, None)
     meta = read_meta(reserved)
     dims, size = nested.batch_dims, nested.batch_size.numel()
@@ -109,7 +64,7 @@ def from_nested(nested: TensorDictBase) -> Batch:
                 f"x.rename_key_({key[0]!r}, ('atoms', {key[0]!r}))."
             )
         if len(key) == 1 or key[0] not in levels:
-            fields[key] = molecule_column(value, dims, size)
+            fields[key] = entry_as_column(value, dims, size)
             continue
         if not isinstance(value, Tensor):
             pieces = flat_text(value, dims)
@@ -130,4 +85,6 @@ def from_nested(nested: TensorDictBase) -> Batch:
                 f"The field {show_key(key)} has other row counts than the rest of {key[0]!r}. "
                 "Give it a level of its own."
             )
-    return finish_packing(Batch(size, fields, offsets, meta=meta), reserved)
+    return restore_presence(
+        Batch(size, fields, offsets, meta=meta), read_extras(reserved, "present")
+    )

@@ -1,48 +1,60 @@
-"""The padded layout: every level as [B, N, ...], with a mask and batch ids."""
+"""The padded layout holds every level as [B, N, ...], with a mask and batch ids."""
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from tensordict import NonTensorStack, TensorDict, TensorDictBase
 from torch import Tensor
 
+from molbatch.checks import check_whole
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
-from molbatch.ragged.columns import Column, along_rows, as_signed, offsets_of, take_rows
-from molbatch.ragged.dense import finish_packing, molecule_column, naming_levels
+from molbatch.ragged.columns import (
+    Cast,
+    Column,
+    along_rows,
+    as_signed,
+    entry_as_column,
+    is_inexact,
+    offsets_of,
+    take_rows,
+)
 from molbatch.ragged.meta import (
     RESERVED_IN_LEVELS,
     RESERVED_KEY,
     STANDARD_LEVELS,
     as_key,
+    is_reserved_in_level,
     missing_field,
     show_key,
 )
-from molbatch.ragged.rows import select_rows
-from molbatch.ragged.trees import (
+from molbatch.ragged.packed import blank_field, check_mask, restore_presence, select_rows
+from molbatch.ragged.tensordicts import (
     build_tree,
+    copy_tree,
     is_group,
     leaves_of,
+    meta_of,
+    read_extras,
     read_meta,
     reserved_entry,
     text_entry,
     text_stack,
 )
-from molbatch.ragged.validation import require_mask
 
-PadValue = float | Mapping[Any, float]
+PadValue: TypeAlias = float | Mapping[Any, float]
+"""What fills the padding: one number for all float fields, or a number for each key."""
 
 
 def masks_of(tree: TensorDictBase) -> dict[str, Tensor]:
-    """The mask of each level. A tensordict that has any is padded."""
-    levels = (*STANDARD_LEVELS, *read_meta(tree.get(RESERVED_KEY, None)).levels)
+    """Return the [B, N] mask of each level. A tensordict that has any is padded."""
+    levels = (*STANDARD_LEVELS, *meta_of(tree).levels)
     masks = {}
     for name, group in tree.items():
         if is_group(group) and (name in levels or group.batch_dims > tree.batch_dims):
@@ -53,13 +65,14 @@ def masks_of(tree: TensorDictBase) -> dict[str, Tensor]:
 
 
 def widths_of(padded: TensorDictBase) -> dict[str, int]:
+    """Return the width N of each level."""
     return {level: mask.shape[-1] for level, mask in masks_of(padded).items()}
 
 
 def choose_widths(
     batch: Batch, to: int | Mapping[str, int], multiple_of: int | Mapping[str, int]
 ) -> dict[str, int]:
-    """Each level's width: the one asked for, or its largest count rounded up."""
+    """Return each level's width, which is the one asked for or its largest count rounded up."""
     exact = to if isinstance(to, Mapping) else {"atoms": to}
     steps = (
         multiple_of
@@ -70,14 +83,13 @@ def choose_widths(
         batch.level_offsets(level)
     widths = {}
     for level in batch.offsets:
-        step = steps.get(level, 1)
-        if not isinstance(step, int | np.integer) or step < 1:
-            raise MolbatchError(f"multiple_of must be a whole number from 1 up, not {step!r}.")
+        step = check_whole("multiple_of", steps.get(level, 1))
         counts = batch.counts(level)
         most = int(counts.max()) if batch.size else 0
-        widths[level] = width = exact.get(level, -(-most // step) * step)
-        if not isinstance(width, int | np.integer) or width < 0:
-            raise MolbatchError(f"The width of {level!r} must be a whole number, not {width!r}.")
+        width = -(-most // step) * step
+        if level in exact:
+            width = check_whole(f"The width of {level!r}", exact[level], least=0)
+        widths[level] = width
         if width < most:
             raise MolbatchError(
                 f"Molecule {int(counts.argmax())} has {most} rows in {level!r}, which do not fit "
@@ -87,12 +99,12 @@ def choose_widths(
 
 
 def level_mask(batch: Batch, level: str, width: int) -> Tensor:
-    """[B, width] true for the real rows."""
+    """Return a [B, width] mask that is true for the real rows."""
     return torch.arange(width, device=batch.device) < batch.counts(level).unsqueeze(1)
 
 
-def slots_of(batch: Batch, level: str, width: int) -> Tensor:
-    """[sum n] place of each row in the flattened [B, width] grid."""
+def _slots_of(batch: Batch, level: str, width: int) -> Tensor:
+    """Return the [sum n] place of each row in the flattened [B, width] grid."""
     device = batch.device
     gaps = torch.arange(batch.size, device=device) * width - batch.level_offsets(level)[:-1]
     ids = batch.batch_ids(level)
@@ -100,11 +112,11 @@ def slots_of(batch: Batch, level: str, width: int) -> Tensor:
 
 
 def pad_rows(rows: Tensor, slots: Tensor, size: int, width: int, fill: float = 0) -> Tensor:
-    """[sum n, ...] rows scattered into a new [size, width, ...] tensor."""
-    return write_rows(rows.new_full((size, width, *rows.shape[1:]), fill), slots, rows)
+    """Scatter [sum n, ...] rows to their slots in a new [size, width, ...] tensor."""
+    return _write_rows(rows.new_full((size, width, *rows.shape[1:]), fill), slots, rows)
 
 
-def write_rows(grid: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
+def _write_rows(grid: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
     """Write [sum n, ...] rows into a [B, N, ...] grid, in place."""
     cells = as_signed(grid).view(grid.shape[0] * grid.shape[1], *rows.shape[1:])
     # Of the ways to place rows, this is the quickest on a CPU.
@@ -114,28 +126,45 @@ def write_rows(grid: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
 
 
 def to_padded(batch: Batch, widths: Mapping[str, int], value: PadValue = 0) -> TensorDict:
+    """Return a packed batch in the padded layout, at widths that its rows fit."""
     size = batch.size
-    fills = fill_values(batch, value)
-    slots = {level: slots_of(batch, level, width) for level, width in widths.items()}
+    fills = _fill_values(batch, value)
+    slots = {level: _slots_of(batch, level, width) for level, width in widths.items()}
     top: dict[Key, Any] = {}
     levels: dict[str, dict[Key, Any]] = {level: {} for level in widths}
     for key, column in batch.with_local_indices().fields.items():
         level = key[0]
         if level not in levels:
-            # A copy, since the result may be refilled as `out=`.
+            # It is copied, since the result may be refilled as `out=`.
             top[key] = column.clone() if isinstance(column, Tensor) else text_stack(column)
         elif isinstance(column, Tensor):
             fill = fills.get(key, 0)
             levels[level][key[1:]] = pad_rows(column, slots[level], size, widths[level], fill)
         else:
-            levels[level][key[1:]] = pad_text(column, slots[level], size, widths[level])
+            levels[level][key[1:]] = _pad_text(column, slots[level], size, widths[level])
     for level, fields in levels.items():
-        top[level,] = _level_tree(batch, level, widths[level], fields)
-    top[RESERVED_KEY,] = reserved_entry(naming_levels(batch), {"present": batch.presence}, size)
-    return build_tree(top, [size])
+        top[level,] = _build_level(batch, level, widths[level], fields)
+    top[RESERVED_KEY,] = reserved_entry(batch)
+    return _new_padded(top, [size])
 
 
-def _level_tree(batch: Batch, level: str, width: int, fields: dict[Key, Any]) -> TensorDict:
+def move_padded(padded: TensorDictBase, cast: Cast) -> TensorDict:
+    """Return a new padded batch with its tensors moved and cast, and its padding kept."""
+    levels = masks_of(padded)
+
+    def move(key: Key, tensor: Tensor) -> Tensor:
+        return cast.convert(key, cast.move(tensor), key[0] in levels)
+
+    entries = {(name,): copy_tree(entry, move, (name,)) for name, entry in padded.items()}
+    return _new_padded(entries, padded.batch_size)
+
+
+def _new_padded(entries: Mapping[Any, Any], batch_size: Sequence[int]) -> TensorDict:
+    """Construct a padded batch from its entries by key path. Every one is constructed here."""
+    return build_tree(entries, batch_size)
+
+
+def _build_level(batch: Batch, level: str, width: int, fields: dict[Key, Any]) -> TensorDict:
     ids = torch.arange(batch.size, device=batch.device).unsqueeze(1).expand(-1, width)
     extras: dict[Key, Any] = {
         ("mask",): level_mask(batch, level, width),
@@ -144,7 +173,7 @@ def _level_tree(batch: Batch, level: str, width: int, fields: dict[Key, Any]) ->
     return build_tree({**fields, **extras}, [batch.size, width])
 
 
-def pad_text(column: np.ndarray, slots: Tensor, size: int, width: int) -> Any:
+def _pad_text(column: np.ndarray, slots: Tensor, size: int, width: int) -> TensorDictBase:
     if size * width == 0:
         return text_entry(None, [size, width])
     grid = np.full(size * width, None, dtype=object)
@@ -152,7 +181,8 @@ def pad_text(column: np.ndarray, slots: Tensor, size: int, width: int) -> Any:
     return NonTensorStack(*(text_stack(row) for row in grid.reshape(size, width)))
 
 
-def fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
+def _fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
+    """Check the padding value, and return it for each field that it applies to."""
     in_levels = {key: column for key, column in batch.fields.items() if key[0] in batch.offsets}
     for fill in value.values() if isinstance(value, Mapping) else [value]:
         if not isinstance(fill, Number | np.bool_ | Tensor):
@@ -161,7 +191,7 @@ def fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
         return {
             key: value
             for key, column in in_levels.items()
-            if isinstance(column, Tensor) and (column.is_floating_point() or column.is_complex())
+            if isinstance(column, Tensor) and is_inexact(column)
         }
     fills = {as_key(key): fill for key, fill in value.items()}
     for key, fill in fills.items():
@@ -173,7 +203,7 @@ def fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
                 f"{show_key(key)} holds atom indices, which pad with 0 so that gathering with "
                 "them stays valid. Leave it out of value=, and use the level's mask."
             )
-        if not (column.is_floating_point() or column.is_complex() or _holds(column.dtype, fill)):
+        if not (is_inexact(column) or _can_hold(column.dtype, fill)):
             raise MolbatchError(
                 f"{show_key(key)} is {column.dtype}, which cannot hold the padding value {fill}. "
                 "Choose one that it can."
@@ -181,18 +211,19 @@ def fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
     return fills
 
 
-def _holds(dtype: torch.dtype, fill: float) -> bool:
+def _can_hold(dtype: torch.dtype, fill: float) -> bool:
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= fill <= high and fill == int(fill)
 
 
 def from_padded(padded: TensorDictBase) -> Batch:
+    """Pack a padded batch, leaving out the rows that its masks hide."""
     reserved = padded.get(RESERVED_KEY, None)
     meta = read_meta(reserved)
     dims, size = padded.batch_dims, padded.batch_size.numel()
     masks = {}
     for level, mask in masks_of(padded).items():
-        require_mask((level, "mask"), mask)
+        check_mask((level, "mask"), mask)
         masks[level] = mask.reshape(size, mask.shape[-1])
     # Atoms that a user has masked out keep their numbers until the indices are renumbered.
     kept_atoms = None
@@ -200,7 +231,7 @@ def from_padded(padded: TensorDictBase) -> Batch:
         reach = masks["atoms"].flip(1).cumsum(1).flip(1) > 0
         kept_atoms, masks["atoms"] = masks["atoms"][reach], reach
     if "pairs" in masks and meta.cutoff is not None and _has_holes(masks["pairs"]):
-        meta = dataclasses.replace(meta, cutoff=None)
+        meta = meta.without_cutoff()
     slots = {level: mask.flatten().nonzero().squeeze(1) for level, mask in masks.items()}
     fields: dict[Key, Column] = {}
     for key, value in leaves_of(padded).items():
@@ -210,16 +241,77 @@ def from_padded(padded: TensorDictBase) -> Batch:
                     f"The level {key[0]!r} has no mask, so its padding cannot be told from its "
                     f"rows. Keep {(key[0], 'mask')} with it."
                 )
-            # A copy, since `padded` may be refilled as `out=`.
-            column = molecule_column(value, dims, size)
+            # It is copied, since `padded` may be refilled as `out=`.
+            column = entry_as_column(value, dims, size)
             fields[key] = column.clone() if isinstance(column, Tensor) else column
-        elif len(key) > 2 or key[1] not in RESERVED_IN_LEVELS:
-            cells = molecule_column(value, dims + 1, masks[key[0]].numel())
+        elif not is_reserved_in_level(key):
+            cells = entry_as_column(value, dims + 1, masks[key[0]].numel())
             fields[key] = take_rows(cells, slots[key[0]])
     offsets = {level: offsets_of(mask.sum(1)) for level, mask in masks.items()}
-    batch = finish_packing(Batch(size, fields, offsets, meta=meta), reserved)
+    local = Batch(size, fields, offsets, meta=meta)
+    batch = restore_presence(local, read_extras(reserved, "present"))
     return batch if kept_atoms is None else select_rows(batch, "atoms", kept_atoms)
 
 
 def _has_holes(mask: Tensor) -> bool:
     return bool((mask[:, 1:] & ~mask[:, :-1]).any())
+
+
+def refill(out: TensorDictBase, batch: Batch, value: PadValue) -> None:
+    """Write a batch into `out`, at its widths. On an error, nothing is written."""
+    widths, buffers = widths_of(out), leaves_of(out)
+    masks = {level: buffers[level, "mask"] for level in widths}
+    for level in widths:
+        for name in RESERVED_IN_LEVELS:
+            buffers.pop((level, name), None)
+    local = _add_absent_fields(batch, buffers, widths).with_local_indices()
+    _check_buffers(buffers, local, choose_widths(local, widths, 1))
+    fills = _fill_values(local, value)
+    slots = {level: _slots_of(local, level, width) for level, width in widths.items()}
+    for key, column in local.fields.items():
+        level = key[0]
+        if not isinstance(column, Tensor) and level in widths:
+            out.set(key, _pad_text(column, slots[level], local.size, widths[level]))
+        elif not isinstance(column, Tensor):
+            out.set(key, text_stack(column))
+        elif level in widths:
+            # Without detaching, each refill would keep the autograd graph of the last.
+            grid = buffers[key].detach_().fill_(fills.get(key, 0))
+            _write_rows(grid, slots[level], column)
+        else:
+            buffers[key].detach_().copy_(column)
+    for level, width in widths.items():
+        masks[level].copy_(level_mask(local, level, width))
+    out.set(RESERVED_KEY, reserved_entry(local))
+
+
+def _add_absent_fields(batch: Batch, buffers: dict[Key, Any], widths: dict[str, int]) -> Batch:
+    """Return the batch with the fields and levels that only the buffers have, as absent."""
+    no_rows = torch.zeros(batch.size + 1, dtype=torch.long, device=batch.device)
+    offsets = {level: no_rows for level in widths if level not in batch.offsets}
+    batch, fields = batch.with_fields({}, offsets=offsets), {}
+    for key, buffer in buffers.items():
+        if key not in batch.fields:
+            in_level = key[0] in widths
+            like = buffer.flatten(0, int(in_level)) if isinstance(buffer, Tensor) else None
+            fields[key] = blank_field(batch, key, like, in_level)
+    nobody = no_rows[1:].bool()
+    absent = dict.fromkeys([*fields, *((level,) for level in offsets)], nobody)
+    return batch.with_fields(fields, presence=absent)
+
+
+def _check_buffers(buffers: dict[Key, Any], batch: Batch, widths: dict[str, int]) -> None:
+    for key, column in batch.fields.items():
+        shape = [batch.size, *([widths[key[0]]] if key[0] in widths else []), *column.shape[1:]]
+        needed = _describe(column, shape)
+        found = _describe(buffers[key], buffers[key].shape) if key in buffers else "nothing"
+        if found != needed:
+            raise MolbatchError(
+                f"The field {show_key(key)} needs {needed}, but `out` has {found}. Make `out` with "
+                "mb.pad from a batch with all the fields and as many molecules."
+            )
+
+
+def _describe(values: object, shape: Sequence[int]) -> str:
+    kind = f"{values.dtype} on {values.device}" if isinstance(values, Tensor) else "text"
+    return f"{list(shape)} of {kind}"

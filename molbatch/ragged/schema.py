@@ -1,4 +1,4 @@
-"""What fields a collection has, so that all its batches and parts can have the same ones."""
+"""A schema lists a collection's fields, so that all its batches and parts have the same ones."""
 
 from __future__ import annotations
 
@@ -14,20 +14,32 @@ from torch import Tensor
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
-from molbatch.ragged.columns import Column, blank_rows
-from molbatch.ragged.meta import NO_META, Meta, merge_meta, show_key
+from molbatch.ragged.columns import Column, blank_rows, promote_dtypes
+from molbatch.ragged.meta import (
+    NO_META,
+    Meta,
+    check_one_structure,
+    keys_under,
+    merge_meta,
+    show_key,
+)
+from molbatch.ragged.packed import blank_field, cast_field
 
 TEXT, JSON = "text", "json"
 
 
 class Kind(NamedTuple):
-    """A field's entries: a torch dtype's name, "text", or "json" for other objects; their shape."""
+    """A kind is the dtype and shape of a field's entries.
+
+    The dtype is the name of a torch dtype, "text" for strings, or "json" for other objects.
+    """
 
     dtype: str
     shape: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, column: Column) -> Kind:
+        """Return the kind of a column's entries."""
         if isinstance(column, Tensor):
             return cls(str(column.dtype).removeprefix("torch."), tuple(column.shape[1:]))
         plain = all(issubclass(kind, str | None) for kind in set(map(type, column)))
@@ -44,10 +56,15 @@ class Kind(NamedTuple):
             raise ValueError(f"unknown dtype {self.dtype!r}")
         return dtype
 
-    def blank(self, key: Key, rows: int) -> Column:
+    def empty_column(self) -> Column:
+        """Return a column of this kind with no rows."""
         if self.is_text:
-            return np.full(rows, None, dtype=object)
-        return blank_rows(key, torch.empty((0, *self.shape), dtype=self.torch_dtype), rows)
+            return np.empty(0, dtype=object)
+        return torch.empty((0, *self.shape), dtype=self.torch_dtype)
+
+    def blank(self, key: Key, rows: int) -> Column:
+        """Return a column of this kind in which every row is absent."""
+        return blank_rows(key, self.empty_column(), rows)
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}" if self.shape else self.dtype
@@ -55,7 +72,7 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class Schema:
-    """Fields, levels, which of them some molecules lack, and the declarations."""
+    """A schema holds the fields and levels, those that some molecules lack, and the `Meta`."""
 
     fields: Mapping[Key, Kind] = field(default_factory=dict)
     levels: tuple[str, ...] = ()
@@ -64,46 +81,38 @@ class Schema:
 
     @classmethod
     def of(cls, batch: Batch) -> Schema:
+        """Return the schema of a batch."""
         fields = {key: Kind.of(column) for key, column in batch.fields.items()}
         partial = frozenset(key for key, held in batch.presence.items() if not held.all())
         return cls(fields, tuple(batch.offsets), partial, batch.meta)
 
     @classmethod
     def union(cls, schemas: Iterable[Schema]) -> Schema:
-        """The schema of molecules brought together: what only some have is partial."""
+        """Return the schema of molecules brought together. What only some have is partial."""
         schemas = list(schemas)
-        return reduce(_merged, schemas) if schemas else cls()
+        return reduce(_merge_schemas, schemas) if schemas else cls()
 
     def names(self) -> list[Key]:
-        """Everything that can be present or absent: fields, and levels as `(level,)`."""
+        """Return everything that can be absent: the fields, and the levels as `(level,)`."""
         return [*self.fields, *((level,) for level in self.levels)]
 
     def only(self, keys: tuple[Key, ...] | None) -> Schema:
-        """As `Batch.only`. The key `(level, "batch")` keeps a level without its fields."""
+        """Keep what `Batch.only` would. The key `(level, "batch")` keeps a level alone."""
         if keys is None:
             return self
-        fields = {
-            key: kind
-            for key, kind in self.fields.items()
-            if any(key[: len(path)] == path for path in keys)
-        }
+        fields = {key: self.fields[key] for key in keys_under(self.fields, keys)}
         wanted = {"atoms", *(key[0] for key in fields)}
         wanted.update(path[0] for path in keys if path[1:] in ((), ("batch",)))
         levels = tuple(level for level in self.levels if level in wanted)
         alive = {*fields, *((level,) for level in levels)}
-        meta = Meta(
-            self.meta.levels & wanted,
-            self.meta.indices & alive,
-            self.meta.cutoff if "pairs" in levels else None,
-            {key: unit for key, unit in self.meta.units.items() if key in alive},
-        )
-        return Schema(fields, levels, self.partial & alive, meta)
+        return Schema(fields, levels, self.partial & alive, self.meta.restrict(alive, levels))
 
     def empty(self) -> Batch:
+        """Return a batch with these fields and no molecules."""
         return self.conform(Batch(0, {}, {}))
 
     def conform(self, batch: Batch) -> Batch:
-        """A batch with exactly these fields, dtypes and presence masks."""
+        """Return the batch with exactly these fields, dtypes and presence masks."""
         local = batch.with_local_indices()
         none = torch.zeros(batch.size + 1, dtype=torch.long)
         offsets = {level: batch.offsets.get(level, none) for level in self.levels}
@@ -111,19 +120,15 @@ class Schema:
         for key, kind in self.fields.items():
             column = local.fields.get(key)
             if column is None:
-                rows = int(offsets[key[0]][-1]) if key[0] in offsets else batch.size
-                column = kind.blank(key, rows)
-            elif isinstance(column, Tensor) and column.dtype != kind.torch_dtype:
-                column = column.to(kind.torch_dtype)
-                if key in batch.presence:  # Absent integers were 0; as floats they must be NaN.
-                    absent = ~batch.presence[key]
-                    absent = absent[batch.batch_ids(key[0])] if key[0] in offsets else absent
-                    column[absent] = blank_rows(key, column, 1)
+                column = blank_field(local, key, kind.empty_column(), key[0] in offsets)
+            elif isinstance(column, Tensor):
+                column = cast_field(local, key, kind.torch_dtype)
             fields[key] = column
         presence = {key: batch.present(key) for key in self.names() if key in self.partial}
         return Batch(batch.size, fields, offsets, presence, self.meta).with_batch_indices()
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the schema as JSON values, in the form that stores and Parquet files keep."""
         fields = [
             {
                 "key": list(key),
@@ -143,6 +148,7 @@ class Schema:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Schema:
+        """Rebuild a schema from the result of `to_dict`."""
         fields = {tuple(entry["key"]): entry for entry in saved["fields"]}
         levels = {entry["name"]: entry for entry in saved["levels"]}
         partial = {key for key, entry in fields.items() if entry["partial"]}
@@ -157,21 +163,14 @@ class Schema:
         return cls(kinds, tuple(levels), frozenset(partial), meta)
 
 
-def _merged(left: Schema, right: Schema) -> Schema:
+def _merge_schemas(left: Schema, right: Schema) -> Schema:
     if left == right:
         return left
     fields = dict(left.fields)
     for key, kind in right.fields.items():
         fields[key] = _common_kind(key, fields.get(key, kind), kind)
     levels = tuple(dict.fromkeys((*left.levels, *right.levels)))
-    clashes = [key[:end] for key in fields for end in range(1, len(key)) if key[:end] in fields]
-    for side in (left, right):
-        clashes += [key[:1] for key in side.fields if key[0] in set(levels) - set(side.levels)]
-    if clashes:
-        raise MolbatchError(
-            f"{show_key(clashes[0])} is a level or group in some molecules and something else in "
-            "others. Rename one of the two."
-        )
+    check_one_structure(fields, levels, [(side.fields, side.levels) for side in (left, right)])
     partial = left.partial | right.partial | (set(left.names()) ^ set(right.names()))
     return Schema(fields, levels, partial, merge_meta([left.meta, right.meta]))
 
@@ -181,22 +180,19 @@ def _common_kind(key: Key, left: Kind, right: Kind) -> Kind:
         return left
     if left.is_text and right.is_text:
         return Kind(JSON)
-    conflict = MolbatchError(
-        f"The field {show_key(key)} is {left} in some molecules and {right} in others, so they "
-        "cannot share a dataset. Rename or drop it in some, or keep them apart."
-    )
-    if left.is_text or right.is_text or left.shape != right.shape:
-        raise conflict
-    try:
-        dtype = torch.promote_types(left.torch_dtype, right.torch_dtype)
-    except RuntimeError as error:
-        raise conflict from error
-    if left.torch_dtype.is_floating_point != right.torch_dtype.is_floating_point:
-        dtype = torch.promote_types(dtype, torch.float64)
+    alike = not (left.is_text or right.is_text) and left.shape == right.shape
+    dtype = promote_dtypes([left.torch_dtype, right.torch_dtype]) if alike else None
+    if dtype is None:
+        raise MolbatchError(
+            f"The field {show_key(key)} is {left} in some molecules and {right} in others, so "
+            "they cannot share a dataset. Rename or drop it in some, or keep them apart."
+        )
+    if dtype.is_complex and any(side.torch_dtype.is_floating_point for side in (left, right)):
+        dtype = torch.complex128  # A dataset widens floats among complex numbers too.
     return Kind(str(dtype).removeprefix("torch."), left.shape)
 
 
 def without_unheld(batch: Batch) -> Batch:
-    """The batch without fields that none of its molecules holds: their dtype must have no say."""
+    """Drop the fields that no molecule holds, so that their dtypes have no say in a schema."""
     unheld = [key for key, held in batch.presence.items() if key in batch.fields and not held.any()]
     return batch.without(unheld) if unheld and batch.size else batch

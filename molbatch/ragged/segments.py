@@ -1,25 +1,32 @@
-"""Reductions over each molecule's rows, and the way back, in any layout."""
+"""These functions reduce each molecule's rows to one entry, and spread entries over rows."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias, overload
 
+import numpy as np
 import torch
+from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.ragged.batch import Batch
-from molbatch.ragged.columns import along_rows, as_value, segment_sum, take_rows
-from molbatch.ragged.layouts import pack
-from molbatch.ragged.meta import as_key, is_key, show_key
-from molbatch.ragged.trees import batch_dims
-from molbatch.ragged.values import field_like, rows_of
+from molbatch.ragged.columns import along_rows, as_value, is_inexact, segment_sum, take_rows
+from molbatch.ragged.layouts import MoleculeList, MoleculesLike, field_like, pack, rows_of
+from molbatch.ragged.meta import KeyLike, as_key, is_key, show_key
+from molbatch.ragged.tensordicts import batch_dims
+
+KeyOrValues: TypeAlias = KeyLike | Tensor | np.ndarray | Sequence[Any]
+"""The key of a field, or values that are laid out like one."""
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
 
-def reduce(x: Any, key: Any, how: str = "sum", *, level: str = "atoms", empty: float = 0) -> Tensor:
-    """[B, ...] sum, mean, max or min of each molecule's rows. Padding never counts.
+def reduce(
+    x: MoleculesLike, key: KeyOrValues, how: str = "sum", *, level: str = "atoms", empty: float = 0
+) -> Tensor:
+    """Return the [B, ...] sum, mean, max or min of each molecule's rows. Padding never counts.
 
     Args:
         x: Molecules in any layout.
@@ -36,7 +43,7 @@ def reduce(x: Any, key: Any, how: str = "sum", *, level: str = "atoms", empty: f
     if how in ("max", "min"):
         result = _extreme(rows, ids, batch.size, how)
     else:
-        exact = not (rows.is_floating_point() or rows.is_complex())
+        exact = not is_inexact(rows)
         result = _sum(rows.long() if exact else rows, ids, batch.size)
         if how == "mean":
             result = (result.double() if exact else result) / along_rows(counts.clamp(1), result)
@@ -51,10 +58,18 @@ def reduce(x: Any, key: Any, how: str = "sum", *, level: str = "atoms", empty: f
     return result
 
 
-def softmax(x: Any, key: Any, *, level: str = "atoms") -> Any:
-    """Softmax over each molecule's rows, laid out like a field of `x`, with 0 in any padding.
+@overload
+def softmax(x: Batch | dict[str, Any], key: KeyOrValues, *, level: str = "atoms") -> Tensor: ...
+@overload
+def softmax(
+    x: MoleculeList | LazyStackedTensorDict, key: KeyOrValues, *, level: str = "atoms"
+) -> list[Tensor]: ...
+@overload
+def softmax(x: TensorDict, key: KeyOrValues, *, level: str = "atoms") -> Tensor: ...  # type: ignore[overload-cannot-match]
+def softmax(x: Any, key: Any, *, level: str = "atoms") -> Tensor | list[Tensor]:
+    """Return the softmax over each molecule's rows, laid out like a field of `x`.
 
-    `key` and `level` are as for `reduce`.
+    Any padding gets 0. `key` and `level` are as for `reduce`.
     """
     batch = pack(x)
     rows, level = _level_rows(x, batch, key, level)
@@ -65,8 +80,16 @@ def softmax(x: Any, key: Any, *, level: str = "atoms") -> Any:
     return field_like(x, batch, shares.to(rows.dtype), level)
 
 
-def broadcast(x: Any, key: Any, level: str = "atoms") -> Any:
-    """A per-molecule field or [B, ...] tensor, repeated for each row of a level.
+@overload
+def broadcast(x: Batch | dict[str, Any], key: KeyOrValues, level: str = "atoms") -> Tensor: ...
+@overload
+def broadcast(
+    x: MoleculeList | LazyStackedTensorDict, key: KeyOrValues, level: str = "atoms"
+) -> list[Tensor]: ...
+@overload
+def broadcast(x: TensorDict, key: KeyOrValues, level: str = "atoms") -> Tensor: ...  # type: ignore[overload-cannot-match]
+def broadcast(x: Any, key: Any, level: str = "atoms") -> Tensor | list[Tensor]:
+    """Repeat a per-molecule field, or a [B, ...] tensor, for each row of a level.
 
     The result is laid out like a field of `x`, with 0 in any padding.
     """
@@ -100,6 +123,7 @@ def max_by_molecule(batch: Batch, rows: Tensor, level: str = "atoms") -> Tensor:
 
 
 def _level_rows(x: Any, batch: Batch, key: Any, level: str) -> tuple[Tensor, str]:
+    """Return the [sum n, ...] rows that a key or a value stands for, and their level."""
     if not is_key(key):
         return rows_of(x, batch, key, level), level
     path = as_key(key)

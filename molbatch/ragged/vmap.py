@@ -1,4 +1,4 @@
-"""Functions written for one molecule, run over a ragged batch."""
+"""`vmap` runs a function that was written for one molecule over a ragged batch."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ from molbatch.errors import MolbatchError
 from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import take_rows
-from molbatch.ragged.layouts import pack
-from molbatch.ragged.nested import jagged_rows
-from molbatch.ragged.trees import build_tree
-from molbatch.ragged.values import field_like
+from molbatch.ragged.jagged import jagged_rows
+from molbatch.ragged.layouts import field_like, pack
+from molbatch.ragged.tensordicts import build_tree
 
 # A jagged argument is handled as a batch with this one field.
 _JAGGED = ("atoms", "")
@@ -43,24 +42,24 @@ def vmap(
     name = getattr(fn, "__name__", repr(fn))
 
     @functools.wraps(fn)
-    def over_batch(*inputs: Any, **options: Any) -> Any:
-        batches = _checked_inputs(name, inputs)
-        groups = _Groups(batches)
+    def call_on_batch(*inputs: Any, **options: Any) -> Any:
+        batches = _pack_inputs(name, inputs)
+        groups = _SizeGroups(batches)
         tensors = [groups.split(batch.with_local_indices()) for batch in batches]
         bare = [isinstance(value, Tensor) for value in inputs]
 
-        def on_one(*flat: Tensor) -> Any:
+        def call_on_molecule(*flat: Tensor) -> Any:
             values = iter(flat)
             members = [{key: next(values) for key in columns} for columns in tensors]
             arguments = [
-                leaves.popitem()[1] if is_bare else _molecule(batch, leaves)
+                leaves.popitem()[1] if is_bare else _build_argument(batch, leaves)
                 for is_bare, batch, leaves in zip(bare, batches, members, strict=True)
             ]
-            return _checked_result(name, fn(*arguments, **options))
+            return _check_result(name, fn(*arguments, **options))
 
-        on_group = torch.vmap(on_one, randomness="different")
+        call_on_group = torch.vmap(call_on_molecule, randomness="different")
         by_field = [parts for columns in tensors for parts in columns.values()]
-        results = [on_group(*group) for group in zip(*by_field, strict=True)]
+        results = [call_on_group(*group) for group in zip(*by_field, strict=True)]
         if not results:
             raise MolbatchError(f"The inputs of vmap({name}) hold no tensors. Give it some.")
         single = isinstance(results[0], Tensor)
@@ -71,16 +70,16 @@ def vmap(
             label = f"Result {position} of {name}"
             if level is None:
                 advice = 'If it has a row for each atom, pass out_levels="atoms".'
-                outputs.append(_in_order(label, parts, groups.order, advice))
+                outputs.append(_restore_order(label, parts, groups.order, advice))
             else:
-                outputs.append(_ragged(label, parts, groups, inputs, batches, level))
+                outputs.append(_lay_out_rows(label, parts, groups, inputs, batches, level))
         return outputs[0] if single else tuple(outputs)
 
-    return over_batch
+    return call_on_batch
 
 
-class _Groups:
-    """Molecules sorted so that those that agree in every row count of every input are together."""
+class _SizeGroups:
+    """These groups gather the molecules that agree in every row count of every input."""
 
     def __init__(self, batches: Sequence[Batch]) -> None:
         size = batches[0].size
@@ -94,17 +93,17 @@ class _Groups:
         self._leaders = order[bounds[:-1]].tolist() if size else []
 
     def row_counts(self, batch: Batch, level: str) -> list[int]:
-        """The rows of one molecule of each group."""
+        """Return, for each group, the rows that one of its molecules has in a level."""
         return batch.counts(level)[self._leaders].tolist()
 
     def rows(self, batch: Batch, level: str) -> Tensor:
-        """[sum n] packed rows of a level, group after group."""
+        """Return the [sum n] positions of a level's packed rows, group after group."""
         rows = torch.arange(batch.rows(level), device=batch.device)
         key, offsets = (level, "row"), {level: batch.level_offsets(level)}
         return Batch(batch.size, {key: rows}, offsets).take(self.order).column(key)
 
     def split(self, batch: Batch) -> dict[Key, list[Tensor]]:
-        """Each numeric field as one [G, n, ...] or [G, ...] tensor for each group."""
+        """Return each numeric field as one [G, n, ...] or [G, ...] tensor for each group."""
         rows = {level: self.rows(batch, level) for level in batch.offsets}
         counts = {level: self.row_counts(batch, level) for level in batch.offsets}
         fields = {}
@@ -124,10 +123,10 @@ class _Groups:
         return fields
 
 
-def _checked_inputs(name: str, inputs: Sequence[Any]) -> list[Batch]:
+def _pack_inputs(name: str, inputs: Sequence[Any]) -> list[Batch]:
     if not inputs:
         raise MolbatchError(f"vmap({name}) got no inputs. Pass it a batch of molecules.")
-    batches = [_as_batch(name, position, value) for position, value in enumerate(inputs)]
+    batches = [_pack_input(name, position, value) for position, value in enumerate(inputs)]
     for position, batch in enumerate(batches):
         if batch.size != batches[0].size:
             raise MolbatchError(
@@ -137,7 +136,7 @@ def _checked_inputs(name: str, inputs: Sequence[Any]) -> list[Batch]:
     return batches
 
 
-def _as_batch(name: str, position: int, value: Any) -> Batch:
+def _pack_input(name: str, position: int, value: Any) -> Batch:
     if isinstance(value, Tensor) and value.is_nested:
         rows, offsets = jagged_rows(value)
         return Batch(len(offsets) - 1, {_JAGGED: rows}, {"atoms": offsets})
@@ -152,7 +151,8 @@ def _as_batch(name: str, position: int, value: Any) -> Batch:
     )
 
 
-def _molecule(batch: Batch, leaves: dict[Key, Tensor]) -> Any:
+def _build_argument(batch: Batch, leaves: dict[Key, Tensor]) -> TensorDictBase:
+    """Build the one molecule that the function sees from its tensors."""
     top: dict[Key, Any] = {key: value for key, value in leaves.items() if not batch.level_of(key)}
     for level in batch.offsets:
         if fields := {key[1:]: value for key, value in leaves.items() if key[0] == level}:
@@ -160,7 +160,7 @@ def _molecule(batch: Batch, leaves: dict[Key, Tensor]) -> Any:
     return build_tree(top, ())
 
 
-def _checked_result(name: str, result: Any) -> Any:
+def _check_result(name: str, result: Any) -> Any:
     parts = result if isinstance(result, tuple) and result else (result,)
     for position, part in enumerate(parts):
         if not isinstance(part, Tensor):
@@ -171,7 +171,9 @@ def _checked_result(name: str, result: Any) -> Any:
     return tuple(result) if isinstance(result, tuple) else result
 
 
-def _levels_by_output(name: str, out_levels: Any, outputs: int) -> Sequence[str | None]:
+def _levels_by_output(
+    name: str, out_levels: str | Sequence[str | None] | None, outputs: int
+) -> Sequence[str | None]:
     if out_levels is None or isinstance(out_levels, str):
         return [out_levels] * outputs
     if len(out_levels) != outputs:
@@ -182,7 +184,8 @@ def _levels_by_output(name: str, out_levels: Any, outputs: int) -> Sequence[str 
     return out_levels
 
 
-def _in_order(label: str, parts: Sequence[Tensor], places: Tensor, advice: str) -> Tensor:
+def _restore_order(label: str, parts: Sequence[Tensor], places: Tensor, advice: str) -> Tensor:
+    """Join the groups' results, whose entries belong at `places`, in the batch's order."""
     for part in parts:
         if part.shape[1:] != parts[0].shape[1:]:
             raise MolbatchError(
@@ -194,14 +197,15 @@ def _in_order(label: str, parts: Sequence[Tensor], places: Tensor, advice: str) 
     return torch.cat(list(parts)).index_select(0, inverse)
 
 
-def _ragged(
+def _lay_out_rows(
     label: str,
     parts: Sequence[Tensor],
-    groups: _Groups,
+    groups: _SizeGroups,
     inputs: Sequence[Any],
     batches: Sequence[Batch],
     level: str,
 ) -> Any:
+    """Lay the groups' results out like a field of the first input that has the level."""
     source = next((n for n, batch in enumerate(batches) if level in batch.offsets), None)
     if source is None:
         raise MolbatchError(f"{label} is declared for the level {level!r}, which no input has.")
@@ -213,7 +217,7 @@ def _ragged(
                 f"{level!r}. Return one entry for each row, or change out_levels."
             )
     flat = [part.flatten(0, 1) for part in parts]
-    ordered = _in_order(
+    ordered = _restore_order(
         label, flat, groups.rows(batch, level), "Only the first dimension may vary."
     )
     return field_like(x, batch, ordered, level)

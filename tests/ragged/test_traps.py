@@ -1,5 +1,6 @@
 """Faults that plain tensordict and torch have, which nobody should meet through molbatch."""
 
+import io
 import pickle
 
 import pytest
@@ -100,6 +101,22 @@ def test_a_jagged_leaf_can_be_differentiated_twice():
     (nested["atoms", "gradient"],) = torch.autograd.grad(energy, positions, create_graph=True)
     mb.pack(nested)["atoms", "gradient"].sum().backward()
     torch.testing.assert_close(weight.grad, 3 * positions.values().square().sum().float())
+
+
+def test_pickles_name_only_the_classes_whose_paths_are_kept():
+    named = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    history = mb.History(2, ["energy"])
+    batches = [history.push(chains([2, 3], layout)) for layout in LAYOUTS]
+    Recorder(io.BytesIO(pickle.dumps([*batches, chains([2])["atoms"], history]))).load()
+    kept = ["batch.Batch", "meta.Meta", "lazy.LazyStack", "lazy._FieldGroup", "history.History"]
+    ours = {path for path in named if path.startswith("molbatch")}
+    assert ours == {f"molbatch.ragged.{path}" for path in kept}
 
 
 def test_a_pickled_molecule_does_not_drag_its_batch_along():

@@ -1,0 +1,157 @@
+"""One molecule is a TensorDict with no batch dimension, and a group of n rows for each level."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from molbatch.errors import MolbatchError
+from molbatch.keys import NUMBERS, Key
+from molbatch.ragged.columns import Cast, as_value
+from molbatch.ragged.meta import (
+    NO_META,
+    RESERVED_KEY,
+    STANDARD_LEVELS,
+    Meta,
+    is_reserved_in_level,
+    merge_meta,
+    show_key,
+)
+from molbatch.ragged.tensordicts import (
+    batch_dims,
+    build_tree,
+    copy_tree,
+    is_group,
+    leaves_of,
+    meta_of,
+    plain_text,
+    read_extras,
+    read_meta,
+    text_entry,
+    text_stack,
+)
+
+
+def levels_of(molecule: Mapping[str, Any] | TensorDictBase, meta: Meta) -> list[str]:
+    """Return the names of a molecule's groups that are levels."""
+    return [
+        name
+        for name, value in molecule.items()
+        if is_group(value)
+        and (name in STANDARD_LEVELS or name in meta.levels or batch_dims(value) > 0)
+    ]
+
+
+def build_molecule(leaves: Mapping[Key, Any], counts: Mapping[str, int], meta: Meta) -> TensorDict:
+    """Build a molecule from tensors and plain text, given the row count of each level."""
+    top: dict[Key, Any] = {}
+    levels: dict[str, dict[Key, Any]] = {level: {} for level in counts}
+    for key, value in leaves.items():
+        if key[0] in levels:
+            levels[key[0]][key[1:]] = value if isinstance(value, Tensor) else text_stack(value)
+        else:
+            top[key] = value if isinstance(value, Tensor) else text_entry(value)
+    for level, fields in levels.items():
+        top[level,] = build_tree(fields, [counts[level]])
+    if meta != NO_META:
+        top[RESERVED_KEY,] = text_entry(meta)
+    return build_tree(top, ())
+
+
+def as_molecule(
+    source: Any, position: int, per_atom: Sequence[Key] = (), declared: Meta = NO_META
+) -> TensorDict:
+    """Check a mapping and return it as a new molecule that shares its tensors.
+
+    Args:
+        source: A TensorDict or dict of fields and groups.
+        position: The number that errors give the molecule.
+        per_atom: Top-level fields to move into the level "atoms".
+        declared: Levels and index fields to add to the molecule's own.
+    """
+    if not is_group(source):
+        raise MolbatchError(
+            f"Molecule {position} is a {type(source).__name__}. Give mb.stack TensorDicts, dicts, "
+            "ase.Atoms or RDKit molecules; for a file, use mb.read."
+        )
+    reserved = source.get(RESERVED_KEY, None)
+    meta = read_meta(reserved)
+    if declared != NO_META:
+        meta = merge_meta([meta, dataclasses.replace(declared, cutoff=meta.cutoff)])
+    absent = {key for key, held in read_extras(reserved, "present").items() if not held}
+    counts = {
+        level: source[level].batch_size[0] if batch_dims(source[level]) else None
+        for level in levels_of(source, meta)
+        if (level,) not in absent
+    }
+    found = leaves_of(source)
+    leaves = {}
+    for key, value in found.items():
+        if not all(isinstance(part, str) for part in key):
+            raise MolbatchError(f"Molecule {position} has the key {key}. Keys must be text.")
+        if key[0] != "atoms" and any(key[: len(path)] == path for path in per_atom):
+            key = ("atoms", *key)
+            if key in found:
+                raise MolbatchError(
+                    f"Molecule {position} holds both {show_key(key[1:])} and {show_key(key)}. "
+                    "Remove one, or leave it out of per_atom."
+                )
+        in_level = len(key) > 1 and key[0] in (*counts, *STANDARD_LEVELS, *meta.levels)
+        if in_level and isinstance(value, list | tuple) and not value:
+            # With no rows it has no kind yet. The other molecules will tell whether it is text.
+            integers = meta.is_index(key) or key == NUMBERS
+            value = torch.zeros(0, dtype=torch.long) if integers else []
+        else:
+            value = plain_text(as_value(value))
+        if value is None or key in absent:
+            continue
+        leaves[key] = value
+        if in_level:
+            counts[key[0]] = _count_rows(key, value, position, counts.get(key[0]))
+    return build_molecule(leaves, {level: rows or 0 for level, rows in counts.items()}, meta)
+
+
+def share_structure(molecules: list[TensorDict]) -> list[TensorDict]:
+    """Give every molecule the levels and indices that any declared, so that slices keep them."""
+    metas = [meta_of(molecule) for molecule in molecules]
+    structures = {(meta.levels, meta.indices) for meta in metas}
+    if len(structures) <= 1:
+        return molecules
+    declared = merge_meta([Meta(*structure) for structure in structures])
+    return [as_molecule(one, position, (), declared) for position, one in enumerate(molecules)]
+
+
+def reserved_name_error(key: Key, position: int) -> MolbatchError:
+    """Make the error for a molecule with a level's field that is named "mask" or "batch"."""
+    return MolbatchError(
+        f"Molecule {position} has a field {show_key(key)}, but in a level the names 'mask' "
+        "and 'batch' are reserved. Rename it."
+    )
+
+
+def _count_rows(key: Key, value: Any, position: int, expected: int | None) -> int:
+    if is_reserved_in_level(key):
+        raise reserved_name_error(key, position)
+    has_rows = value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, list | tuple)
+    if not has_rows:
+        raise MolbatchError(
+            f"The field {show_key(key)} of molecule {position} is a single value, but a level has "
+            f"one for each row. Move it out of {key[0]!r}."
+        )
+    if expected is not None and len(value) != expected:
+        raise MolbatchError(
+            f"The field {show_key(key)} of molecule {position} has {len(value)} rows, but the "
+            f"level {key[0]!r} has {expected}. Give all its fields the same first dimension."
+        )
+    return len(value)
+
+
+def move_molecule(molecule: TensorDictBase, cast: Cast) -> TensorDict:
+    """Return a new molecule with its tensors moved and cast."""
+    levels = levels_of(molecule, meta_of(molecule))
+    return copy_tree(molecule, lambda k, v: cast.convert(k, cast.move(v), k[0] in levels))

@@ -1,0 +1,149 @@
+"""These helpers read and build nested tensordicts by key path, and hold tensordict's private calls.
+
+A tensordict keeps what its tensors cannot say under the reserved key "_molbatch". For one molecule
+that entry is a `Meta`. For a nested or padded batch it is a group of the `Meta` and [B] tensors,
+such as presence masks, which tensordict's own indexing slices along with the fields.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote
+
+import torch
+from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_non_tensor
+from torch import Tensor
+
+from molbatch.keys import Key
+from molbatch.ragged.meta import NO_META, RESERVED_KEY, STANDARD_LEVELS, Meta, merge_meta
+
+if TYPE_CHECKING:
+    from molbatch.ragged.batch import Batch
+
+
+def new_node(entries: dict[str, Any], batch_size: Sequence[int]) -> TensorDict:
+    """Build a tensordict of entries that are known to fit, without the constructor's checks."""
+    return TensorDict._new_unsafe(entries, torch.Size(batch_size), nested=False)
+
+
+def build_tree(leaves: Mapping[Key, Any], batch_size: Sequence[int]) -> TensorDict:
+    """Build a nested tensordict from key paths, with one batch size throughout."""
+    entries: dict[str, Any] = {}
+    groups: dict[str, dict[Key, Any]] = {}
+    for key, value in leaves.items():
+        if len(key) == 1:
+            entries[key[0]] = value
+        else:
+            groups.setdefault(key[0], {})[key[1:]] = value
+    for name, group in groups.items():
+        entries[name] = build_tree(group, batch_size)
+    return new_node(entries, batch_size)
+
+
+def is_group(value: object) -> bool:
+    """Return whether an entry holds further fields. tensordict's wrappers for text do not."""
+    if isinstance(value, Tensor):
+        return False
+    return type(value) is TensorDict or (isinstance(value, Mapping) and not is_non_tensor(value))
+
+
+def batch_dims(group: object) -> int:
+    """Return a tensordict's number of batch dimensions, and 0 for anything else."""
+    return getattr(group, "batch_dims", 0)
+
+
+def leaves_of(tree: Mapping[str, Any] | TensorDictBase, prefix: Key = ()) -> dict[Key, Any]:
+    """Return every field under its key path, leaving out the reserved entry."""
+    leaves: dict[Key, Any] = {}
+    for name, value in tree.items():
+        path = (*prefix, *name) if isinstance(name, tuple) else (*prefix, name)
+        if name == RESERVED_KEY:
+            continue
+        if is_group(value):
+            leaves.update(leaves_of(value, path))
+        else:
+            leaves[path] = value
+    return leaves
+
+
+def copy_tree(
+    tree: Any, change: Callable[[Key, Tensor], Tensor] | None = None, prefix: Key = ()
+) -> Any:
+    """Return new tensordicts around the same tensors, or around `change(key, tensor)` of each."""
+    if is_group(tree):
+        entries = {name: copy_tree(value, change, (*prefix, name)) for name, value in tree.items()}
+        return new_node(entries, tree.batch_size)
+    return change(prefix, tree) if change and isinstance(tree, Tensor) else tree
+
+
+def text_entry(value: object, batch_size: Sequence[int] = ()) -> NonTensorData:
+    """Wrap one Python value so that a tensordict can hold it."""
+    return NonTensorData(data=value, batch_size=list(batch_size))
+
+
+def text_stack(values: Iterable[object]) -> NonTensorStack:
+    """Wrap each value on its own. Given equal values, tensordict would keep a single one."""
+    return NonTensorStack(*(text_entry(value) for value in values))
+
+
+def plain_text(entry: Any) -> Any:
+    """Return the Python value in a tensordict's wrapper, with a list for each batch dimension."""
+    if not is_non_tensor(entry):
+        return entry
+    return entry.tolist() if entry.batch_dims else entry.data
+
+
+def flat_text(entry: Any, dims: int) -> list[Any]:
+    """Return the values of a text entry over its first `dims` batch dimensions, in row order."""
+    values = [plain_text(entry)]
+    for _ in range(dims):
+        values = [item for value in values for item in value]
+    return values
+
+
+def reserved_entry(batch: Batch, **extras: Mapping[Key, Tensor]) -> TensorDict:
+    """Build the reserved entry of a nested or padded batch, with further [B] tensors by kind."""
+    # The batch's own levels are declared, because the new layout's shapes may not show them.
+    meta, levels = batch.meta, frozenset(batch.offsets).difference(STANDARD_LEVELS)
+    if levels != meta.levels:
+        meta = dataclasses.replace(meta, levels=levels)
+    leaves: dict[Key, Any] = {("meta",): text_entry(meta, [batch.size])}
+    for kind, tensors in {"present": batch.presence, **extras}.items():
+        # The names are flat, since a level and the fields inside it both have masks.
+        leaves.update({(kind, _flat_name(key)): value for key, value in tensors.items()})
+    return build_tree(leaves, [batch.size])
+
+
+def meta_of(tree: Mapping[str, Any] | TensorDictBase) -> Meta:
+    """Return the declarations of a molecule, or of a nested or padded batch."""
+    return read_meta(tree.get(RESERVED_KEY, None))
+
+
+def read_meta(entry: Any) -> Meta:
+    """Return the declarations in a reserved entry, which may be None."""
+    if entry is None:
+        return NO_META
+    if type(entry) is NonTensorData:
+        return entry.data
+    if is_group(entry):
+        entry = entry.get("meta")
+    if isinstance(entry, NonTensorStack):
+        return merge_meta(flat_text(entry, entry.batch_dims))
+    return entry if isinstance(entry, Meta) else entry.data
+
+
+def read_extras(entry: Any, kind: str) -> dict[Key, Tensor]:
+    """Return the [B] tensors of one kind, such as "present", in a reserved entry."""
+    if entry is None or not is_group(entry) or entry.get(kind, None) is None:
+        return {}
+    return {_key_of(name): value.reshape(-1) for name, value in entry.get(kind).items()}
+
+
+def _flat_name(key: Key) -> str:
+    return "/".join(quote(part, safe="") for part in key)
+
+
+def _key_of(name: str) -> Key:
+    return tuple(unquote(part) for part in name.split("/"))
