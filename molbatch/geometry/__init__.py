@@ -1,1 +1,1 @@
-"""Cells and neighbour lists."""
+"""This package holds cells, neighbour lists, and what a batch says about each structure."""

@@ -1,39 +1,41 @@
-"""Neighbour lists, and the vectors between neighbours."""
+"""These functions find neighbour lists, and the vectors between neighbours."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from numbers import Real
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
+from molbatch.checks import check_positive
 from molbatch.errors import MolbatchError
 from molbatch.geometry import search_cpu, search_torch
-from molbatch.geometry.cells import Lattices
-from molbatch.geometry.search_inputs import (
-    checked_lattices,
-    checked_positions,
-    extents,
-    largest_shifts,
-)
-from molbatch.keys import POSITIONS
-from molbatch.ragged import Batch, like, pack
+from molbatch.geometry.cells import Lattices, extents, largest_shifts, read_lattices
+from molbatch.geometry.structures import structure_error
+from molbatch.keys import CELL, PAIR_I, PAIR_J, PAIR_SHIFT, POSITIONS
+from molbatch.ragged import Batch, LazyStack, MoleculeList, Molecules, SameLayout, like, pack
 
-_OPEN = Lattices(*np.zeros((3, 0, 3, 3)))
+# The CPU search takes these when no structure is periodic.
+_NO_LATTICES = Lattices(*np.zeros((3, 0, 3, 3)))
 
 
-def neighbors(x: Any, cutoff: float) -> Any:
-    """`x` in its own layout with the level "pairs": every directed pair closer than `cutoff` Å.
+@overload
+def neighbors(x: MoleculeList, cutoff: float) -> LazyStack: ...
+@overload
+def neighbors(x: dict[str, Any], cutoff: float) -> TensorDict: ...
+@overload
+def neighbors(x: SameLayout, cutoff: float) -> SameLayout: ...
+def neighbors(x: Any, cutoff: float) -> Molecules:
+    """Return `x` in its layout with the level "pairs": directed pairs closer than `cutoff` Å.
 
     Pairs hold "i" (sorted), "j" and "shift" [3], whole numbers in the dtype of the positions, with
     `vector = positions[j] - positions[i] + shift @ cell`. An atom pairs with its own periodic
     images and never with itself. Pairs that `x` already has are replaced; `x` is unchanged.
     """
-    cutoff = checked_cutoff(cutoff)
+    cutoff = check_cutoff(cutoff)
     batch = pack(x)
     if "pairs" in batch.offsets or "pairs" in batch:
         batch = batch.without(["pairs"])
@@ -42,11 +44,11 @@ def neighbors(x: Any, cutoff: float) -> Any:
         i, j, shift, offsets = none[:0], none[:0], none.new_zeros(0, 3, dtype=torch.float64), none
         batch = batch.with_fields({}, offsets={"atoms": batch.offsets.get("atoms", none)})
     else:
-        positions = checked_positions(batch)
+        positions = _read_positions(batch)
         find = find_with_kernel if positions.is_cpu else find_with_torch
         i, j, shift, offsets = (part.to(batch.device) for part in find(batch, positions, cutoff))
     paired = batch.with_fields(
-        {("pairs", "i"): i, ("pairs", "j"): j, ("pairs", "shift"): shift},
+        {PAIR_I: i, PAIR_J: j, PAIR_SHIFT: shift},
         offsets={"pairs": offsets},
         meta=dataclasses.replace(batch.meta, cutoff=cutoff),
     )
@@ -56,12 +58,12 @@ def neighbors(x: Any, cutoff: float) -> Any:
 def pair_vectors(
     batch: Batch, positions: Tensor | None = None, cell: Tensor | None = None
 ) -> Tensor:
-    """[P, 3] vectors from atom i to atom j of a packed batch's pairs, in Å. Differentiable.
+    """Return the differentiable [P, 3] vectors in Å from atom i to atom j of each pair.
 
     Args:
         batch: A packed batch with pairs.
         positions: [n, 3] to use in place of the batch's, such as ones that require a gradient.
-        cell: [B, 3, 3] likewise.
+        cell: [B, 3, 3] to use in place of the batch's.
     """
     batch = pack(batch)
     batch.level_offsets("pairs")
@@ -72,29 +74,29 @@ def pair_vectors(
                 f"{name} must have the packed batch's shape {list(shape)}, not {list(given.shape)}."
             )
     positions = batch.column(POSITIONS) if positions is None else positions
-    i, j = batch.column(("pairs", "i")).long(), batch.column(("pairs", "j")).long()
+    i, j = batch.column(PAIR_I).long(), batch.column(PAIR_J).long()
     vectors = positions.index_select(0, j) - positions.index_select(0, i)
-    if cell is None and ("cell",) in batch.fields:
-        cell = batch.column("cell")
-    if cell is None or ("pairs", "shift") not in batch.fields:
+    if cell is None and CELL in batch.fields:
+        cell = batch.column(CELL)
+    if cell is None or PAIR_SHIFT not in batch.fields:
         return vectors
     cells = cell.to(vectors.dtype).index_select(0, batch.batch_ids("pairs"))
-    # Not a matrix product, which autocast and TF32 would round.
-    shift = batch.column(("pairs", "shift")).to(vectors.dtype)
+    # This avoids a matrix product, which autocast and TF32 would round.
+    shift = batch.column(PAIR_SHIFT).to(vectors.dtype)
     return vectors + (shift.unsqueeze(2) * cells).sum(1)
 
 
 def count_pairs(batch: Batch, cutoff: float, rounding: float = 0.0) -> Tensor:
-    """[B] pairs that `neighbors` would give each structure, without building them.
+    """Return the [B] number of pairs that `neighbors` would find, without building them.
 
     With `rounding`, the counts are upper bounds that still hold after the structures are rotated
     or centred, and their coordinates are rounded with that relative error.
     """
-    cutoff = checked_cutoff(cutoff)
+    cutoff = check_cutoff(cutoff)
     if _has_no_atoms(batch):
         return torch.zeros(batch.size, dtype=torch.long)
-    positions = checked_positions(batch).cpu()
-    lattices = checked_lattices(batch, positions, cutoff)
+    positions = _read_positions(batch).cpu()
+    lattices = read_lattices(batch, positions, cutoff)
     cutoffs = np.full(batch.size, cutoff)
     if rounding:
         span = 2 * extents(batch, positions) + cutoff
@@ -103,24 +105,54 @@ def count_pairs(batch: Batch, cutoff: float, rounding: float = 0.0) -> Tensor:
             steps = largest_shifts(lattices, span) * np.linalg.norm(lattices.cell, axis=2)
             cutoffs += rounding * steps.sum(1)
     offsets = _atom_offsets(batch)
-    bounds = search_cpu.search(positions.numpy(), offsets, cutoffs, *(lattices or _OPEN), False)[0]
+    bounds = search_cpu.search(
+        positions.numpy(), offsets, cutoffs, *(lattices or _NO_LATTICES), False
+    )[0]
     return torch.from_numpy(np.diff(bounds[offsets]))
 
 
-def checked_cutoff(cutoff: Any) -> float:
-    if isinstance(cutoff, Tensor) and cutoff.ndim == 0:
-        cutoff = cutoff.item()
-    if isinstance(cutoff, bool) or not isinstance(cutoff, Real) or not 0 < float(cutoff) < math.inf:
-        raise MolbatchError(f"The cutoff must be a positive, finite length in Å, not {cutoff!r}.")
-    return float(cutoff)
+def check_cutoff(cutoff: object) -> float:
+    """Return a cutoff in Å as a float, if it is positive and finite."""
+    return check_positive("The cutoff in Å", cutoff)
+
+
+checked_cutoff = check_cutoff  # SHIM
+
+
+def _read_positions(batch: Batch) -> Tensor:
+    """Return finite [n, 3] positions, detached and in float64, on the device that searches."""
+    positions = batch.column(POSITIONS).detach()
+    if positions.shape[1:] != (3,) or not positions.is_floating_point():
+        raise MolbatchError(
+            f"{POSITIONS} must hold three floats an atom, not {positions.dtype} rows of shape "
+            f"{list(positions.shape[1:])}."
+        )
+    if positions.device.type == "mps":  # It has no float64.
+        positions = positions.cpu()
+    positions = positions.double().contiguous()
+    finite = np.isfinite(positions.numpy()) if positions.is_cpu else positions.isfinite()
+    if not finite.all():
+        atom = int(torch.as_tensor(~finite).any(1).nonzero()[0])
+        structure = int(batch.batch_ids()[atom])
+        if not batch.present(POSITIONS)[structure]:
+            raise structure_error(
+                batch, structure, "has no positions. Give it some, or leave it out."
+            )
+        raise structure_error(
+            batch,
+            structure,
+            f"has its atom {atom - int(batch.offsets['atoms'][structure])} at "
+            f"{positions[atom].tolist()}. Positions must be finite: mend it or leave it out.",
+        )
+    return positions
 
 
 def find_with_kernel(batch: Batch, positions: Tensor, cutoff: float) -> tuple[Tensor, ...]:
-    """i, j, shift and the pairs' offsets, from the result of `checked_positions`."""
-    lattices = checked_lattices(batch, positions, cutoff)
+    """Return [P] i, [P] j, [P, 3] shift and the [B + 1] offsets of the pairs, found on the CPU."""
+    lattices = read_lattices(batch, positions, cutoff)
     dtype, offsets = batch.column(POSITIONS).dtype, _atom_offsets(batch)
     bounds, starts, hits, points = search_cpu.search(
-        positions.numpy(), offsets, np.full(batch.size, cutoff), *(lattices or _OPEN), True
+        positions.numpy(), offsets, np.full(batch.size, cutoff), *(lattices or _NO_LATTICES), True
     )
     i, j = np.empty(bounds[-1], np.int64), np.empty(bounds[-1], np.int64)
     shift = np.zeros((len(i), 3), np.float64 if dtype == torch.float64 else np.float32)
@@ -130,8 +162,8 @@ def find_with_kernel(batch: Batch, positions: Tensor, cutoff: float) -> tuple[Te
 
 
 def find_with_torch(batch: Batch, positions: Tensor, cutoff: float) -> tuple[Tensor, ...]:
-    """The same as `find_with_kernel`, on the device of the positions."""
-    lattices = checked_lattices(batch, positions, cutoff)
+    """Return the same as `find_with_kernel`, found on the device of the positions."""
+    lattices = read_lattices(batch, positions, cutoff)
     offsets = batch.offsets["atoms"].contiguous()
     i, j, shift = search_torch.search(positions, offsets, cutoff, lattices)
     return i, j, shift.to(batch.column(POSITIONS).dtype), torch.searchsorted(i, offsets)

@@ -1,4 +1,4 @@
-"""The neighbour search on the CPU: one compiled call a batch.
+"""The neighbour search on the CPU takes one compiled call a batch.
 
 A structure's atoms, with the periodic images near its cell, form a cloud of points. A small cloud
 is scanned whole. A large one is sorted into bins one cutoff wide, of which only the occupied ones
@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from molbatch.geometry.clouds import into_bins, with_images
+from molbatch.geometry.cells import ROUNDING
 from molbatch.jit import kernel
 
 # Up to this many points, or this many atoms, scanning everything beats sorting into bins.
@@ -18,6 +18,8 @@ SCAN_POINTS = 400
 SCAN_ATOMS = 24
 # Candidates are tested this many at a time: one for each bit of a word.
 BLOCK = 64
+# A bin's key has this many bits for each axis.
+BIN_BITS = 20
 
 
 @kernel
@@ -58,12 +60,12 @@ def search(
         if not keep:
             end = 0
         if not periodic and n <= SCAN_POINTS:
-            hits = _with_room(hits, end, n * n)
+            hits = _grow(hits, end, n * n)
             end = _scan_molecule(atoms, cutoffs[s], first, counts, own_starts, hits, end)
             continue
-        own_cell, doubt = cell[s] if periodic else np.zeros((3, 3)), 0.0
+        own_cell, tolerance = cell[s] if periodic else np.zeros((3, 3)), 0.0
         if periodic:
-            cloud, images, doubt = with_images(atoms, cutoffs[s], own_cell, steps[s], dual[s])
+            cloud, images, tolerance = _build_cloud(atoms, cutoffs[s], own_cell, steps[s], dual[s])
         else:
             cloud, images = atoms.copy(), np.zeros((n, 4), np.int64)
             for atom in range(n):
@@ -72,10 +74,10 @@ def search(
             raise MemoryError("Too many periodic images for one search. Use smaller batches.")
         structure = atoms, own_cell, cloud, images
         hits, end, order = _scan_cloud(
-            structure, cutoffs[s], doubt, n_points, counts, own_starts, hits, end, keep
+            structure, cutoffs[s], tolerance, n_points, counts, own_starts, hits, end, keep
         )
         if keep:
-            points = _with_room(points.ravel(), 4 * n_points, 4 * len(images)).reshape(-1, 4)
+            points = _grow(points.ravel(), 4 * n_points, 4 * len(images)).reshape(-1, 4)
             for q in range(len(images)):
                 points[n_points + q, 0] = first + images[order[q], 0]
                 for x in range(1, 4):
@@ -115,7 +117,8 @@ def write_pairs(
 
 
 @kernel
-def _with_room(buffer: np.ndarray, used: int, more: int) -> np.ndarray:
+def _grow(buffer: np.ndarray, used: int, more: int) -> np.ndarray:
+    """Return the buffer, or a larger copy if it has no room for `more` after `used` entries."""
     if used + more <= len(buffer):
         return buffer
     larger = np.empty(2 * (used + more), buffer.dtype)
@@ -134,6 +137,7 @@ def _scan_molecule(
     hits: np.ndarray,
     end: int,
 ) -> int:
+    """Add the hits of a small open structure from `end` on, and return their new end."""
     limit = cutoff * cutoff
     for a in range(len(atoms)):
         x, y, z = atoms[a, 0], atoms[a, 1], atoms[a, 2]
@@ -151,7 +155,7 @@ def _scan_molecule(
 def _scan_cloud(
     structure: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
     cutoff: float,
-    doubt: float,
+    tolerance: float,
     first_point: int,
     counts: np.ndarray,
     starts: np.ndarray,
@@ -167,14 +171,14 @@ def _scan_cloud(
         runs = np.zeros((1, 1, 2), np.int64)
         runs[0, 0, 1] = total
     else:
-        order, bin_of, runs = into_bins(cloud, (cutoff + doubt) * (1 + 1e-6))
+        order, bin_of, runs = _sort_into_bins(cloud, (cutoff + tolerance) * (1 + 1e-6))
     ordered = np.empty((total, 3))
     for q in range(total):
         for k in range(3):
             ordered[q, k] = cloud[order[q], k]
     xs, ys, zs = np.empty(total + BLOCK), np.empty(total + BLOCK), np.empty(total + BLOCK)
     candidates, place_of = np.empty(total, np.uint32), np.empty(total, np.int64)
-    inner, outer = max(cutoff - doubt, 0.0) ** 2, (cutoff + doubt) ** 2
+    inner, outer = max(cutoff - tolerance, 0.0) ** 2, (cutoff + tolerance) ** 2
     gathered_bin, size = -1, 0
     for own in range(total):
         a = order[own]
@@ -193,7 +197,7 @@ def _scan_cloud(
         xs[place_of[own]] = np.inf  # An atom is not its own neighbour.
         starts[a] = end = end if keep else 0
         if end + size > len(hits):
-            hits = _with_room(hits, end, size)
+            hits = _grow(hits, end, size)
         sure = 0
         for block in range(0, size, BLOCK):
             # Noting hits as bits lets this loop compile to vector instructions.
@@ -223,7 +227,7 @@ def _scan_cloud(
 def _exact_square(
     atoms: np.ndarray, cell: np.ndarray, images: np.ndarray, atom: int, point: int
 ) -> float:
-    """A pair's squared length from the positions as given, which is the same from either end."""
+    """Return a pair's squared length from the given positions, the same from either end."""
     square = 0.0
     for x in range(3):
         step = 0.0
@@ -231,3 +235,88 @@ def _exact_square(
             step += (images[point, k + 1] - images[atom, k + 1]) * cell[k, x]
         square += (atoms[images[point, 0], x] - atoms[atom, x] + step) ** 2
     return square
+
+
+@kernel
+def _build_cloud(
+    atoms: np.ndarray, cutoff: float, cell: np.ndarray, steps: np.ndarray, dual: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return the wrapped atoms followed by their periodic images near the cell.
+
+    The result is their [points, 3] positions, each point's [points, 4] atom and shift, and a bound
+    in Å on the rounding of those positions.
+    """
+    n = len(atoms)
+    fractions, wraps = np.empty((n, 3)), np.empty((n, 3))
+    lows, highs = np.empty((n, 3), np.int64), np.empty((n, 3), np.int64)
+    for k in range(3):
+        least, most, furthest = 1.0, 0.0, 1.0
+        for a in range(n):
+            along = atoms[a, 0] * dual[k, 0] + atoms[a, 1] * dual[k, 1] + atoms[a, 2] * dual[k, 2]
+            wraps[a, k] = np.floor(along)
+            fractions[a, k] = along - wraps[a, k]
+            least, most = min(least, fractions[a, k]), max(most, fractions[a, k])
+            furthest = max(furthest, abs(along))
+        reach = cutoff * np.sqrt(dual[k, 0] ** 2 + dual[k, 1] ** 2 + dual[k, 2] ** 2)
+        reach += 1e-6 + ROUNDING * furthest
+        for a in range(n):
+            lows[a, k] = np.ceil(least - reach - fractions[a, k])
+            highs[a, k] = np.floor(most + reach - fractions[a, k]) + 1
+    total = 0
+    for a in range(n):
+        spans = highs[a, 0] - lows[a, 0], highs[a, 1] - lows[a, 1], highs[a, 2] - lows[a, 2]
+        total += spans[0] * spans[1] * spans[2]
+    cloud, images = np.empty((total, 3)), np.empty((total, 4), np.int64)
+    following, size = n, cutoff
+    for a in range(n):
+        for u in range(lows[a, 0], highs[a, 0]):
+            for v in range(lows[a, 1], highs[a, 1]):
+                for w in range(lows[a, 2], highs[a, 2]):
+                    p = a
+                    if u != 0 or v != 0 or w != 0:
+                        p, following = following, following + 1
+                    du, dv, dw = u - wraps[a, 0], v - wraps[a, 1], w - wraps[a, 2]
+                    images[p, 0] = a
+                    for k in range(3):
+                        images[p, k + 1] = du * steps[0, k] + dv * steps[1, k] + dw * steps[2, k]
+                    for x in range(3):
+                        cloud[p, x] = atoms[a, x]
+                        for k in range(3):
+                            step = images[p, k + 1] * cell[k, x]
+                            cloud[p, x] += step
+                            size = max(size, abs(step))
+                        size = max(size, abs(cloud[p, x]))
+    return cloud, images, ROUNDING * size
+
+
+@kernel
+def _sort_into_bins(cloud: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the points in bin order, each point's bin, and the [bins, 9, 2] runs around a bin."""
+    half = 2 ** (BIN_BITS - 1)
+    keys = np.zeros(len(cloud), np.int64)
+    for p in range(len(cloud)):
+        for x in range(3):
+            # Far bins merge into the outermost, which costs time and loses nothing.
+            place = min(max(np.floor((cloud[p, x] - cloud[0, x]) / width), 1 - half), half - 2)
+            keys[p] = (keys[p] << BIN_BITS) + int(place) + half
+    order = np.argsort(keys, kind="mergesort")
+    bin_of = np.empty(len(cloud), np.int64)
+    bin_keys, starts = np.empty(len(cloud), np.int64), np.empty(len(cloud) + 1, np.int64)
+    bins = 0
+    for place in range(len(cloud)):
+        if bins == 0 or keys[order[place]] != bin_keys[bins - 1]:
+            bin_keys[bins], starts[bins] = keys[order[place]], place
+            bins += 1
+        bin_of[order[place]] = bins - 1
+    starts[bins] = len(cloud)
+    runs = np.empty((bins, 9, 2), np.int64)
+    for column in range(9):
+        step = ((column // 3 - 1) * 2**BIN_BITS + column % 3 - 1) * 2**BIN_BITS
+        low = high = 0
+        for b in range(bins):
+            while low < bins and bin_keys[low] < bin_keys[b] + step - 1:
+                low += 1
+            while high < bins and bin_keys[high] <= bin_keys[b] + step + 1:
+                high += 1
+            runs[b, column, 0], runs[b, column, 1] = starts[low], starts[high]
+    return order, bin_of, runs

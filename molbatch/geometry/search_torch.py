@@ -1,12 +1,11 @@
-"""The neighbour search in torch operations, for tensors on a GPU. It follows `search_cpu`."""
+"""This neighbour search uses torch operations, for tensors on a GPU. It follows `search_cpu`."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from molbatch.geometry.cells import Lattices
-from molbatch.geometry.clouds import ROUNDING
+from molbatch.geometry.cells import ROUNDING, Lattices
 
 # Candidates are tested about this many at a time, which bounds the temporary memory.
 CANDIDATES = 2**22
@@ -15,26 +14,26 @@ CANDIDATES = 2**22
 def search(
     positions: Tensor, offsets: Tensor, cutoff: float, lattices: Lattices | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """[P] i (sorted), [P] j and [P, 3] shift of the pairs among [n, 3] float64 positions."""
+    """Return [P] i (sorted), [P] j and [P, 3] shift for [n, 3] float64 positions."""
     n, device = len(positions), positions.device
     ids = torch.repeat_interleave(offsets.diff(), output_size=n)
     owner = torch.arange(n, device=device)
     if n == 0:
         return owner, owner.clone(), positions.clone()
-    cloud, home, doubt = positions, owner, 0.0
+    cloud, home, tolerance = positions, owner, 0.0
     if lattices is not None:
         cell, steps, dual = (torch.from_numpy(part).to(device)[ids] for part in lattices)
-        owner, shifts, home = _images(positions, cutoff, steps, dual)
-        cloud = positions[owner] + _times(shifts, cell[owner])
+        owner, shifts, home = _build_images(positions, cutoff, steps, dual)
+        cloud = positions[owner] + _multiply(shifts, cell[owner])
         size = (shifts.abs().amax() + 1) * cell.abs().amax() + cloud.abs().amax()
-        doubt = ROUNDING * float(size)
-    reach = (cutoff + doubt) * (1 + 1e-6)
-    order, starts, lengths = _runs(cloud, home, ids[owner], offsets, reach)
+        tolerance = ROUNDING * float(size)
+    reach = (cutoff + tolerance) * (1 + 1e-6)
+    order, starts, lengths = _find_runs(cloud, home, ids[owner], offsets, reach)
 
     blocks = (lengths.sum(1).cumsum(0) // CANDIDATES).unique_consecutive(return_counts=True)[1]
     found, first = [], 0
     for atoms in blocks.tolist():
-        run, place = _expand(lengths[first : first + atoms].flatten())
+        run, place = _expand_runs(lengths[first : first + atoms].flatten())
         point = order[starts[first : first + atoms].flatten()[run] + place]
         i = first + run // 9
         first += atoms
@@ -45,7 +44,7 @@ def search(
         shift = torch.zeros_like(vectors)
         if lattices is not None:
             shift = shifts[point] - shifts[home[i]]
-            vectors = vectors + _times(shift, cell[i])
+            vectors = vectors + _multiply(shift, cell[i])
         within = _square(vectors) < cutoff * cutoff
         found.append((i[within], j[within], shift[within]))
     i, j, shift = (torch.cat(parts) for parts in zip(*found, strict=True))
@@ -57,22 +56,22 @@ def _square(vectors: Tensor) -> Tensor:
     return x * x + y * y + z * z
 
 
-def _times(rows: Tensor, matrices: Tensor) -> Tensor:
-    """[n, 3] @ [n, 3, 3], summed in the CPU kernel's order so that both agree at the cutoff."""
+def _multiply(rows: Tensor, matrices: Tensor) -> Tensor:
+    """Return [n, 3] @ [n, 3, 3], summed in the CPU kernel's order so both agree at the cutoff."""
     terms = rows.unsqueeze(2) * matrices
     return terms[:, 0] + terms[:, 1] + terms[:, 2]
 
 
-def _expand(lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """For runs laid end to end, each entry's run and its place in that run."""
+def _expand_runs(lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each entry's run and its place in that run, for runs laid end to end."""
     run = torch.repeat_interleave(lengths)
     return run, torch.arange(len(run), device=run.device) - (lengths.cumsum(0) - lengths)[run]
 
 
-def _images(
+def _build_images(
     positions: Tensor, cutoff: float, steps: Tensor, dual: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The atom and shift of each point near its cell, and the point that is each atom wrapped."""
+    """Return the atom and shift of each point near its cell, and the point of each wrapped atom."""
     along = (dual * positions.unsqueeze(1)).sum(2)
     wraps = along.floor()
     density = dual.norm(dim=2)
@@ -80,18 +79,18 @@ def _images(
     periodic = density > 0
     lows = (wraps - along - reach).ceil().long() * periodic
     spans = (1 + reach + wraps - along).floor().long() * periodic - lows + 1
-    owner, place = _expand(spans.prod(1))
+    owner, place = _expand_runs(spans.prod(1))
     _, rows, columns = spans[owner].unbind(1)
     cells = torch.stack([place // (rows * columns), place // columns % rows, place % columns], 1)
     cells = cells + lows[owner]
     home = (cells == 0).all(1).nonzero().squeeze(1)
-    return owner, _times(cells - wraps[owner], steps[owner]), home
+    return owner, _multiply(cells - wraps[owner], steps[owner]), home
 
 
-def _runs(
+def _find_runs(
     cloud: Tensor, home: Tensor, ids: Tensor, offsets: Tensor, width: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The points in bin order, and the [n, 9] starts and lengths of the runs around each atom."""
+    """Return the points in bin order, and [n, 9] starts and lengths of runs around each atom."""
     side = 2 ** ((62 - len(offsets).bit_length()) // 3)
     origins = cloud[home[offsets[ids]]]
     bins = ((cloud - origins) / width).floor().clamp(1 - side // 2, side // 2 - 2).long()

@@ -1,4 +1,4 @@
-"""What a batch says about each structure as a whole: its periodicity, and how to name it."""
+"""These functions tell each structure's periodicity, and how messages name it."""
 
 from __future__ import annotations
 

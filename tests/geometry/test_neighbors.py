@@ -12,7 +12,7 @@ from hypothesis import given, strategies as st
 import molbatch as mb
 from molbatch import ragged
 from molbatch.geometry import neighbors, search_torch
-from molbatch.geometry.neighbors import count_pairs, pair_vectors
+from molbatch.geometry.neighbors import count_pairs
 
 
 def structure(positions, cell=None, pbc=(False, False, False), **fields):
@@ -105,7 +105,7 @@ def test_a_very_skewed_cell_gives_the_vectors_of_the_plain_one():
     positions = np.random.default_rng(0).uniform(0, 3, (3, 3))
     skew = np.array([[1, 0, 0], [900, 1, 0], [-700, 800, 1]])
     both = [structure(positions, steps * 3.0, [1, 1, 1]) for steps in (np.eye(3), skew)]
-    plain, skewed = (pair_vectors(mb.neighbors(mb.pack([one]), 5.0)) for one in both)
+    plain, skewed = (mb.pair_vectors(mb.neighbors(mb.pack([one]), 5.0)) for one in both)
     torch.testing.assert_close(plain.norm(dim=1).sort()[0], skewed.norm(dim=1).sort()[0])
 
 
@@ -145,7 +145,7 @@ def test_the_layout_and_dtype_are_kept(layout, dtype):
 
 def test_old_pairs_and_their_fields_are_replaced():
     wide = mb.neighbors(mb.pack([of_ase(bulk("Si"))]), 5.0)
-    wide["pairs", "length"] = pair_vectors(wide).norm(dim=1)
+    wide["pairs", "length"] = mb.pair_vectors(wide).norm(dim=1)
     narrow = mb.neighbors(wide, 3.0)
     assert narrow.rows("pairs") == 8
     assert ("pairs", "length") not in narrow
@@ -154,7 +154,7 @@ def test_old_pairs_and_their_fields_are_replaced():
 @pytest.mark.parametrize("molecules", [[], [structure([])], [structure([[0, 0, 0], [9, 0, 0]])]])
 def test_no_pairs_at_all(molecules):
     found = mb.neighbors(mb.pack(molecules), 3.0)
-    vectors = pair_vectors(found, torch.zeros(found.rows(), 3))
+    vectors = mb.pair_vectors(found, torch.zeros(found.rows(), 3))
     assert found["pairs", "shift"].shape == vectors.shape == (0, 3)
     assert mb.counts(found, "pairs").tolist() == [0] * len(molecules)
 
@@ -190,10 +190,10 @@ def test_pair_vectors_match_ase_and_differentiate_twice():
         "H2", [[0, 0, 0], [4.1, 1, 0.3]], cell=[[2, 0, 0], [1, 3, 0], [0, 0, 3]], pbc=True
     )
     batch = mb.neighbors(mb.pack([of_ase(atoms)]), 2.9)
-    ours, theirs = pair_vectors(batch).numpy(), neighbor_list("D", atoms, 2.9)
+    ours, theirs = mb.pair_vectors(batch).numpy(), neighbor_list("D", atoms, 2.9)
     assert sorted(ours.round(9).tolist()) == sorted(theirs.round(9).tolist())
     inputs = [batch[key].clone().requires_grad_() for key in (("atoms", "positions"), "cell")]
-    assert torch.autograd.gradgradcheck(lambda *x: pair_vectors(batch, *x).norm(dim=1), inputs)
+    assert torch.autograd.gradgradcheck(lambda *x: mb.pair_vectors(batch, *x).norm(dim=1), inputs)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
