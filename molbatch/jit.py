@@ -1,4 +1,4 @@
-"""The one way in which CPU kernels are compiled with numba and kept on disk."""
+"""Every CPU kernel is compiled with numba and kept on disk through `kernel`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def kernel(function: Callable[..., object] | None = None, /, **options: object) 
 
 
 class _Cache(FunctionCache):
-    """numba's cache on disk, except that a damaged file or a full disk only costs a compilation."""
+    """This is numba's cache, except that a damaged file or a full disk only costs a compilation."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
