@@ -8,7 +8,7 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from rdkit import Chem
 from rdkit.Chem import rdDistGeom
 
-from molbatch.errors import MolbatchWarning
+import molbatch as mb
 from molbatch.io.read import read_packed
 from molbatch.io.report import ReadReport
 from molbatch.options import ReadOptions
@@ -24,7 +24,7 @@ def packed(source, **options):
 def reported(source, **options):
     report = ReadReport()
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", MolbatchWarning)
+        warnings.simplefilter("ignore", mb.MolbatchWarning)
         return read_packed(source, ReadOptions.of(**options), report), report
 
 

@@ -1,4 +1,4 @@
-"""Between records and ase.Atoms."""
+"""Converting between records and `ase.Atoms`."""
 
 from __future__ import annotations
 
@@ -12,49 +12,74 @@ from ase.constraints import FixAtoms, FixCartesian
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
 from molbatch.errors import MolbatchWarning
-from molbatch.io import extras
-from molbatch.io.molecules import encode_rest
-from molbatch.io.records import ASE_UNITS, BadRecord, Record
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.io.records import (
+    EXTRAS_KEY,
+    FIXED_AXES,
+    BadRecord,
+    Record,
+    encode_extras,
+    require_positions,
+    restore_extras,
+)
+from molbatch.keys import CELL, FIXED, NUMBERS, PBC, POSITIONS, STRESS, Key
 
 _ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges")
 _MOLECULE_RESULTS = ("energy", "free_energy", "stress", "dipole", "magmom")
-FIXED, FIXED_AXES = ("atoms", "fixed"), ("atoms", "fixed_axes")
 
 
 def from_atoms(atoms: Atoms) -> Record:
-    """A result that clashes with `info` or `arrays` gets the prefix "calculator_"."""
-    record = Record(counts={"atoms": len(atoms)}, dialect=ASE_UNITS)
+    """Return the atoms as a record.
+
+    A calculator's result that clashes with `info` or `arrays` gets the prefix "calculator_".
+    """
+    record = Record(counts={"atoms": len(atoms)})
     fields = record.fields
     fields.update({(str(name),): value for name, value in atoms.info.items()})
     fields.update({("atoms", name): values for name, values in atoms.arrays.items()})
     for name in ("cell", "pbc"):
         if (name,) in fields:
             fields[f"original_{name}",] = fields.pop((name,))
-    fields["cell",], fields["pbc",] = atoms.cell.array, atoms.pbc
-    for name, value in _results(atoms).items():
+    fields[CELL], fields[PBC] = atoms.cell.array, atoms.pbc
+    for name, value in _held_results(atoms).items():
         key: Key = ("atoms", name) if name in _ATOM_RESULTS else (name,)
-        if key in fields and not _same(name, fields[key], value):
+        if key in fields and not _is_same(name, fields[key], value):
             key = (*key[:-1], f"calculator_{name}")
         fields[key] = np.asarray(value) if name in _ATOM_RESULTS else value
     _add_constraints(atoms, fields)
-    if isinstance(saved := fields.pop((extras.KEY,), None), str):
-        extras.restore(saved, record)
+    if isinstance(saved := fields.pop((EXTRAS_KEY,), None), str):
+        restore_extras(saved, record)
     for key, values in fields.items():
         if key[0] == "atoms" and len(key) > 1 and len(values) != len(atoms):
             raise BadRecord(f"{key[-1]!r} has {len(values)} rows for {len(atoms)} atoms")
     return record
 
 
-def _results(atoms: Atoms) -> dict[str, Any]:
-    """What the calculator already holds. Nothing is computed, and no constraint is applied."""
+def from_users_atoms(atoms: Atoms) -> Record:
+    """Return the record for `mb.stack`, where no later step settles clashes or shapes a stress."""
+    record = from_atoms(atoms)
+    for *_, name in record.fields:
+        if name.startswith("calculator_") and name not in (*atoms.info, *atoms.arrays):
+            raise BadRecord(
+                f"its calculator and its info or arrays give different values of "
+                f"{name.removeprefix('calculator_')!r}. Remove one"
+            )
+    if STRESS in record.fields:
+        record.fields[STRESS] = _full_stress(record.fields[STRESS])
+        if not atoms.pbc.any():
+            del record.fields[STRESS]
+            message = "The stress of a structure that is not periodic is left out."
+            warnings.warn(message, MolbatchWarning, stacklevel=2)
+    return record
+
+
+def _held_results(atoms: Atoms) -> dict[str, Any]:
+    """Return what the calculator holds. Nothing is computed, and no constraint is applied."""
     results = getattr(atoms.calc, "results", None)
     if not results:
         return {}
     changes = atoms.calc.check_state(atoms) if hasattr(atoms.calc, "check_state") else []
-    if getattr(atoms.calc, "atoms", None) is not None and {"positions", "numbers", "cell"} & {
-        *changes
-    }:
+    has_moved = not {"positions", "numbers", "cell"}.isdisjoint(changes)
+    if has_moved and getattr(atoms.calc, "atoms", None) is not None:
         warnings.warn(
             "A calculator's results belong to another geometry, so they were left out. Compute "
             "them again, with a calculator for each structure.",
@@ -65,15 +90,16 @@ def _results(atoms: Atoms) -> dict[str, Any]:
     return {name: value for name, value in results.items() if value is not None}
 
 
-def full_stress(value: Any) -> Any:
+def _full_stress(value: Any) -> Any:
+    """Return a stress of 6 or 9 numbers as [3, 3], and anything else as it is."""
     if np.size(value) == 6:
         return voigt_6_to_full_3x3_stress(np.ravel(value))
     return np.reshape(value, (3, 3)) if np.size(value) == 9 else value
 
 
-def _same(name: str, one: Any, other: Any) -> bool:
+def _is_same(name: str, one: Any, other: Any) -> bool:
     if name == "stress":
-        one, other = full_stress(one), full_stress(other)
+        one, other = _full_stress(one), _full_stress(other)
     return np.array_equal(one, other)
 
 
@@ -93,12 +119,14 @@ def _add_constraints(atoms: Atoms, fields: dict[Key, Any]) -> None:
 
 
 def to_atoms(record: Record) -> Atoms:
+    """Return a record as atoms, with its labels in a single-point calculator."""
+    require_positions(record)
     fields = {k: v.copy() if isinstance(v, np.ndarray) else v for k, v in record.fields.items()}
     atoms = Atoms(
         numbers=fields.pop(NUMBERS),
         positions=fields.pop(POSITIONS),
-        cell=fields.pop(("cell",), None),
-        pbc=fields.pop(("pbc",), False),
+        cell=fields.pop(CELL, None),
+        pbc=fields.pop(PBC, False),
     )
     if FIXED in fields:
         fixed = fields.pop(FIXED).astype(bool)
@@ -123,8 +151,8 @@ def to_atoms(record: Record) -> Atoms:
     stress = results.get("stress")
     if stress is not None and np.shape(stress) == (3, 3) and np.array_equal(stress, stress.T):
         results["stress"] = full_3x3_to_voigt_6_stress(stress)
-    if saved := encode_rest(record, rest):
-        atoms.info[extras.KEY] = saved
+    if saved := encode_extras(record, rest):
+        atoms.info[EXTRAS_KEY] = saved
     if results:
         atoms.calc = SinglePointCalculator(atoms, **results)
     return atoms

@@ -1,9 +1,14 @@
-"""From a file's own keys and units to molbatch's: labels found, units converted once."""
+"""All that the readers know about labels: their names, levels and shapes, and how to convert them.
+
+`shape_labels` works on raw records, `LabelSurvey` on a whole source, and `standardize` on a packed
+batch, which it brings to molbatch's keys and units. All three recognise labels by `quantity_of`.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,31 +16,273 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.io import units
-from molbatch.io.field_types import Schema, renamed
-from molbatch.io.file_units import POWERS, UNIT_KEY, FileUnits
-from molbatch.io.names import LABELS, SPIN_NAMES, USUAL, chosen_key, quantity_of
-from molbatch.io.records import Dialect
+from molbatch.io.field_types import FieldTypes, drop_unheld, rename_aside
+from molbatch.io.records import Dialect, FieldPart, Records
 from molbatch.io.report import Place, ReadReport
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.io.units import POWERS, UNIT_KEY, FileUnits
+from molbatch.keys import (
+    CELL,
+    CHARGE,
+    DIPOLE,
+    ENERGY,
+    FORCES,
+    MULTIPLICITY,
+    NAME,
+    NUMBERS,
+    PBC,
+    POSITIONS,
+    STRESS,
+    Key,
+)
 from molbatch.options import ReadOptions, spelled
 from molbatch.ragged import Batch, join
 from molbatch.ragged.columns import along_rows
 
-_KEYS = {"energy": ("energy",), "forces": ("atoms", "forces"), "stress": ("stress",)}
-_FIRST = (NUMBERS, POSITIONS, *_KEYS.values(), ("cell",), ("pbc",))
-# Two keys for one label agree if they differ by no more than rounding: (absolute, relative).
-_AGREEMENT = {"energy": (1e-6, 0.0), "forces": (1e-6, 1e-6), "stress": (1e-6, 1e-4)}
+
+class Label(NamedTuple):
+    """A label that is found by name and converted when it is read.
+
+    Attributes:
+        key: Where it goes, which also gives its level.
+        shape: The shape of one entry.
+        quantities: What it can be read from: itself, and perhaps a quantity of the opposite sign.
+            Each has a reading option, such as gradient_key.
+        rounding: The absolute and relative difference up to which two keys for it agree.
+    """
+
+    key: Key
+    shape: tuple[int, ...]
+    quantities: tuple[str, ...]
+    rounding: tuple[float, float]
+
+    @property
+    def name(self) -> str:
+        return self.key[-1]
 
 
-def standardised(
+LABELS = (
+    Label(ENERGY, (), ("energy",), (1e-6, 0.0)),
+    Label(FORCES, (3,), ("forces", "gradient"), (1e-6, 1e-6)),
+    Label(STRESS, (3, 3), ("stress", "virial"), (1e-6, 1e-4)),
+)
+_LABEL_OF = {quantity: label for label in LABELS for quantity in label.quantities}
+
+
+def _with_prefixes(*stems: str) -> frozenset[str]:
+    prefixes = ("", "ref_", "dft_", "total_", "dft_total_", "calculator_")
+    return frozenset(prefix + stem for prefix in prefixes for stem in stems)
+
+
+USUAL_NAMES = {
+    "energy": _with_prefixes("energy") | {"potential_energy", "totenergy"},
+    "forces": _with_prefixes("forces", "force") | {"atomic_forces"},
+    "gradient": _with_prefixes("gradient", "gradients"),
+    "stress": _with_prefixes("stress", "stresses"),
+    "virial": _with_prefixes("virial", "virials"),
+    "dipole": _with_prefixes("dipole") | {"scf_dipole"},
+    "charge": frozenset(["charge", "total_charge", "net_charge"]),
+    "multiplicity": frozenset(["multiplicity", "spin_multiplicity", "mult"]),
+}
+_SPIN_NAMES = ("spin", "total_spin")
+
+# A file that can only hold them per frame still means one row an atom by these endings.
+_PER_ATOM_ENDINGS = ("charges", "force", "forces", "gradient", "gradients", "magmoms", "spins")
+# In npz and HDF5 files these give the level too, as shapes mislead in molecules of 3 or 6 atoms.
+_PER_ATOM_ARRAYS = (
+    *_PER_ATOM_ENDINGS, "dipoles", "quadrupoles", "octupoles", "volumes", "hirdipole",
+)  # fmt: skip
+_PER_MOLECULE_ARRAYS = (
+    "dipole", "quadrupole", "octupole", "stress", "virial", "polarizability", "cell", "pbc",
+)  # fmt: skip
+
+_GEOMETRY_SHAPES = {CELL: (3, 3), PBC: (3,)}
+_VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
+_LEADING_KEYS = (NUMBERS, POSITIONS, *(label.key for label in LABELS), CELL, PBC)
+_NO_OPTIONS = ReadOptions()
+
+
+def quantity_of(key: Key, options: ReadOptions = _NO_OPTIONS) -> str | None:
+    """Return the quantity that a field stands for, by the user's choice or else its usual name."""
+    if key[:-1] not in ((), ("atoms",)):
+        return None
+    name = key[-1].lower()
+    usual = None
+    for label in LABELS:
+        if len(key) > len(label.key):
+            continue
+        choice = _users_choice(label, options)
+        if choice is None:
+            usual = usual or next((q for q in label.quantities if name in USUAL_NAMES[q]), None)
+        elif choice[1].lower() == name:
+            return choice[0]
+    return usual
+
+
+def label_of_array(name: str) -> Key | None:
+    """Return ENERGY or FORCES if the name of an npz or HDF5 array suggests that label's shape."""
+    if name.lower().endswith(("energy", "energies")) or name == "E":
+        return ENERGY
+    if name.lower().endswith(("forces", "gradient", "gradients")) or name == "F":
+        return FORCES
+    return None
+
+
+def is_per_atom_array(name: str, entry: tuple[int, ...], atoms: int) -> bool:
+    """Return whether an npz or HDF5 array has a row an atom. `entry` is its shape in one frame."""
+    if entry[:1] != (atoms,):
+        return False
+    if label_of_array(name) == FORCES or name.lower().endswith(_PER_ATOM_ARRAYS):
+        return True
+    return not (name.lower().endswith(_PER_MOLECULE_ARRAYS) or entry == (1,))
+
+
+def _users_choice(label: Label, options: ReadOptions) -> tuple[str, str] | None:
+    """Return the quantity and the key that the user named for a label, if any."""
+    for quantity in label.quantities:
+        if (name := getattr(options, f"{quantity}_key")) is not None:
+            return quantity, name
+    return None
+
+
+def _means_none(name: str) -> bool:
+    return name.lower() in ("", "none")
+
+
+def shape_labels(chunk: Records, options: ReadOptions) -> None:
+    """Give labels their level and shape, in place. A frame where that fails is a bad record."""
+    atoms = chunk.counts["atoms"]
+    shaped: dict[Key, list[FieldPart]] = {}
+    for key, parts in chunk.parts.items():
+        quantity = quantity_of(key, options)
+        for part in parts:
+            moved = [(key, part)]
+            if key in _GEOMETRY_SHAPES and (
+                part.kind not in "bif" or part.values.shape[1:] != _GEOMETRY_SHAPES[key]
+            ):
+                moved = [((f"original_{key[0]}",), part)]
+                chunk.cautions.append(f"Renamed {key[0]!r} to 'original_{key[0]}'.")
+            elif key == NAME:
+                moved = [(key, part.as_text())]
+            if len(key) == 1 and part.kind in "if" and part.values.ndim > 1:
+                vectors = quantity in ("forces", "gradient")
+                if vectors or (not quantity and key[0].lower().endswith(_PER_ATOM_ENDINGS)):
+                    moved = _move_to_atoms(key, part, atoms, vectors)
+            for new_key, new_part in moved:
+                # A lone number called "force" or "stress" is some other quantity.
+                if quantity and (
+                    quantity == "energy" or _may_be_tensor(new_key, new_part, options)
+                ):
+                    if label := _reshape_label(new_key, new_part, quantity, chunk):
+                        shaped.setdefault(new_key, []).append(label)
+                elif len(new_part.frames):
+                    shaped.setdefault(new_key, []).append(new_part)
+    chunk.parts = shaped
+
+
+def _may_be_tensor(key: Key, part: FieldPart, options: ReadOptions) -> bool:
+    """Return whether a field with a label's name could be forces or a stress."""
+    named = quantity_of(key, options) != quantity_of(key)
+    return named or len(key) > 1 or part.values.ndim > 1 or part.kind in "O-"
+
+
+def _move_to_atoms(
+    key: Key, part: FieldPart, atoms: np.ndarray, vectors: bool
+) -> list[tuple[Key, FieldPart]]:
+    """Split a per-frame part into the frames with a row an atom, which move, and the others."""
+    values = part.values
+    if values.ndim == 2 and values.shape[1] % 3 == 0 and (vectors or "force" in key[0].lower()):
+        values = values.reshape(len(values), values.shape[1] // 3, 3)
+    fits = atoms[part.frames] == values.shape[1]
+    rows = values[fits].reshape(int(fits.sum()) * values.shape[1], *values.shape[2:])
+    return [
+        (("atoms", *key), FieldPart(part.frames[fits], rows)),
+        (key, FieldPart(part.frames[~fits], part.values[~fits])),
+    ]
+
+
+def _reshape_label(key: Key, part: FieldPart, quantity: str, chunk: Records) -> FieldPart | None:
+    """Return the values as float64 in their label's shape, or else reject their frames."""
+    values, shape = part.values, _LABEL_OF[quantity].shape
+    if part.missing or not len(part.frames):
+        return None
+    size = int(np.prod(values.shape[1:]))
+    if part.kind in "if" and (len(key) == 2) == (shape == (3,)):
+        if shape == (3, 3) and size == 6:
+            values, size = values.reshape(-1, 6)[:, _VOIGT], 9
+        if size == np.prod(shape):
+            return FieldPart(part.frames, values.reshape(-1, *shape).astype(np.float64, copy=False))
+    wanted = {(): "one number", (3,): "3 numbers an atom", (3, 3): "6 or 9 numbers"}[shape]
+    for position, frame in enumerate(part.frames):
+        found = f"{size} values"
+        if len(key) == 1 and values.ndim == 1:
+            found = f"{values[position : position + 1].tolist()[0]!r:.60}"
+        reason = f"the {quantity} {key[-1]!r} must be {wanted}, not {found}"
+        chunk.reject(frame, f'{reason} ({quantity}_key="none" takes no {quantity})')
+    return None
+
+
+@dataclasses.dataclass
+class LabelSurvey(FieldTypes):
+    """The fields of a whole source, with the facts about its labels that no one chunk can settle.
+
+    Attributes:
+        customary: The labels for which some dialect has a customary key.
+        spin_is_multiplicity: Whether every "spin" is a whole number from 1 up.
+    """
+
+    customary: set[str] = dataclasses.field(default_factory=set)
+    spin_is_multiplicity: bool = True
+
+    def add(self, chunk: Records) -> None:
+        super().add(chunk)
+        for dialect in dict(zip(map(id, chunk.dialects), chunk.dialects, strict=True)).values():
+            self.customary |= dict(dialect.labels).keys()
+        for key, parts in chunk.parts.items():
+            for part in parts if len(key) == 1 and key[0].lower() in _SPIN_NAMES else ():
+                if part.kind in "if":
+                    spins = part.values[chunk.good_frames()[part.frames]]
+                    self.spin_is_multiplicity &= bool(((spins >= 1) & (spins % 1 == 0)).all())
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.customary |= other.customary
+        self.spin_is_multiplicity &= other.spin_is_multiplicity
+
+    def check_keys(self, options: ReadOptions, source: str, report: ReadReport) -> None:
+        """Refuse a key that no record has, and point out labels that may hide under other names."""
+        if not self.forms:
+            return
+        per_frame = [key[0] for key in self.forms if len(key) == 1]
+        per_atom = [key[1] for key in self.forms if key[:-1] == ("atoms",)]
+        found = {quantity_of(key, options) for key in self.forms}
+        for label in LABELS:
+            choice = _users_choice(label, options)
+            if choice and not _means_none(choice[1]) and choice[0] not in found:
+                raise MolbatchError(
+                    f"No record of {source} has the {choice[0]}_key {choice[1]!r}. The keys of its "
+                    f"frames are: {', '.join(per_frame) or 'none'}; of its atoms: "
+                    f"{', '.join(per_atom) or 'none'}."
+                )
+            if choice or not found.isdisjoint(label.quantities) or label.name in self.customary:
+                continue
+            stems = [quantity.removesuffix("s") for quantity in label.quantities]
+            names = per_frame if len(label.key) == 1 else per_atom
+            if similar := [name for name in names if any(stem in name.lower() for stem in stems)]:
+                report.note(
+                    f"No key has a usual name for the {label.name}. To take one of "
+                    f"{', '.join(map(repr, similar))}, give {spelled(f'{label.name}_key')}."
+                )
+
+
+def standardize(
     batch: Batch,
     dialects: list[Dialect],
     place: Callable[[int], Place],
-    schema: Schema,
+    survey: LabelSurvey,
     options: ReadOptions,
     report: ReadReport,
 ) -> Batch:
-    """Raw molecules with standard keys and units. `place` names a molecule in messages."""
+    """Give a batch of raw records molbatch's keys and units. `place` locates a molecule."""
     unit_keys = [
         key
         for key, column in batch.fields.items()
@@ -51,107 +298,98 @@ def standardised(
     results = []
     for (_, *statements), frames in groups.items():
         members = batch if len(groups) == 1 else batch.take(torch.tensor(frames))
-        translation = _Translation(
-            pruned(members), dialects[frames[0]], frames, place, schema, options, report
+        conversion = _Conversion(
+            drop_unheld(members), dialects[frames[0]], frames, place, survey, options, report
         )
-        results.append(translation.run(dict(zip(unit_keys, statements, strict=True))))
+        results.append(conversion.run(dict(zip(unit_keys, statements, strict=True))))
     if len(results) == 1:
         return results[0]
     return join(results).take(torch.from_numpy(np.argsort(np.concatenate(list(groups.values())))))
 
 
-def pruned(batch: Batch) -> Batch:
-    """Without the fields that no molecule holds, and the masks of those that all hold."""
-    batch = batch.without([key for key, held in batch.presence.items() if not held.any()])
-    batch.presence = {key: held for key, held in batch.presence.items() if not held.all()}
-    return batch
-
-
 @dataclasses.dataclass
-class _Translation:
-    """Of molecules that share a dialect and their statements of units."""
+class _Conversion:
+    """The conversion of some molecules that share a dialect and their statements of units."""
 
     batch: Batch
     dialect: Dialect
     frames: list[int]
     place: Callable[[int], Place]
-    schema: Schema
+    survey: LabelSurvey
     options: ReadOptions
     report: ReadReport
     result_units: dict[Key, str] = dataclasses.field(default_factory=dict)
 
     def run(self, statements: dict[Key, str | None]) -> Batch:
-        names = {key[-1].lower() for key in self.schema.forms}
+        names = {key[-1].lower() for key in self.survey.forms}
         first = self.place(self.frames[0])
         self.units = FileUnits(self.dialect, first, names, self.options, self.report)
         for key, text in statements.items():
-            if text and (found := self.units.statement(key[0], text)):
+            if text and (found := self.units.parse_statement(key[0], text)):
                 self.units.stated |= found
                 self.batch = self.batch.without([key])
-        self._geometry()
-        found_labels = {label: self._label(label) for label in LABELS}
-        self._other_units()
-        self._other_names()
+        self._convert_geometry()
+        found_labels = {label: self._take_label(label) for label in LABELS}
+        self._convert_other_fields()
+        self._move_usual_names()
         for label, values in found_labels.items():
-            key = _KEYS[label]
+            key = label.key
             if key in self.batch.fields:
-                self._move(key, renamed(key, self.schema, self.report))
+                self._move(key, rename_aside(key, self.survey, self.report))
             if values is not None:
                 self._set(key, *values)
-                self.result_units[key] = units.standard_name(POWERS[label])
+                self.result_units[key] = units.standard_name(POWERS[label.name])
         kept = {key: unit for key, unit in self.result_units.items() if key in self.batch.fields}
         self.batch.meta = dataclasses.replace(self.batch.meta, units=kept)
         fields = self.batch.fields
-        self.batch.fields = {key: fields[key] for key in _FIRST if key in fields} | fields
-        return pruned(self.batch)
+        self.batch.fields = {key: fields[key] for key in _LEADING_KEYS if key in fields} | fields
+        return drop_unheld(self.batch)
 
-    def _geometry(self) -> None:
-        unit, batch = self.units.of("length"), self.batch
+    def _convert_geometry(self) -> None:
+        unit, batch = self.units.unit_of("length"), self.batch
         self.report.add_unit("positions", "Å" if units.factor_of(unit) == 1 else unit)
-        has_cell = batch.present("cell")
-        cell = torch.zeros(batch.size, 3, 3, dtype=torch.float64)
-        pbc = has_cell[:, None].repeat(1, 3)
-        if ("cell",) in batch.fields:
-            cell = torch.where(has_cell[:, None, None], batch.column("cell"), cell)
-        if ("pbc",) in batch.fields:
-            pbc = torch.where(batch.present("pbc")[:, None], batch.column("pbc").bool(), pbc)
+        cell = batch.column_or(CELL, torch.zeros(batch.size, 3, 3, dtype=torch.float64))
+        # A cell that comes without pbc is periodic.
+        pbc = batch.column_or(PBC, batch.present(CELL)[:, None].repeat(1, 3))
         factor = units.factor_of(unit)
-        cell_unit = self.units.of("length", ("cell",))
+        cell_unit = self.units.unit_of("length", CELL)
         if cell_unit != unit:
             self.report.add_unit("cell", cell_unit)
         cell = cell * units.factor_of(cell_unit)
-        self.batch = batch.with_fields({("cell",): cell, ("pbc",): pbc})
+        self.batch = batch.with_fields({CELL: cell, PBC: pbc})
         if POSITIONS in batch.fields and factor != 1:
             self.batch.fields[POSITIONS] = batch.column(POSITIONS) * factor
-        self.result_units |= {POSITIONS: "Å", ("cell",): "Å"}
+        self.result_units |= {POSITIONS: "Å", CELL: "Å"}
 
-    def _candidates(self, label: str) -> list[tuple[Key, str]]:
-        choice = chosen_key(label, self.options)
-        custom = dict(self.dialect.labels).get(label) if choice is None else None
+    def _find_sources(self, label: Label) -> list[tuple[Key, str]]:
+        """List the key and quantity of each field that could give a label, the best first."""
+        choice = _users_choice(label, self.options)
+        custom = dict(self.dialect.labels).get(label.name) if choice is None else None
         found = []
         for key, column in self.batch.fields.items():
-            quantity = label if key[-1] == custom else quantity_of(key, self.options)
-            entry = {"energy": (), "forces": (3,), "stress": (3, 3)}[label]
-            fits = isinstance(column, Tensor) and column.shape[1:] == entry
-            if quantity in LABELS[label] and fits and len(key) == len(_KEYS[label]):
+            quantity = label.name if key[-1] == custom else quantity_of(key, self.options)
+            fits = isinstance(column, Tensor) and column.shape[1:] == label.shape
+            if quantity in label.quantities and fits and len(key) == len(label.key):
                 found.append((key, str(quantity)))
         # Where keys differ only in case, the user's spelling decides.
-        if choice and (*_KEYS[label][:-1], choice[1]) in self.schema.forms:
+        if choice and (*label.key[:-1], choice[1]) in self.survey.forms:
             return [(key, quantity) for key, quantity in found if key[-1] == choice[1]]
-        return sorted(found, key=lambda item: (item[0][-1] != label, item[1] != label, item[0]))
+        return sorted(
+            found, key=lambda item: (item[0][-1] != label.name, item[1] != label.name, item[0])
+        )
 
-    def _label(self, label: str) -> tuple[Tensor, Tensor] | None:
-        """A label's values and presence. The fields that it came from leave the batch."""
+    def _take_label(self, label: Label) -> tuple[Tensor, Tensor] | None:
+        """Return a label's values and [B] presence. The fields that gave it leave the batch."""
         merged: Tensor | None = None
         have = torch.zeros(self.batch.size, dtype=torch.bool)
         sources: list[tuple[Key, Tensor]] = []
-        for key, quantity in self._candidates(label):
-            unit = self.units.of(quantity, key)
+        for key, quantity in self._find_sources(label):
+            unit = self.units.unit_of(quantity, key)
             values, held = self.batch.column(key), self.batch.present(key)
-            factor = units.factor_of(unit) * (1 if quantity == label else -1)
+            factor = units.factor_of(unit) * (1 if quantity == label.name else -1)
             values = values.double() * factor if factor != 1 else values.double()
             usable = held
-            if label == "stress":
+            if label.key == STRESS:
                 values, usable = self._periodic_stress(key, quantity, values, held)
             if not self.dialect.keeps_labels:
                 self._set(key, self.batch.column(key), held & ~usable)
@@ -159,8 +397,10 @@ class _Translation:
                 self._require_agreement(label, sources, key, merged, values, have & usable)
                 values = torch.where(self._per_row(key, have, values), merged, values)
             if fresh := int((usable & ~have).sum()):
-                self.report.count_label(label, key[-1], fresh)
-                self.report.add_unit(label, unit if quantity == label else f"{quantity}s in {unit}")
+                self.report.count_label(label.name, key[-1], fresh)
+                self.report.add_unit(
+                    label.name, unit if quantity == label.name else f"{quantity}s in {unit}"
+                )
             merged, have = values, have | usable
             sources.append((key, usable))
         return None if merged is None else (merged, have)
@@ -168,45 +408,46 @@ class _Translation:
     def _periodic_stress(
         self, key: Key, quantity: str, values: Tensor, held: Tensor
     ) -> tuple[Tensor, Tensor]:
-        volume = torch.linalg.det(self.batch.column("cell")).abs()
-        usable = held & self.batch.column("pbc").any(1) & (volume > 0)
+        """Return the [B, 3, 3] stress from a stress or virial, and [B] where a cell allows one."""
+        volume = torch.linalg.det(self.batch.column(CELL)).abs()
+        usable = held & self.batch.column(PBC).any(1) & (volume > 0)
         if (held & ~usable).any():
             self.report.caution(f"{key[-1]!r} gives no stress in frames without a periodic cell.")
         return values / volume[:, None, None] if quantity == "virial" else values, usable
 
     def _require_agreement(
         self,
-        label: str,
+        label: Label,
         sources: list[tuple[Key, Tensor]],
         key: Key,
         ours: Tensor,
         theirs: Tensor,
         both: Tensor,
     ) -> None:
-        absolute, relative = _AGREEMENT[label]
+        absolute, relative = label.rounding
         differs = ~torch.isclose(ours, theirs, relative, absolute, equal_nan=True)
         rows = (differs & self._per_row(key, both, ours)).nonzero()
         if len(rows):
             frame = int(rows[0, 0] if len(key) == 1 else self.batch.batch_ids()[rows[0, 0]])
             first = next(other for other, held in sources if held[frame])
-            ways = " or ".join(spelled(f"{quantity}_key") for quantity in LABELS[label])
+            ways = " or ".join(spelled(f"{quantity}_key") for quantity in label.quantities)
             raise MolbatchError(
                 f"{self.place(self.frames[frame])}: both {first[-1]!r} and {key[-1]!r} could give "
-                f"the {label}, and they differ. Choose one with {ways}."
+                f"the {label.name}, and they differ. Choose one with {ways}."
             )
 
-    def _other_units(self) -> None:
+    def _convert_other_fields(self) -> None:
         """Convert the other fields that are known to be energies or forces; record the rest."""
         for key, column in list(self.batch.fields.items()):
             unit = self.units.stated.get(key[-1].lower())
             if key in self.result_units or not isinstance(column, Tensor):
                 continue
-            is_dipole = len(key) == 1 and key[0].lower() in USUAL["dipole"]
+            is_dipole = len(key) == 1 and key[0].lower() in USUAL_NAMES["dipole"]
             if is_dipole and column.shape[1:] == (3,):
-                unit = self.units.of("dipole", key)
+                unit = self.units.unit_of("dipole", key)
             elif unit and "{energy}" in unit:
-                unit = unit.replace("{energy}", self.units.of("energy"))
-                unit = unit.replace("{length}", self.units.of("length"))
+                unit = unit.replace("{energy}", self.units.unit_of("energy"))
+                unit = unit.replace("{length}", self.units.unit_of("length"))
             if not unit:
                 continue
             self.report.add_unit(key[-1], unit)
@@ -216,27 +457,27 @@ class _Translation:
                 unit = units.standard_name(parsed.powers)
             self.result_units[key] = unit
 
-    def _other_names(self) -> None:
+    def _move_usual_names(self) -> None:
         """Move the dipole, charge and multiplicity to their standard keys where those are free."""
-        for name, entry in (("dipole", (3,)), ("charge", ()), ("multiplicity", ())):
-            names = set(USUAL[name])
-            if name == "multiplicity" and self.schema.spin_is_multiplicity:
-                names.update(SPIN_NAMES)
+        for target, entry in ((DIPOLE, (3,)), (CHARGE, ()), (MULTIPLICITY, ())):
+            names = set(USUAL_NAMES[target[0]])
+            if target == MULTIPLICITY and self.survey.spin_is_multiplicity:
+                names.update(_SPIN_NAMES)
             for key in sorted(key for key in self.batch.fields if key[0].lower() in names):
                 column, held = self.batch.fields[key], self.batch.present(key)
-                if key == (name,) or not isinstance(column, Tensor) or column.shape[1:] != entry:
+                if key == target or not isinstance(column, Tensor) or column.shape[1:] != entry:
                     continue
-                moving = held & ~self.batch.present(name)
-                old = self.batch.fields.get((name,), column)
+                moving = held & ~self.batch.present(target)
+                old = self.batch.fields.get(target, column)
                 if len(key) > 1 or not isinstance(old, Tensor) or old.shape != column.shape:
                     continue
                 if moving.any():
-                    self.report.count_label(name, key[0], int(moving.sum()))
+                    self.report.count_label(target[0], key[0], int(moving.sum()))
                     merged = torch.where(along_rows(moving, column), column, old)
-                    self._set((name,), merged, held | self.batch.present(name))
+                    self._set(target, merged, held | self.batch.present(target))
                     self._set(key, column, held & ~moving)
                     if key in self.result_units:
-                        self.result_units[name,] = self.result_units[key]
+                        self.result_units[target] = self.result_units[key]
 
     def _per_row(self, key: Key, per_molecule: Tensor, like: Tensor) -> Tensor:
         rows = per_molecule if len(key) == 1 else per_molecule[self.batch.batch_ids()]
@@ -256,3 +497,38 @@ class _Translation:
         self.batch = self.batch.without([old]).with_fields({new: column}, presence={new: held})
         if old in self.result_units:
             self.result_units[new] = self.result_units.pop(old)
+
+
+def report_stored_labels(batch: Batch, options: ReadOptions, report: ReadReport) -> None:
+    """Report the labels of a store or Parquet file, whose keys and units were settled before."""
+    given = [
+        option.name
+        for option in dataclasses.fields(options)
+        if option.name.endswith(("_key", "_unit")) and getattr(options, option.name)
+    ]
+    if given:
+        report.caution(
+            f"Stores and Parquet files are in molbatch's own keys and units, so "
+            f"{' and '.join(given)} did not apply to them."
+        )
+    for label in LABELS:
+        if label.key in batch.fields:
+            report.count_label(label.name, label.name, int(batch.present(label.key).sum()))
+
+
+def report_missing_labels(options: ReadOptions, report: ReadReport) -> None:
+    """At the end of a read, report frames that lack a chosen label, and units that went unused."""
+    for label in LABELS:
+        choice = _users_choice(label, options)
+        lacking = report.molecules - sum(report.labels.get(label.name, {}).values())
+        if choice and not _means_none(choice[1]) and lacking > 0:
+            report.note(f"{lacking} frames lack the {label.name} {choice[1]!r}.")
+    if "positions" not in report.units:  # Nothing was parsed, and stores have their own notice.
+        return
+    for name, users in (("energy", LABELS), ("stress", [_LABEL_OF["stress"]])):
+        wanted = getattr(options, f"{name}_unit") and not _users_choice(_LABEL_OF[name], options)
+        if wanted and not any(report.labels.get(label.name) for label in users):
+            report.caution(
+                f"{name}_unit was not used, as no {name} was found. If it has an unusual "
+                f"name, give {spelled(f'{name}_key')}."
+            )

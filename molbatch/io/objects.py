@@ -1,11 +1,11 @@
-"""Molecules from and to ASE and RDKit."""
+"""Molecules in memory: stacking users' objects, and handing molecules back to ASE and RDKit."""
 
 from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 import numpy as np
 from ase import Atoms
@@ -13,17 +13,30 @@ from tensordict import LazyStackedTensorDict, TensorDict, TensorDictBase
 
 from molbatch import ragged
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.io.molecules import batches_of, nested, records_of
-from molbatch.io.records import BadRecord, Record
-from molbatch.io.values import Spelled
-from molbatch.keys import POSITIONS
-from molbatch.ragged import KeyLike
-from molbatch.ragged.meta import RESERVED_IN_LEVELS
+from molbatch.io.parsing import Spelled
+from molbatch.io.records import BadRecord, Record, split_records
+from molbatch.ragged import Batch, KeyLike, Meta, Molecules, layout_of, pack, unbind
+from molbatch.ragged.meta import RESERVED_IN_LEVELS, STANDARD_LEVELS
 from molbatch.ragged.molecules import as_molecule
+
+if TYPE_CHECKING:
+    from rdkit.Chem import Mol
+
+    from molbatch.data.dataset import Dataset
+
+Stackable: TypeAlias = "Molecules | Atoms | Mol | Mapping[str, object] | Iterable[object]"
+"""What `mb.stack` takes: any layout, or one or many dicts, `ase.Atoms` or RDKit molecules."""
+
+MoleculesLike: TypeAlias = "Stackable | Dataset"
+# A plain TensorDict may be one molecule or many, so its type cannot tell the result.
+_Many: TypeAlias = "Batch | LazyStackedTensorDict | Dataset | Sequence[object]"
+_Foreign = TypeVar("_Foreign")
+
+_CHUNK_MOLECULES = 4096
 
 
 def stack(
-    molecules: Any,
+    molecules: Stackable,
     dim: int = 0,
     *,
     out: LazyStackedTensorDict | None = None,
@@ -31,7 +44,7 @@ def stack(
     levels: Iterable[str] = (),
     indices: Iterable[KeyLike] = (),
 ) -> LazyStackedTensorDict:
-    """Molecules of any sizes as one lazy stack.
+    """Stack molecules of any sizes into one lazy stack.
 
     Args:
         molecules: TensorDicts, dicts, `ase.Atoms` or RDKit molecules; equally long lists or stacks
@@ -43,107 +56,111 @@ def stack(
         levels: Groups of fields that have rows of their own.
         indices: Fields of levels that hold atom indices, besides those named i, j, k and l.
     """
-    if _is_foreign(molecules):
+    if is_foreign(molecules):
         molecules = [molecules]
-    converted = _converted(molecules, None)
+    converted = _convert_foreign(molecules, None)
     return ragged.stack(converted, dim, out=out, per_atom=per_atom, levels=levels, indices=indices)
 
 
-def to_ase(x: Any) -> Any:
-    """A list of `ase.Atoms` from any layout, or one from a single molecule.
+@overload
+def to_ase(x: _Many) -> list[Atoms]: ...
+@overload
+def to_ase(x: MoleculesLike) -> Atoms | list[Atoms]: ...
+def to_ase(x: MoleculesLike) -> Atoms | list[Atoms]:
+    """Return a list of `ase.Atoms` for any layout or a dataset, or one for a single molecule.
 
     Labels become the results of a single-point calculator, and other fields `info` and `arrays`.
     """
-    from molbatch.io.ase import to_atoms
+    from molbatch.io.ase import to_atoms  # ASE's calculators and constraints are slow to import.
 
-    def convert(record: Record) -> Atoms:
-        if POSITIONS not in record.fields:
-            raise BadRecord("it has no positions")
-        return to_atoms(record)
-
-    return _each(x, convert)
+    return _convert_records(x, to_atoms)
 
 
-def to_rdkit(x: Any) -> Any:
-    """A list of RDKit molecules from any layout, or one from a single molecule.
+@overload
+def to_rdkit(x: _Many) -> list[Mol]: ...
+@overload
+def to_rdkit(x: MoleculesLike) -> Mol | list[Mol]: ...
+def to_rdkit(x: MoleculesLike) -> Mol | list[Mol]:
+    """Return a list of RDKit molecules for any layout or a dataset, or one for a single molecule.
 
     Other fields become properties. A molecule without the level "bonds" gets none; RDKit's
     `rdDetermineBonds` can work them out.
     """
-    from molbatch.io.rdkit import to_mol
+    from molbatch.io.rdkit import to_mol  # RDKit is slow to import.
 
-    return _each(x, to_mol)
-
-
-def _each(x: Any, convert: Callable[[Record], Any]) -> Any:
-    results: list[Any] = []
-    batches = x.chunks(1024) if is_dataset(x) else batches_of(x)
-    try:
-        for batch in batches:
-            for record in records_of(batch):
-                results.append(convert(record))
-    except BadRecord as error:
-        raise MolbatchError(f"Molecule {len(results)}: {error.args[0]}.") from error
-    return results[0] if not is_dataset(x) and ragged.layout_of(x) == "molecule" else results
+    return _convert_records(x, to_mol)
 
 
-def is_dataset(x: Any) -> bool:
-    return hasattr(x, "gather") and hasattr(x, "chunks")
-
-
-def _is_foreign(item: Any) -> bool:
+def is_foreign(item: object) -> bool:
+    """Return whether something is an `ase.Atoms` or an RDKit molecule, without importing RDKit."""
     chem = sys.modules.get("rdkit.Chem")
     return isinstance(item, Atoms) or (chem is not None and isinstance(item, chem.Mol))
 
 
-def _converted(item: Any, position: int | None) -> Any:
-    if _is_foreign(item):
+def as_chunks(x: MoleculesLike) -> Iterable[Batch]:
+    """Return any layout, a dataset, or whatever `mb.stack` takes, as packed chunks in order."""
+    if hasattr(x, "gather") and hasattr(x, "chunks"):  # Dataset lies in a layer above this one.
+        return x.chunks(_CHUNK_MOLECULES)
+    molecules = x if isinstance(x, Molecules) else stack(x)
+    try:
+        return [pack(molecules)]
+    except MolbatchError:
+        if layout_of(molecules) != "lazy":
+            raise
+        # Some field's shape varies, which only separate chunks can hold.
+        return [pack(molecule) for molecule in unbind(molecules)]
+
+
+def _convert_records(
+    x: MoleculesLike, convert: Callable[[Record], _Foreign]
+) -> _Foreign | list[_Foreign]:
+    results: list[_Foreign] = []
+    try:
+        for batch in as_chunks(x):
+            for record in split_records(batch):
+                results.append(convert(record))
+    except BadRecord as error:
+        raise MolbatchError(f"Molecule {len(results)}: {error.args[0]}.") from error
+    is_tree = isinstance(x, TensorDictBase | Mapping)
+    return results[0] if is_foreign(x) or (is_tree and layout_of(x) == "molecule") else results
+
+
+def _convert_foreign(item: Any, position: int | None) -> Any:
+    """Replace the `ase.Atoms` and RDKit molecules in nested lists with tensordicts."""
+    if is_foreign(item):
         try:
-            record = _of_atoms(item) if isinstance(item, Atoms) else _of_mol(item)
+            record = _foreign_to_record(item)
         except BadRecord as error:
             raise MolbatchError(f"Molecule {position}: {error.args[0]}.") from error
-        return _as_molecule(record, position or 0)
+        return _record_to_molecule(record, position or 0)
     if item is None and position is not None:
         raise MolbatchError(
             f"Molecule {position} is None, which RDKit gives for a record that it cannot parse. "
             "Remove it, or use mb.read, which says what is wrong."
         )
-    whole = isinstance(item, ragged.Batch | TensorDictBase | Mapping | str)
+    whole = isinstance(item, Batch | TensorDictBase | Mapping | str)
     if whole or not isinstance(item, Iterable if position is None else list | tuple):
         return item
-    return [_converted(member, n) for n, member in enumerate(item)]
+    return [_convert_foreign(member, n) for n, member in enumerate(item)]
 
 
-def _of_atoms(atoms: Atoms) -> Record:
-    from molbatch.io.ase import from_atoms, full_stress
+def _foreign_to_record(item: Atoms | Mol) -> Record:
+    # Both modules are slow to import.
+    if isinstance(item, Atoms):
+        from molbatch.io.ase import from_users_atoms
 
-    record = from_atoms(atoms)
-    for *_, name in record.fields:
-        if name.startswith("calculator_") and name not in (*atoms.info, *atoms.arrays):
-            raise BadRecord(
-                f"its calculator and its info or arrays give different values of "
-                f"{name.removeprefix('calculator_')!r}. Remove one"
-            )
-    if ("stress",) in record.fields:
-        record.fields["stress",] = full_stress(record.fields["stress",])
-        if not atoms.pbc.any():
-            del record.fields["stress",]
-            _warn("The stress of a structure that is not periodic is left out.")
-    return record
-
-
-def _of_mol(mol: Any) -> Record:
+        return from_users_atoms(item)
     from molbatch.io.rdkit import from_mol
 
-    if mol.GetNumConformers() > 1:
+    if item.GetNumConformers() > 1:
         _warn(
             "Only the first conformer of an RDKit molecule is taken. For all of them, stack "
             "[Chem.Mol(mol, confId=c.GetId()) for c in mol.GetConformers()]."
         )
-    return from_mol(mol)
+    return from_mol(item)
 
 
-def _as_molecule(record: Record, position: int) -> TensorDict:
+def _record_to_molecule(record: Record, position: int) -> TensorDict:
     for name in RESERVED_IN_LEVELS:
         if ("atoms", name) in record.fields:
             record.fields["atoms", f"original_{name}"] = record.fields.pop(("atoms", name))
@@ -153,8 +170,21 @@ def _as_molecule(record: Record, position: int) -> TensorDict:
             record.fields[key] = value.value
         elif isinstance(value, np.ndarray) and value.dtype.kind == "i":
             record.fields[key] = value.astype(np.int64)
-    levels = frozenset(record.counts).difference(ragged.meta.STANDARD_LEVELS)
-    return as_molecule(nested(record), position, (), ragged.Meta(levels, frozenset(record.indices)))
+    levels = frozenset(record.counts).difference(STANDARD_LEVELS)
+    return as_molecule(_nest_fields(record), position, (), Meta(levels, frozenset(record.indices)))
+
+
+def _nest_fields(record: Record) -> dict[str, Any]:
+    """Return a record's fields as the nested dict that `ragged.stack` takes."""
+    tree: dict[str, Any] = {level: {} for level in record.counts}
+    for key, value in record.fields.items():
+        group = tree
+        for name in key[:-1]:
+            group = group.setdefault(name, {})
+        if not isinstance(group, dict) or (len(key) == 1 and key[0] in record.counts):
+            raise MolbatchError(f"{key[0]!r} is both a field and a level or group. Rename it.")
+        group[key[-1]] = value
+    return tree
 
 
 def _warn(message: str) -> None:

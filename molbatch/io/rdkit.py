@@ -1,4 +1,4 @@
-"""Between records and RDKit molecules."""
+"""Converting between records and RDKit molecules, and embedding a molecule in 3D."""
 
 from __future__ import annotations
 
@@ -6,16 +6,26 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from rdkit import Chem
+from rdkit import Chem, rdBase
+from rdkit.Chem import rdDistGeom
 
-from molbatch.io import extras
-from molbatch.io.molecules import encode_rest
-from molbatch.io.names import USUAL
-from molbatch.io.records import BadRecord, Record
-from molbatch.io.values import JSON_PREFIX, Spelled, parse_cell, to_json
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.io.labels import USUAL_NAMES
+from molbatch.io.parsing import JSON_PREFIX, Spelled, parse_cell, to_json
+from molbatch.io.records import (
+    EXTRAS_KEY,
+    HYDROGENS,
+    IS_2D,
+    LACKS_HYDROGENS,
+    BadRecord,
+    Record,
+    encode_extras,
+    restore_extras,
+)
+from molbatch.keys import BOND_I, BOND_J, CELL, CHARGE, NAME, NUMBERS, PBC, POSITIONS, Key
 
-HYDROGENS = ("atoms", "implicit_hydrogens")
+_MAX_EMBEDDED_ATOMS = 2000
+_FRAGMENT_GAP = 3.0  # Å
+
 _ATOM_FIELDS = ("formal_charges", "radical_electrons", "isotopes", "map_numbers", "chirality")
 _BOND_FIELDS = ("i", "j", "order", "aromatic", "dative", "stereo")
 GRAPH_KEYS = (
@@ -33,34 +43,37 @@ _TRANS = (Chem.BondStereo.STEREOE, Chem.BondStereo.STEREOTRANS)
 _TETRAHEDRAL = {Chem.ChiralType.CHI_TETRAHEDRAL_CW: 1, Chem.ChiralType.CHI_TETRAHEDRAL_CCW: -1}
 
 
-def from_mol(mol: Any, properties: Mapping[str, Any] | None = None, conformer: int = -1) -> Record:
-    """A molecule's graph, one conformer, and its own properties or else those given."""
+def from_mol(
+    mol: Chem.Mol, properties: Mapping[str, Any] | None = None, conformer: int = -1
+) -> Record:
+    """Return a record of a molecule's graph, one conformer, and the given or its own properties."""
     if mol.NeedsUpdatePropertyCache():
         mol = Chem.Mol(mol)
         mol.UpdatePropertyCache(strict=False)
     record = Record(graph_of(mol), {"atoms": mol.GetNumAtoms(), "bonds": mol.GetNumBonds()})
     fields = record.fields
-    fields["lacks_hydrogens",] = bool(fields[HYDROGENS].any())
-    fields["is_2d",] = False
+    fields[LACKS_HYDROGENS] = bool(fields[HYDROGENS].any())
+    fields[IS_2D] = False
     if mol.GetNumConformers():
         fields[POSITIONS] = mol.GetConformer(conformer).GetPositions().reshape(-1, 3)
-        fields["is_2d",] = _is_drawing(mol.GetConformer(conformer).Is3D(), fields)
+        fields[IS_2D] = _is_drawing(mol.GetConformer(conformer).Is3D(), fields)
     if properties is None:
         properties = mol.GetPropsAsDict(autoConvertStrings=False)
         fields |= _atom_properties(mol)
         if mol.HasProp("_Name") and mol.GetProp("_Name"):
-            fields["name",] = mol.GetProp("_Name")
-    if USUAL["charge"].isdisjoint(name.lower() for name in properties):
-        fields["charge",] = int(fields["atoms", "formal_charges"].sum())
+            fields[NAME] = mol.GetProp("_Name")
+    if USUAL_NAMES["charge"].isdisjoint(name.lower() for name in properties):
+        fields[CHARGE] = int(fields["atoms", "formal_charges"].sum())
     for name, value in properties.items():
-        if name == extras.KEY:
-            extras.restore(value, record)
+        if name == EXTRAS_KEY:
+            restore_extras(value, record)
         else:
             fields[name,] = parse_cell(value) if isinstance(value, str) else value
     return record
 
 
-def graph_of(mol: Any) -> dict[Key, Any]:
+def graph_of(mol: Chem.Mol) -> dict[Key, Any]:
+    """Return the fields of the atoms and bonds, which are those in `GRAPH_KEYS`."""
     atoms = [
         (
             atom.GetAtomicNum(),
@@ -81,7 +94,7 @@ def graph_of(mol: Any) -> dict[Key, Any]:
             bond.GetBondTypeAsDouble(),
             bond.GetIsAromatic(),
             bond.GetBondType() == Chem.BondType.DATIVE,
-            _stereo(bond),
+            _stereo_sign(bond),
         )
         for bond in map(mol.GetBondWithIdx, range(mol.GetNumBonds()))
     ]
@@ -93,28 +106,28 @@ def graph_of(mol: Any) -> dict[Key, Any]:
     }
 
 
-def _references(bond: Any) -> list[int]:
-    """The first other neighbour of each end of a bond."""
+def _reference_atoms(bond: Chem.Bond) -> list[int]:
+    """Return the first other neighbour of each end of a bond, or -1 where there is none."""
     ends = (bond.GetBeginAtom(), bond.GetEndAtom())
     inside = {end.GetIdx() for end in ends}
     return [min({n.GetIdx() for n in end.GetNeighbors()} - inside, default=-1) for end in ends]
 
 
-def _stereo(bond: Any) -> int:
-    """1 if the ends' first other neighbours are cis, -1 if they are trans, else 0."""
+def _stereo_sign(bond: Chem.Bond) -> int:
+    """Return 1 if the bond's reference atoms are cis, -1 if they are trans, and else 0."""
     stereo = bond.GetStereo()
     if (stereo not in _CIS and stereo not in _TRANS) or len(bond.GetStereoAtoms()) != 2:
         return 0
-    swaps = sum(a != b for a, b in zip(bond.GetStereoAtoms(), _references(bond), strict=True))
+    swaps = sum(a != b for a, b in zip(bond.GetStereoAtoms(), _reference_atoms(bond), strict=True))
     return (1 if stereo in _CIS else -1) * (-1) ** swaps
 
 
 def _is_drawing(called_3d: bool, fields: dict[Key, Any]) -> bool:
-    """Flat, and either declared 2D or impossible as a real geometry."""
+    """Return whether a structure is flat, and declared 2D or impossible as a real geometry."""
     positions, numbers = fields[POSITIONS], fields[NUMBERS]
     if len(numbers) < 2 or np.abs(positions[:, 2]).max() > 1e-4:
         return False
-    i, j = fields["bonds", "i"], fields["bonds", "j"]
+    i, j = fields[BOND_I], fields[BOND_J]
     lengths = np.linalg.norm(positions[i] - positions[j], axis=1)
     to_hydrogen = (np.minimum(numbers[i], numbers[j]) == 1) & (numbers[i] + numbers[j] <= 9)
     neighbours = np.bincount(np.append(i, j), minlength=len(numbers))
@@ -123,7 +136,7 @@ def _is_drawing(called_3d: bool, fields: dict[Key, Any]) -> bool:
     return bool(not called_3d or flat_carbon or stretched or (lengths < 0.5).any())
 
 
-def _atom_properties(mol: Any) -> dict[Key, Any]:
+def _atom_properties(mol: Chem.Mol) -> dict[Key, Any]:
     found: dict[str, dict[int, Any]] = {}
     for atom in mol.GetAtoms():
         for name, value in atom.GetPropsAsDict(False, False, autoConvertStrings=False).items():
@@ -137,8 +150,8 @@ def _atom_properties(mol: Any) -> dict[Key, Any]:
     return columns
 
 
-def graph_to_mol(fields: Mapping[Key, Any]) -> Any:
-    """The atoms, bonds and conformer. Atoms get no hydrogens beyond those recorded."""
+def graph_to_mol(fields: Mapping[Key, Any]) -> Chem.Mol:
+    """Build the atoms, bonds and conformer. Atoms get no hydrogens beyond those recorded."""
     size = len(fields[NUMBERS])
     mol = Chem.RWMol()
     names = ("numbers", *_ATOM_FIELDS, "aromatic")
@@ -173,7 +186,7 @@ def graph_to_mol(fields: Mapping[Key, Any]) -> Any:
     )
     for index, sign in stereo.items():
         bond = mol.GetBondWithIdx(index)
-        if min(references := _references(bond)) >= 0:
+        if min(references := _reference_atoms(bond)) >= 0:
             bond.SetStereoAtoms(*references)
             bond.SetStereo(_CIS[1] if sign > 0 else _TRANS[1])
     if stereo:
@@ -182,14 +195,14 @@ def graph_to_mol(fields: Mapping[Key, Any]) -> Any:
         conformer = Chem.Conformer(size)
         if size:
             conformer.SetPositions(np.ascontiguousarray(fields[POSITIONS], dtype=np.float64))
-        conformer.Set3D(not fields.get(("is_2d",), False))
+        conformer.Set3D(not fields.get(IS_2D, False))
         mol.AddConformer(conformer)
     return mol.GetMol()
 
 
-def _add_bonds(mol: Any, fields: Mapping[Key, Any]) -> dict[int, int]:
-    """Returns the stereo of the bonds that have one, by their index in `mol`."""
-    size = len(fields.get(("bonds", "i"), ()))
+def _add_bonds(mol: Chem.RWMol, fields: Mapping[Key, Any]) -> dict[int, int]:
+    """Add the bonds, and return the stereo signs of those that have one, by index in `mol`."""
+    size = len(fields.get(BOND_I, ()))
     columns = [
         np.asarray(fields.get(("bonds", name), [int(name == "order")] * size)).tolist()
         for name in _BOND_FIELDS
@@ -206,22 +219,22 @@ def _add_bonds(mol: Any, fields: Mapping[Key, Any]) -> dict[int, int]:
     return found
 
 
-def to_mol(record: Record, atom_properties: bool = True) -> Any:
-    """Fields become properties; those that RDKit has no place for go into one, as JSON."""
+def to_mol(record: Record, atom_properties: bool = True) -> Chem.Mol:
+    """Build a molecule whose properties are the fields. Those that fit none share one, as JSON."""
     mol, rest = graph_to_mol(record.fields), {}
     derived = {
-        ("is_2d",): mol.GetNumConformers() and not mol.GetConformer().Is3D(),
-        ("lacks_hydrogens",): np.any(record.fields.get(HYDROGENS, False)),
-        ("charge",): Chem.GetFormalCharge(mol),
-        ("cell",): 0,
+        IS_2D: mol.GetNumConformers() and not mol.GetConformer().Is3D(),
+        LACKS_HYDROGENS: np.any(record.fields.get(HYDROGENS, False)),
+        CHARGE: Chem.GetFormalCharge(mol),
+        CELL: 0,
     }
     # A cell that comes without pbc is read as periodic.
-    if not np.any(record.fields.get(("cell",), 0)):
-        derived["pbc",] = False
+    if not np.any(record.fields.get(CELL, 0)):
+        derived[PBC] = False
     for key, value in record.fields.items():
         if key in (*GRAPH_KEYS, POSITIONS) or (key in derived and np.all(value == derived[key])):
             continue
-        if key == ("name",) and isinstance(value, str) and _is_title(value):
+        if key == NAME and isinstance(value, str) and _is_title(value):
             mol.SetProp("_Name", value)
         elif (
             len(key) == 1
@@ -236,8 +249,8 @@ def to_mol(record: Record, atom_properties: bool = True) -> Any:
                     _set_property(atom, key[1], item, quote=False)
         else:
             rest[key] = value
-    if saved := encode_rest(record, rest, native=("bonds",)):
-        mol.SetProp(extras.KEY, saved)
+    if saved := encode_extras(record, rest, native=("bonds",)):
+        mol.SetProp(EXTRAS_KEY, saved)
     return mol
 
 
@@ -245,7 +258,9 @@ def _is_title(text: str) -> bool:
     return text.isprintable() and text == text.strip() != "" and not text.startswith("$$$$")
 
 
-def _set_property(owner: Any, name: str, value: Any, quote: bool = True) -> None:
+def _set_property(
+    owner: Chem.Mol | Chem.Atom, name: str, value: object, quote: bool = True
+) -> None:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, bool):
         owner.SetBoolProp(name, value)
@@ -259,3 +274,36 @@ def _set_property(owner: Any, name: str, value: Any, quote: bool = True) -> None
         owner.SetProp(name, value)
     else:
         owner.SetProp(name, JSON_PREFIX + to_json(value))
+
+
+def embed(mol: Chem.Mol, conformers: int, seed: int) -> list[np.ndarray]:
+    """Return the [n, 3] positions in Å of each ETKDG conformer. `mol` has all its hydrogens."""
+    if mol.GetNumAtoms() > _MAX_EMBEDDED_ATOMS:
+        raise BadRecord(f"it has more than the {_MAX_EMBEDDED_ATOMS} atoms that are embedded")
+    if any(atom.GetAtomicNum() == 0 for atom in mol.GetAtoms()):
+        raise BadRecord("it has a wildcard atom, so it cannot be embedded")
+    mol = Chem.Mol(mol)
+    settings = rdDistGeom.ETKDGv3()
+    settings.randomSeed = seed % (2**31 - 2) + 1  # RDKit gives identical conformers for 0.
+    for random_start in (False, True):
+        settings.useRandomCoords = random_start
+        try:
+            with rdBase.BlockLogs():
+                found = rdDistGeom.EmbedMultipleConfs(mol, conformers, settings)
+        except (RuntimeError, ValueError) as error:
+            raise BadRecord(f"RDKit cannot embed it in 3D ({error})") from error
+        if len(found) == conformers:
+            fragments = [list(atoms) for atoms in Chem.GetMolFrags(mol)]
+            return [
+                _separate_fragments(one.GetPositions(), fragments) for one in mol.GetConformers()
+            ]
+    raise BadRecord("RDKit cannot embed it in 3D")
+
+
+def _separate_fragments(positions: np.ndarray, fragments: list[list[int]]) -> np.ndarray:
+    """Line up a salt's fragments along x, since RDKit puts them on top of each other."""
+    edge = positions[fragments[0], 0].max()
+    for atoms in fragments[1:]:
+        positions[atoms, 0] += edge + _FRAGMENT_GAP - positions[atoms, 0].min()
+        edge = positions[atoms, 0].max()
+    return positions

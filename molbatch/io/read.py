@@ -1,222 +1,391 @@
-"""Reading any source: whole, as a stream of chunks, or in pieces that workers share."""
+"""Reading any source: whole, as a stream of chunks, or in pieces that workers share.
+
+A source is divided into pieces, whose formats parse them into records. All records are surveyed
+before any is packed, so that each field gets one type however the source was divided.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import os
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import chain
+from pathlib import Path
+from typing import Unpack
 
+import numpy as np
 import torch
 from tensordict import LazyStackedTensorDict
 
-from molbatch.io import units
-from molbatch.io.field_types import Schema, build_batch, check_keys
-from molbatch.io.labels import pruned, standardised
-from molbatch.io.names import LABELS, chosen_key, means_none
-from molbatch.io.records import Records
+from molbatch.errors import MolbatchError
+from molbatch.io import labels, streams
+from molbatch.io.field_types import build_batch, drop_unheld
+from molbatch.io.formats import (
+    Format,
+    format_of_filename,
+    format_of_folder,
+    format_to_read,
+    look_up_format,
+)
+from molbatch.io.labels import LabelSurvey
+from molbatch.io.records import FORMAT_UNITS, NO_UNITS, Records
+from molbatch.io.repair import repair_structures
 from molbatch.io.report import Place, ReadReport, bad_record
-from molbatch.io.shaping import shape_labels
-from molbatch.io.tasks import Piece, describe, find_pieces, raw_chunks
-from molbatch.options import ReadOptions, spelled
+from molbatch.io.streams import Entry, Paths
+from molbatch.io.units import check_unit_options
+from molbatch.options import ReadKeywords, ReadOptions
 from molbatch.ragged import Batch, as_layout, join
 
-__all__ = ["Piece", "conclude", "plan_pieces", "read", "read_chunks", "read_packed", "read_piece"]
+# Files below _SMALL_BYTES share a piece, of up to this many files and this much work in xyz bytes.
+_SMALL_BYTES = 64 << 10
+_GROUP_FILES, _GROUP_BYTES = 2048, 2 << 20
+_NOT_DATA = re.compile(r"(readme|licen[sc]e|citation)[^/]*$|\.(md|rst|py|sh|pdf|png)$", re.I)
+# A stored format: a conversion names its staged parts by a digest of this, and resumes by name.
+_PIECE_REPR = "Piece(paths={!r}, span={!r}, alone={!r})"
 
 
-def read(source: Any, **options: Any) -> LazyStackedTensorDict:
+@dataclass(frozen=True, repr=False)
+class Piece:
+    """One unit of work: some whole files, or a span of one.
+
+    Attributes:
+        paths: One file or store, or several small files.
+        span: Which part of the one file, in its format's own terms; None for all of it.
+        alone: Whether the source is one file, which therefore cannot be skipped.
+        survey: The fields of the whole source.
+        report: What planning found to report. Only the first piece has it.
+    """
+
+    paths: tuple[Path, ...]
+    span: object = None
+    alone: bool = False
+    survey: LabelSurvey = dataclasses.field(default_factory=LabelSurvey, compare=False)
+    report: ReadReport | None = dataclasses.field(default=None, compare=False)
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+    def __repr__(self) -> str:
+        return _PIECE_REPR.format(self.paths, self.span, self.alone)
+
+
+Map = Callable[[Callable[[Piece], LabelSurvey], list[Piece]], Iterable[LabelSurvey]]
+
+
+def read(source: Paths, **options: Unpack[ReadKeywords]) -> LazyStackedTensorDict:
     """Read molecules into a lazy stack, in eV and Å. For large sets, use `mb.Dataset`.
 
     Args:
         source: A file, archive, folder, glob or store, or a list of them.
         **options: energy_key, forces_key, gradient_key, stress_key and virial_key name labels that
             have no usual name. energy_unit, length_unit and stress_unit give units that the file
-            does not. Also format, on_error ("raise" or "skip"), repair, and for SMILES smiles_key,
-            conformers and embed_seed.
+            does not. The others are format, on_error ("raise" or "skip"), repair, and for SMILES
+            smiles_key, conformers and embed_seed.
     """
     return as_layout(read_packed(source, ReadOptions.of(**options)), "lazy")
 
 
-def read_packed(source: Any, options: ReadOptions, report: ReadReport | None = None) -> Batch:
-    """A whole source as one batch. Each file is parsed once."""
-    _check_units(options)
-    account, schema = ReadReport(), Schema()
+def read_packed(source: object, options: ReadOptions, report: ReadReport | None = None) -> Batch:
+    """Read a whole source as one batch. Each file is parsed once."""
+    check_unit_options(options)
+    own_report, survey = ReadReport(), LabelSurvey()
     chunks = []
-    for piece in find_pieces(source, options, account, cut=False):
-        for chunk in _shaped_chunks(piece, options, account):
-            _survey(chunk, schema)
+    for piece in find_pieces(source, options, own_report, cut=False):
+        for chunk in _parse_piece(piece, options, own_report):
+            if isinstance(chunk, Records):
+                survey.add(chunk)
             chunks.append(chunk)
-    _check_schema(schema, options, source, account)
+    survey.check_keys(options, _describe(source), own_report)
     chunks.reverse()
-    # Each raw chunk is freed as soon as it is finished.
-    batches = list(_finished((chunks.pop() for _ in range(len(chunks))), schema, options, account))
-    conclude(account, options, report)
+    # Popping frees each raw chunk as soon as it is packed.
+    raw = (chunks.pop() for _ in range(len(chunks)))
+    batches = list(_pack_chunks(raw, survey, options, own_report))
+    conclude(own_report, options, report)
     if not batches:
         return Batch(0, {}, {"atoms": torch.zeros(1, dtype=torch.long)})
     return batches[0] if len(batches) == 1 else join(batches)
 
 
 def read_chunks(
-    source: Any, options: ReadOptions, report: ReadReport | None = None
+    source: object, options: ReadOptions, report: ReadReport | None = None
 ) -> Iterator[Batch]:
-    """A source in bounded memory. A first pass settles the fields' types and finds bad records."""
-    account = ReadReport()
-    for piece in _planned(source, options, map, cut=False):
-        yield from read_piece(piece, options, account)
-    conclude(account, options, report)
+    """Read a source in bounded memory. A first pass settles the types and finds bad records."""
+    own_report = ReadReport()
+    for piece in plan_pieces(source, options, cut=False):
+        yield from read_piece(piece, options, own_report)
+    conclude(own_report, options, report)
 
 
 def plan_pieces(
-    source: Any, options: ReadOptions, map: Callable[..., Iterable[Any]] = map
+    source: object, options: ReadOptions, map: Map = map, cut: bool = True
 ) -> list[Piece]:
-    """Picklable units of work, in order. `map` may spread the first pass over workers."""
-    return _planned(source, options, map, cut=True)
+    """Survey a source, and return its picklable pieces. `map` may spread the survey on workers."""
+    check_unit_options(options)
+    report, survey = ReadReport(), LabelSurvey()
+    pieces = find_pieces(source, options, report, cut)
+    for found in map(partial(_survey_piece, options=options), pieces):
+        survey.merge(found)
+    survey.check_keys(options, _describe(source), report)
+    return [
+        dataclasses.replace(piece, survey=survey, report=None if n else report)
+        for n, piece in enumerate(pieces)
+    ]
 
 
 def read_piece(
     piece: Piece, options: ReadOptions, report: ReadReport | None = None
 ) -> Iterator[Batch]:
-    """The molecules of one piece. It warns of nothing: merge the reports and call `warn`."""
+    """Read one planned piece. This warns of nothing: merge the reports and call `conclude`."""
     report = ReadReport() if report is None else report
-    if piece.account is not None:
-        report.merge(piece.account)
-    yield from _finished(_shaped_chunks(piece, options, report), piece.schema, options, report)
+    if piece.report is not None:
+        report.merge(piece.report)
+    yield from _pack_chunks(_parse_piece(piece, options, report), piece.survey, options, report)
 
 
-def _planned(
-    source: Any, options: ReadOptions, map: Callable[..., Iterable[Any]], cut: bool
-) -> list[Piece]:
-    _check_units(options)
-    account, schema = ReadReport(), Schema()
-    pieces = find_pieces(source, options, account, cut)
-    for found in map(partial(_survey_piece, options=options), pieces):
-        schema.merge(found)
-    _check_schema(schema, options, source, account)
-    return [
-        dataclasses.replace(piece, schema=schema, account=None if n else account)
-        for n, piece in enumerate(pieces)
-    ]
+def conclude(report: ReadReport, options: ReadOptions, total: ReadReport | None) -> None:
+    """End a read: warn of what its report holds, and add that report to the caller's `total`."""
+    labels.report_missing_labels(options, report)
+    if total is not None:
+        total.merge(report)
+    report.warn()
 
 
-def _survey_piece(piece: Piece, options: ReadOptions) -> Schema:
-    schema = Schema()
-    if not piece.path.is_dir():
-        unembedded = dataclasses.replace(options, conformers=0)
-        for chunk in _shaped_chunks(piece, unembedded, ReadReport()):
-            _survey(chunk, schema)
-    return schema
+def find_pieces(source: object, options: ReadOptions, report: ReadReport, cut: bool) -> list[Piece]:
+    """List a source's files in order. Small ones are grouped, and with `cut` large ones divided."""
+    paths = _find_files(source, options, report)
+    pieces: list[Piece] = []
+    group: list[Path] = []
+    group_work, alone = 0, len(paths) == 1
+    for path in paths:
+        size = path.stat().st_size
+        work = size * (format_of_filename(path.name) or Format).cost
+        is_file = path.is_file() and not streams.is_archive(path.name)
+        is_small = is_file and size < _SMALL_BYTES and work < _GROUP_BYTES
+        if group and not (is_small and len(group) < _GROUP_FILES and group_work < _GROUP_BYTES):
+            pieces.append(Piece(tuple(group), None, alone))
+            group, group_work = [], 0
+        if is_small:
+            group.append(path)
+            group_work += work
+            continue
+        spans: Sequence[object] = ()
+        if cut and is_file and (format := format_to_read(entry := Entry.of(path), options)).cut:
+            spans = format.cut(entry, options)
+        pieces += [Piece((path,), span, alone) for span in spans or [None]]
+    return [*pieces, Piece(tuple(group), None, alone)] if group else pieces
 
 
-def _shaped_chunks(
+def _find_files(source: object, options: ReadOptions, report: ReadReport) -> list[Path]:
+    """List the files and stores to read. A table of labels stands for its SDF file."""
+    paths = []
+    for path, named in streams.expand_paths(source):
+        paths += [path] if named and not path.is_dir() else _find_under(path, options, report)
+    listed = set(paths)
+    if repeats := [name for name, n in Counter(map(os.path.abspath, paths)).items() if n > 1]:
+        report.caution(f"Named more than once, and read each time: {_describe(repeats)}.")
+    owners = {
+        path: streams.owner_of_table(path) for path in paths if streams.is_label_table(path.name)
+    }
+    paths = [owners.get(path) or path for path in paths if owners.get(path) not in listed]
+    if not paths:
+        raise MolbatchError(
+            f"There is no file of a known format in {_describe(source)}. Name the files, or give "
+            "their format with format= (--format)."
+        )
+    return paths
+
+
+def _find_under(path: Path, options: ReadOptions, report: ReadReport) -> list[Path]:
+    if not path.is_dir():
+        if not path.exists():
+            raise MolbatchError(f"{path} is a link to a file that is missing. Mend or remove it.")
+        return [path] if path.is_file() and _is_data(str(path), options, report) else []
+    if format_of_folder(path):
+        return [path]
+    try:
+        names = sorted(os.listdir(path), key=streams.natural_order)
+    except OSError as error:
+        raise MolbatchError(f"Cannot list {path}: {error.strerror}.") from error
+    children = (path / name for name in names if not streams.is_hidden(name))
+    return [found for child in children for found in _find_under(child, options, report)]
+
+
+def _is_data(name: str, options: ReadOptions, report: ReadReport) -> bool:
+    """Return whether to read a file that was found in a folder or an archive, or by a glob."""
+    if streams.is_archive(name) or streams.is_label_table(name):
+        return True
+    format = format_of_filename(name)
+    if options.format is None and format is not None:
+        return True
+    if format is None and _NOT_DATA.search(name):
+        return False
+    if options.format:
+        wanted = look_up_format(options.format)
+        if format is None or format is wanted or format.delegates:
+            return True
+    # One line for each kind, as there may be a million such files.
+    has_suffix = "." in os.path.basename(name)
+    kind = f"*{os.path.splitext(name)[1]}" if has_suffix else "files without a suffix"
+    reason = f"not read as data, starting with {name}; to read them, give format="
+    report.left_out.setdefault(kind, reason)
+    return False
+
+
+def _describe(source: object) -> str:
+    names = [str(one) for one in source] if isinstance(source, list | tuple) else [str(source)]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _survey_piece(piece: Piece, options: ReadOptions) -> LabelSurvey:
+    survey = LabelSurvey()
+    format = format_of_folder(piece.path) if piece.path.is_dir() else None
+    if not (format and format.is_standard):
+        without_embedding = dataclasses.replace(options, conformers=0)
+        for chunk in _parse_piece(piece, without_embedding, ReadReport()):
+            if isinstance(chunk, Records):
+                survey.add(chunk)
+    return survey
+
+
+def _parse_piece(
     piece: Piece, options: ReadOptions, report: ReadReport
 ) -> Iterator[Records | Batch]:
-    for chunk in raw_chunks(piece, options, report):
-        if isinstance(chunk, Records):
-            shape_labels(chunk, options)
-            if chunk.bad and options.on_error == "raise":
-                first = min(chunk.bad)
-                raise bad_record(_place(chunk, [first], 0), chunk.bad[first][0])
-        yield chunk
+    """Yield a piece's records with their labels in shape, or else its finished batches."""
+    for format, chunks in _open_files(piece, options, report):
+        for chunk in chunks:
+            if isinstance(chunk, Records):
+                units = format.units if format else NO_UNITS
+                chunk.dialects = [units if own is FORMAT_UNITS else own for own in chunk.dialects]
+                labels.shape_labels(chunk, options)
+                if chunk.bad and options.on_error == "raise":
+                    first = min(chunk.bad)
+                    raise bad_record(chunk.place(first), chunk.bad[first][0])
+            yield chunk
 
 
-def _survey(chunk: Records | Batch, schema: Schema) -> None:
-    if isinstance(chunk, Records):
-        schema.survey(chunk)
+def _open_files(
+    piece: Piece, options: ReadOptions, report: ReadReport
+) -> Iterator[tuple[Format | None, Iterable[Records | Batch]]]:
+    """Yield the format and chunks of each file, or of each run of small files of one format."""
+    if piece.path.is_dir() and (format := format_of_folder(piece.path)):
+        yield format, format.read(Entry.of(piece.path), options, None)
+        return
+    texts: list[tuple[str, bytes]] = []
+    text_format, text_bytes = None, 0
+    for entry in _list_entries(piece.paths, options, report):
+        try:
+            format = format_to_read(entry, options)
+            text, chunks = _open_file(entry, format, options, piece.span)
+        except MolbatchError as error:
+            if options.on_error != "skip" or (piece.alone and entry.path):
+                raise
+            format, text, chunks = None, b"", [_unreadable_file(entry, str(error).rstrip("."))]
+        if texts and (not text or format is not text_format):
+            yield _parse_texts(text_format, texts, options)
+            texts, text_bytes = [], 0
+        if not text:
+            yield format, chunks
+            continue
+        texts.append((entry.name, text))
+        text_format, text_bytes = format, text_bytes + len(text)
+        if text_bytes >= _GROUP_BYTES:
+            yield _parse_texts(format, texts, options)
+            texts, text_bytes = [], 0
+    if texts:
+        yield _parse_texts(text_format, texts, options)
 
 
-def _place(chunk: Records, frames: Sequence[int], position: int) -> Place:
-    frame = frames[position]
-    line = chunk.bad.get(frame, ("", None))[1] or chunk.lines[frame]
-    return Place(chunk.files[frame], int(chunk.numbers[frame]) or None, int(line) or None)
+def _open_file(
+    entry: Entry, format: Format, options: ReadOptions, span: object
+) -> tuple[bytes, Iterable[Records | Batch]]:
+    """Return the text of a small file, to be parsed with others, or else the file's chunks."""
+    if format.is_standard:
+        return b"", format.read(entry, options, span)
+    chunks: Iterator[Records | Batch] = iter(())
+    is_small = entry.size < _SMALL_BYTES and streams.bare_name(entry.name) == entry.name
+    if not (format.read_together and is_small):
+        chunks = format.read(entry, options, span)
+    elif (text := b"".join(entry.blocks(_GROUP_BYTES))).strip():
+        return text, ()
+    # A file that fails before its first chunk can still be skipped as a whole.
+    first = next(chunks, None) or _unreadable_file(entry, "the file holds no molecules")
+    return b"", chain([first], chunks)
 
 
-def _finished(
-    chunks: Iterable[Records | Batch], schema: Schema, options: ReadOptions, report: ReadReport
+def _parse_texts(
+    format: Format | None, texts: list[tuple[str, bytes]], options: ReadOptions
+) -> tuple[Format, list[Records]]:
+    assert format and format.read_together
+    return format, [format.read_together(texts, options)]
+
+
+def _unreadable_file(entry: Entry, reason: str) -> Records:
+    """Return one bad record that stands for a whole file."""
+    chunk = Records([entry.name], [0], [0], {"atoms": np.zeros(1, np.int64)}, [NO_UNITS])
+    chunk.reject(0, reason)
+    return chunk
+
+
+def _list_entries(
+    paths: Iterable[Path], options: ReadOptions, report: ReadReport
+) -> Iterator[Entry]:
+    """Yield each file, or in place of an archive those of its members that are data."""
+    for path in paths:
+        if not streams.is_archive(path.name):
+            yield Entry.of(path)
+            continue
+        found = False
+        for member in streams.list_members(Entry.of(path)):
+            if streams.is_archive(member.name):
+                report.left_out[member.name] = "it is an archive inside an archive; unpack it"
+            elif not streams.is_label_table(member.name) and _is_data(member.name, options, report):
+                found = True
+                yield member
+        if not found:
+            raise MolbatchError(
+                f"There is no file of a known format in {path}. Give format= (--format)."
+            )
+
+
+def _pack_chunks(
+    chunks: Iterable[Records | Batch], survey: LabelSurvey, options: ReadOptions, report: ReadReport
 ) -> Iterator[Batch]:
+    """Yield the good records as batches in molbatch's keys and units, and report the bad ones."""
+    place: Callable[[int], Place]
     for chunk in chunks:
         if isinstance(chunk, Records):
             for frame, (reason, _) in sorted(chunk.bad.items()):
-                report.skip(_place(chunk, [frame], 0), reason)
+                report.skip(chunk.place(frame), reason)
             report.left_out |= chunk.left_out
             for caution in chunk.cautions:
                 report.caution(caution)
             kept = [frame for frame in range(len(chunk)) if frame not in chunk.bad]
             if not kept:
                 continue
-            batch, dialects = (
-                build_batch(chunk, schema, report).with_batch_indices(),
-                chunk.dialects,
-            )
+            batch = build_batch(chunk, survey, report).with_batch_indices()
+            dialects, place = chunk.dialects, partial(_place_of_kept, chunk, kept)
             if chunk.bad:
-                batch, dialects = (
-                    pruned(batch.take(torch.tensor(kept))),
-                    [dialects[n] for n in kept],
-                )
-            place: Callable[[int], Place] = partial(_place, chunk, kept)
-            batch = standardised(batch, dialects, place, schema, options, report)
+                batch = drop_unheld(batch.take(torch.tensor(kept)))
+                dialects = [dialects[frame] for frame in kept]
+            batch = labels.standardize(batch, dialects, place, survey, options, report)
         else:
-            batch, place = _stored(chunk, options, report), partial(_stored_place, report.molecules)
+            labels.report_stored_labels(chunk, options, report)
+            batch, place = chunk, partial(_place_of_stored, report.molecules)
         if options.repair:
-            from molbatch.io.repair import repaired
-
-            batch = repaired(batch, place, options, report)
+            batch = repair_structures(batch, place, options, report)
         report.molecules += batch.size
         if batch.size:
             yield batch
 
 
-def _stored_place(before: int, molecule: int) -> Place:
-    return Place("the stored molecules", before + molecule + 1, None)
+def _place_of_kept(chunk: Records, kept: list[int], position: int) -> Place:
+    return chunk.place(kept[position])
 
 
-def _stored(batch: Batch, options: ReadOptions, report: ReadReport) -> Batch:
-    """A batch of a store or Parquet file, whose keys and units were settled when it was written."""
-    given = [
-        option.name
-        for option in dataclasses.fields(options)
-        if option.name.endswith(("_key", "_unit")) and getattr(options, option.name)
-    ]
-    if given:
-        report.caution(
-            f"Stores and Parquet files are in molbatch's own keys and units, so "
-            f"{' and '.join(given)} did not apply to them."
-        )
-    for label in LABELS:
-        key = ("atoms", label) if label == "forces" else (label,)
-        if key in batch.fields:
-            report.count_label(label, label, int(batch.present(key).sum()))
-    return batch
-
-
-def _check_units(options: ReadOptions) -> None:
-    for name, powers in (
-        ("energy", units.ENERGY),
-        ("length", units.LENGTH),
-        ("stress", units.STRESS),
-    ):
-        if (unit := getattr(options, f"{name}_unit")) is not None:
-            units.checked_unit(unit, powers, f"{name}_unit")
-
-
-def _check_schema(schema: Schema, options: ReadOptions, source: Any, report: ReadReport) -> None:
-    if schema.forms:
-        check_keys(schema, options, describe(source), report)
-
-
-def conclude(account: ReadReport, options: ReadOptions, report: ReadReport | None) -> None:
-    """End a read: warn of what `account` holds, and add it to the caller's report."""
-    for label in LABELS:
-        choice, frames = chosen_key(label, options), sum(account.labels.get(label, {}).values())
-        if choice and not means_none(choice[1]) and frames < account.molecules:
-            account.note(f"{account.molecules - frames} frames lack the {label} {choice[1]!r}.")
-    was_parsed = "positions" in account.units  # Stores have a notice of their own.
-    for option, labels in (("energy", LABELS), ("stress", ["stress"])):
-        wanted = getattr(options, f"{option}_unit") and not chosen_key(option, options)
-        if wanted and was_parsed and not any(account.labels.get(label) for label in labels):
-            account.caution(
-                f"{option}_unit was not used, as no {option} was found. If it has an unusual "
-                f"name, give {spelled(f'{option}_key')}."
-            )
-    if report is not None:
-        report.merge(account)
-    account.warn()
+def _place_of_stored(before: int, position: int) -> Place:
+    return Place("the stored molecules", before + position + 1, None)

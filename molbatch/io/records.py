@@ -1,18 +1,44 @@
-"""What every format's reader gives: records under the file's own keys, types and units."""
+"""Records, which lie between files and batches: NumPy values under a file's own keys and units.
+
+A reader yields `Records`, which are chunks held by column. A simple reader builds one `Record` at a
+time and leaves the chunks to `in_chunks`. A writer gets one `Record` at a time.
+"""
 
 from __future__ import annotations
 
+import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from molbatch.io.values import Spelled, plain_value, to_json
-from molbatch.keys import Key
-from molbatch.ragged import text_column
+from molbatch.checks import check_version
+from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.io.parsing import Spelled, plain_value, to_json
+from molbatch.io.report import Place
+from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.ragged import Batch, Column, text_column
+from molbatch.ragged.meta import INDEX_NAMES
 
 CHUNK_RECORDS, CHUNK_ATOMS = 2048, 200_000
+# Far above real use: a frame that claims more is refused before it can exhaust the memory.
+MAX_ATOMS = 20_000_000
+
+# Fields that extxyz, SDF and ase.Atoms have no place for are stored as JSON under this key.
+EXTRAS_KEY, _EXTRAS_VERSION = "molbatch_fields", 1
+
+# [n, 3] bool, for atoms that are fixed along only some axes.
+FIXED_AXES: Key = ("atoms", "fixed_axes")
+HYDROGENS: Key = ("atoms", "implicit_hydrogens")
+# Readers mark the structures that are no input for a model until they are repaired.
+IS_2D: Key = ("is_2d",)
+LACKS_HYDROGENS: Key = ("lacks_hydrogens",)
+
+DTYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64, "O": object}
 
 
 class BadRecord(Exception):
@@ -24,8 +50,8 @@ class Dialect:
     """What a format or a file says about the meaning of its numbers.
 
     Attributes:
-        energy_unit: The format's custom, which the user's option overrides. None if it has none.
-        length_unit: Likewise.
+        energy_unit: The customary unit of energy, if any, which the user's option overrides.
+        length_unit: The customary unit of length, which the user's option overrides.
         stated: Units by field name that are certain. "{energy}" and "{length}" stand for the above.
         labels: The key to take for a label, where the format has several and one is customary.
         keeps_labels: Whether such a key stays a field too, as its name tells it from the others.
@@ -41,9 +67,11 @@ class Dialect:
 
 
 ASE_UNITS, NO_UNITS = Dialect("eV"), Dialect()
+# A record with this very object as its dialect takes on the `units` of its Format.
+FORMAT_UNITS = Dialect()
 
 
-class Part(NamedTuple):
+class FieldPart(NamedTuple):
     """A field's values in the frames where they have one type and shape.
 
     Attributes:
@@ -60,19 +88,29 @@ class Part(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """One of b, i, f, O (text) and - (missing)."""
+        """Return "b", "i" or "f" as NumPy does, "O" for text, or "-" for missing values."""
         return "-" if self.missing else self.values.dtype.kind.replace("u", "i")
+
+    def as_text(self) -> FieldPart:
+        """Return the values as text, spelled as in the file where that is known."""
+        if self.kind in "O-" and self.values.ndim == 1:
+            return FieldPart(self.frames, self.values)
+        texts = self.spelling() if self.spelling else [to_json(v) for v in self.values.tolist()]
+        return FieldPart(self.frames, text_column(texts))
 
 
 @dataclass
 class Records:
-    """Consecutive records, the bad ones among them.
+    """A chunk of B consecutive records, the bad ones among them.
 
     Attributes:
         files, numbers, lines: Each record's file, and its number and first line there (0: none).
         counts: [B] rows in each level; -1 where a record lacks the level.
         dialects: Each record's dialect.
+        parts: The values of each field.
         bad: The reason, and the line if it is known, for each bad record.
+        indices: The fields that hold atom indices, besides those named i, j, k and l.
+        left_out, cautions: What to add to the `ReadReport`.
     """
 
     files: Sequence[str]
@@ -80,7 +118,7 @@ class Records:
     lines: Sequence[int] | np.ndarray
     counts: dict[str, np.ndarray]
     dialects: list[Dialect]
-    parts: dict[Key, list[Part]] = field(default_factory=dict)
+    parts: dict[Key, list[FieldPart]] = field(default_factory=dict)
     bad: dict[int, tuple[str, int | None]] = field(default_factory=dict)
     indices: set[Key] = field(default_factory=set)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -96,14 +134,15 @@ class Records:
         values: np.ndarray,
         spelling: Callable[[], Sequence[str]] | None = None,
     ) -> None:
+        """Add values of one type and shape to a field. The arguments are as in `FieldPart`."""
         if len(frames):
             values = values.astype(object) if values.dtype.kind == "U" else values
             if values.dtype == object and values.ndim > 1:  # A field of text has one entry a row.
                 values = text_column([to_json(row) for row in values.tolist()])
-            self.parts.setdefault(key, []).append(Part(frames, values, spelling))
+            self.parts.setdefault(key, []).append(FieldPart(frames, values, spelling))
 
     def add_each(self, key: Key, frames: Iterable[int], values: Iterable[Any]) -> None:
-        """Add a field from one value a frame: rows for a level, else anything, perhaps Spelled."""
+        """Add a field from one value a frame, which for a field of a level is its rows."""
         in_level = len(key) > 1 and key[0] in self.counts
         groups: dict[Any, list[tuple[int, Any, str | None]]] = {}
         for frame, value in zip(frames, values, strict=True):
@@ -121,7 +160,7 @@ class Records:
         for (form, unspelled), members in groups.items():
             held, items, texts = zip(*members, strict=True)
             if form is type(None):
-                part = Part(np.array(held), text_column(texts), missing=True)
+                part = FieldPart(np.array(held), text_column(texts), missing=True)
                 self.parts.setdefault(key, []).append(part)
                 continue
             if in_level:
@@ -157,7 +196,19 @@ class Records:
             self.add_each(key, column, column.values())
 
     def reject(self, frame: int, reason: str, line: int | None = None) -> None:
+        """Mark a record as bad. The first reason given is the one that is reported."""
         self.bad.setdefault(int(frame), (reason, line))
+
+    def good_frames(self) -> np.ndarray:
+        """Return [B] whether each record is good."""
+        good = np.ones(len(self), dtype=bool)
+        good[list(self.bad)] = False
+        return good
+
+    def place(self, frame: int) -> Place:
+        """Return where a record is in its file. For a bad one, the line is that of the fault."""
+        line = self.bad.get(frame, ("", None))[1] or self.lines[frame]
+        return Place(self.files[frame], int(self.numbers[frame]) or None, int(line) or None)
 
 
 @dataclass
@@ -166,7 +217,7 @@ class Record:
 
     fields: dict[Key, Any] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
-    dialect: Dialect = NO_UNITS
+    dialect: Dialect = FORMAT_UNITS
     indices: set[Key] = field(default_factory=set)
 
 
@@ -186,13 +237,13 @@ def in_chunks(file: str, placed: Iterable[Placed]) -> Iterator[Records]:
         waiting.append(one)
         atoms += one.record.counts.get("atoms", 0) if isinstance(one.record, Record) else 0
         if len(waiting) >= CHUNK_RECORDS or atoms >= CHUNK_ATOMS:
-            yield _chunk(file, waiting)
+            yield _build_chunk(file, waiting)
             waiting, atoms = [], 0
     if waiting:
-        yield _chunk(file, waiting)
+        yield _build_chunk(file, waiting)
 
 
-def _chunk(file: str, placed: list[Placed]) -> Records:
+def _build_chunk(file: str, placed: list[Placed]) -> Records:
     found, numbers, lines = zip(*placed, strict=True)
     dialects = [getattr(record, "dialect", NO_UNITS) for record in found]
     counts = {"atoms": np.zeros(len(found), dtype=np.int64)}
@@ -205,6 +256,113 @@ def _chunk(file: str, placed: list[Placed]) -> Records:
 
 
 def rows_of_spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The ranges [start, start + count), end to end."""
+    """Return the ranges [start, start + count) end to end, as [sum of counts] indices."""
     ends = np.cumsum(counts)
     return np.repeat(starts - (ends - counts), counts) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def split_records(batch: Batch) -> Iterator[Record]:
+    """Yield each molecule with the fields that it holds, as text and arrays (0-d for numbers)."""
+    if batch.size and (NUMBERS not in batch.fields or not batch.present(NUMBERS).all()):
+        raise MolbatchError(f"Every molecule needs its atomic numbers, the field {NUMBERS}.")
+    if "pairs" in batch.offsets and batch.meta.cutoff is not None:
+        message = "The level 'pairs' is left out; mb.neighbors builds it again."
+        warnings.warn(message, MolbatchWarning, stacklevel=2)
+        batch = batch.without(["pairs"])
+    batch = batch.with_local_indices()
+    bounds = {level: offsets.tolist() for level, offsets in batch.offsets.items()}
+    held = {key: mask.tolist() for key, mask in batch.presence.items()}
+    columns = {key: _to_numpy(column) for key, column in batch.fields.items()}
+    for n in range(batch.size):
+        record = Record(indices=set(batch.meta.indices))
+        for level, offsets in bounds.items():
+            if (level,) not in held or held[level,][n]:
+                record.counts[level] = offsets[n + 1] - offsets[n]
+        for key, column in columns.items():
+            if key in held and not held[key][n]:
+                continue
+            if offsets := bounds.get(key[0], []):
+                record.fields[key] = column[offsets[n] : offsets[n + 1]]
+            elif column.dtype != object:
+                record.fields[key] = column[n, ...]
+            elif column[n] is not None:
+                record.fields[key] = column[n]
+        yield record
+
+
+def _to_numpy(column: Column) -> np.ndarray:
+    if not isinstance(column, Tensor):
+        return column
+    if column.is_complex():
+        raise MolbatchError("Complex fields cannot be written. Split them into two real fields.")
+    column = column.detach().cpu()
+    return (column.to(torch.float64) if column.is_floating_point() else column).numpy()
+
+
+def require_positions(record: Record) -> None:
+    if POSITIONS not in record.fields:
+        raise BadRecord("it has no positions")
+
+
+def encode_extras(
+    record: Record, fields: Mapping[Key, object], native: tuple[str, ...] = ()
+) -> str | None:
+    """Return the JSON for `EXTRAS_KEY`, or None if there is nothing to keep.
+
+    Args:
+        record: The molecule, whose levels are kept too.
+        fields: Those of its fields that the format has no place for.
+        native: The levels, besides the atoms, that the format holds itself.
+    """
+    held = {key[0] for key in fields}
+    levels = {
+        name: rows
+        for name, rows in record.counts.items()
+        if name != "atoms" and (name not in native or name in held)
+    }
+    if not fields and not levels:
+        return None
+    entries = [
+        [key, value.dtype.kind, value.shape, value.ravel().tolist()]
+        if isinstance(value, np.ndarray)
+        else [key, "text", [], value]
+        for key, value in fields.items()
+    ]
+    indices = sorted(record.indices & fields.keys())
+    return to_json(
+        {"version": _EXTRAS_VERSION, "levels": levels, "indices": indices, "fields": entries}
+    )
+
+
+def restore_extras(text: str, record: Record) -> None:
+    """Add the fields in the JSON of `encode_extras` to a record whose atoms are counted."""
+    try:
+        saved = json.loads(text)
+        check_version(f"The key {EXTRAS_KEY}", saved["version"], _EXTRAS_VERSION)
+        atoms = record.counts["atoms"]
+        counts = {str(level): int(rows) for level, rows in saved["levels"].items()}
+        counts["atoms"] = atoms
+        if not all(0 <= rows <= max(len(text), atoms) for rows in counts.values()):
+            raise ValueError("a level has an impossible number of rows")
+        record.counts |= counts
+        record.indices |= {tuple(map(str, key)) for key in saved["indices"]}
+        for path, kind, shape, values in saved["fields"]:
+            key = tuple(map(str, path))
+            if kind == "text":
+                value = plain_value(values)
+            else:
+                value = np.array(values, dtype=DTYPES[kind]).reshape(shape)
+            if key[0] in counts and (np.shape(value)[:1] != (counts[key[0]],) or len(key) < 2):
+                raise ValueError(f"{key} does not have its level's rows")
+            is_index = key[0] in counts and key[0] != "atoms" and key[-1] in INDEX_NAMES
+            if (is_index or key in record.indices) and (
+                kind not in "iu" or ((value < 0) | (value >= atoms)).any()
+            ):
+                raise ValueError(f"{key} points outside the molecule")
+            if key in (NUMBERS, POSITIONS):
+                raise ValueError(f"{key} belongs in the atom lines")
+            record.fields[key] = value
+    except (
+        ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError,
+    ) as error:  # fmt: skip
+        raise BadRecord(f"the key {EXTRAS_KEY} is damaged ({error})") from error

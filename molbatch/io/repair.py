@@ -1,4 +1,4 @@
-"""Adding hydrogens and a third dimension to marked structures, when the user asks for it."""
+"""Structures that are 2D or lack hydrogens: refusing them as a model's input, or repairing them."""
 
 from __future__ import annotations
 
@@ -6,28 +6,42 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from rdkit import Chem, rdBase
 from torch import Tensor
 
-from molbatch.io.completeness import marked
-from molbatch.io.embedding import embed
-from molbatch.io.molecules import records_of
-from molbatch.io.rdkit import HYDROGENS, graph_of, graph_to_mol
-from molbatch.io.records import BadRecord, Record
+from molbatch.geometry.structures import structure_error
+from molbatch.io.records import HYDROGENS, IS_2D, LACKS_HYDROGENS, BadRecord, Record, split_records
 from molbatch.io.report import Place, ReadReport, bad_record
-from molbatch.keys import POSITIONS, Key
+from molbatch.keys import BOND_I, POSITIONS, Key
 from molbatch.options import ReadOptions
 from molbatch.ragged import Batch, join
 
+MARKS = {IS_2D[0]: "is a 2D drawing", LACKS_HYDROGENS[0]: "lacks hydrogens"}
 
-def repaired(
-    batch: Batch,
-    place: Callable[[int], Place],
-    options: ReadOptions,
-    report: ReadReport,
+
+def has_mark(batch: Batch, mark: str) -> Tensor:
+    """Return [B] whether each molecule carries one of the `MARKS`."""
+    if (mark,) not in batch.fields:
+        return torch.zeros(batch.size, dtype=torch.bool, device=batch.device)
+    return batch.column(mark).bool()
+
+
+def require_complete(batch: Batch) -> None:
+    """Refuse structures that are marked as 2D or as lacking hydrogens."""
+    for mark, fault in MARKS.items():
+        if (mark,) in batch.fields and (found := has_mark(batch, mark).nonzero()).numel():
+            raise structure_error(
+                batch,
+                int(found[0]),
+                f"{fault}, so a model's numbers for it would mean nothing. Read it with "
+                "repair=True (--repair) to add hydrogens and embed it in 3D, or leave it out.",
+            )
+
+
+def repair_structures(
+    batch: Batch, place: Callable[[int], Place], options: ReadOptions, report: ReadReport
 ) -> Batch:
-    """The batch with its marked structures made whole. They gain the field "repaired"."""
-    needed = marked(batch, "is_2d") | marked(batch, "lacks_hydrogens")
+    """Add hydrogens and a third dimension to the marked structures, and a field "repaired"."""
+    needed = has_mark(batch, IS_2D[0]) | has_mark(batch, LACKS_HYDROGENS[0])
     if not needed.any():
         return batch
     batch = batch.without(["pairs"]).with_fields({("repaired",): needed})
@@ -35,7 +49,9 @@ def repaired(
     parts = [batch.take(torch.tensor(order, dtype=torch.long))]
     for position in needed.nonzero()[:, 0].tolist():
         try:
-            parts.append(_whole(batch.take(torch.tensor([position])), options.embed_seed, report))
+            parts.append(
+                _repair_structure(batch.take(torch.tensor([position])), options.embed_seed, report)
+            )
             order.append(position)
         except BadRecord as error:
             reason = f"it cannot be repaired, as {error.args[0]}"
@@ -46,8 +62,9 @@ def repaired(
     return join(parts).take(torch.from_numpy(np.argsort(order)))
 
 
-def _whole(one: Batch, seed: int, report: ReadReport) -> Batch:
-    graph, parents = _completed_graph(next(records_of(one)), seed)
+def _repair_structure(one: Batch, seed: int, report: ReadReport) -> Batch:
+    """Repair a batch of one molecule. Fields that would no longer be true are left out."""
+    graph, parents = _complete_graph(next(split_records(one)), seed)
     fields: dict[Key, Tensor | np.ndarray] = {k: torch.from_numpy(v) for k, v in graph.items()}
     stale = []
     for key, column in one.fields.items():
@@ -60,18 +77,22 @@ def _whole(one: Batch, seed: int, report: ReadReport) -> Batch:
                 report.left_out[key[-1]] = "repaired structures have other atoms or positions"
         else:  # A new hydrogen belongs where its neighbour does: same residue, same chain.
             fields[key] = column[parents]
-    fields["is_2d",] = fields["lacks_hydrogens",] = torch.zeros(1, dtype=torch.bool)
-    offsets = {"atoms": len(parents), "bonds": len(graph["bonds", "i"])}
+    fields[IS_2D] = fields[LACKS_HYDROGENS] = torch.zeros(1, dtype=torch.bool)
+    offsets = {"atoms": len(parents), "bonds": len(graph[BOND_I])}
     return one.without(stale).with_fields(
         fields, offsets={level: torch.tensor([0, rows]) for level, rows in offsets.items()}
     )
 
 
-def _completed_graph(record: Record, seed: int) -> tuple[dict[Key, np.ndarray], list[int]]:
-    """The whole structure's graph and positions, and for each atom the old one that it follows."""
+def _complete_graph(record: Record, seed: int) -> tuple[dict[Key, np.ndarray], list[int]]:
+    """Return the complete graph and positions, and for each atom the old atom that it follows."""
+    from rdkit import Chem, rdBase  # RDKit is slow to import, and models need only the marks.
+
+    from molbatch.io.rdkit import embed, graph_of, graph_to_mol
+
     if HYDROGENS not in record.fields:
         raise BadRecord("its file does not give the bond orders that say where hydrogens belong")
-    is_2d, old = bool(record.fields.get(("is_2d",), False)), record.counts["atoms"]
+    is_2d, old = bool(record.fields.get(IS_2D, False)), record.counts["atoms"]
     has_positions = POSITIONS in record.fields
     with rdBase.BlockLogs():
         mol = Chem.AddHs(graph_to_mol(record.fields), addCoords=has_positions and not is_2d)

@@ -5,10 +5,16 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from molbatch.errors import MolbatchError, MolbatchWarning
+
+# Stores keep reports in their manifests, so these names are a stored format.
+_PLACE_KEYS = ("file", "record", "line")
+_REPORT_KEYS = (
+    "molecules", "labels", "units", "skipped", "left_out", "renamed", "cautions", "notes",
+)  # fmt: skip
 
 
 class Place(NamedTuple):
@@ -24,6 +30,7 @@ class Place(NamedTuple):
 
 
 def bad_record(place: Place, reason: str) -> MolbatchError:
+    """Return the error for a bad record, which says how to skip it."""
     return MolbatchError(
         f'{place}: {reason}. Mend it, or give on_error="skip" (--on-error skip) to go on '
         "without it."
@@ -32,7 +39,7 @@ def bad_record(place: Place, reason: str) -> MolbatchError:
 
 @dataclass
 class ReadReport:
-    """Filled in as a source is read.
+    """The account of a read, which is filled in as the source is read.
 
     Attributes:
         molecules: How many were read.
@@ -55,11 +62,12 @@ class ReadReport:
     notes: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        """Return a copy as JSON values, which `from_dict` takes."""
+        return copy.deepcopy({key: getattr(self, key) for key in _REPORT_KEYS})
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> ReadReport:
-        return cls(**{f.name: copy.deepcopy(saved[f.name]) for f in fields(cls) if f.name in saved})
+        return cls(**{key: copy.deepcopy(saved[key]) for key in _REPORT_KEYS if key in saved})
 
     def merge(self, other: ReadReport) -> ReadReport:
         """Add another read's account to this one, in place, and return this one."""
@@ -86,7 +94,7 @@ class ReadReport:
             self.units[name].append(unit)
 
     def skip(self, place: Place, reason: str) -> None:
-        self.skipped.append({**place._asdict(), "reason": reason})
+        self.skipped.append(dict(zip(_PLACE_KEYS, place, strict=True), reason=reason))
 
     def caution(self, text: str) -> None:
         if text not in self.cautions:
@@ -97,7 +105,7 @@ class ReadReport:
             self.notes.append(text)
 
     def lines(self) -> list[str]:
-        """The whole account as plain text."""
+        """Return the whole account as lines of plain text."""
         lines = []
         for label, keys in self.labels.items():
             used = ", ".join(f"{key!r} in {frames}" for key, frames in keys.items())
@@ -105,44 +113,49 @@ class ReadReport:
             lines.append(f"{label}: from {used} of {self.molecules} frames{units}")
         if set(self.units.get("positions", ())) - {"Å"}:
             lines.append(f"positions: read as {' and '.join(self.units['positions'])}")
-        return lines + self.notes + self._changes() + self._skips()
+        return lines + self.notes + self._describe_changes() + self._describe_skips()
 
     def warn(self) -> None:
         """Issue a MolbatchWarning for what was skipped, renamed, left out or in doubt."""
-        notices = self._changes()
+        notices = self._describe_changes()
         if self.skipped:
-            notices.append("\n".join([f"Bad records: {len(self.skipped)}.", *self._skips()]))
+            notices.append(
+                "\n".join([f"Bad records: {len(self.skipped)}.", *self._describe_skips()])
+            )
         for notice in notices:
             warnings.warn(notice, MolbatchWarning, stacklevel=4)
 
-    def _changes(self) -> list[str]:
+    def _describe_changes(self) -> list[str]:
         return [
             *(f"Left out {name!r}: {reason}." for name, reason in self.left_out.items()),
             *(f"Renamed {old!r} to {new!r}." for old, new in self.renamed.items()),
             *self.cautions,
         ]
 
-    def _skips(self) -> list[str]:
+    def _describe_skips(self) -> list[str]:
         return [
-            f"Skipped {Place(bad['file'], bad['record'], bad['line'])}: {bad['reason']}."
+            f"Skipped {Place(*(bad[key] for key in _PLACE_KEYS))}: {bad['reason']}."
             for bad in self.skipped
         ]
 
 
-def merged_report(history: Iterable[dict[str, Any]]) -> ReadReport:
-    """One report for all the readings in a history."""
+def merge_reports(history: Iterable[dict[str, Any]]) -> ReadReport:
+    """Return one report for all the readings in a dataset's history."""
 
     report = ReadReport()
-    for reading in readings(history):
+    for reading in list_readings(history):
         report.merge(ReadReport.from_dict(reading.get("report", {})))
     return report
 
 
-def readings(history: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The sources, options and report of each reading of files that the molecules go back to."""
+def list_readings(history: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """List the sources, options and report of each reading that the molecules go back to."""
     found: list[dict[str, Any]] = []
     for entry in history:
         found += [earlier for earlier in entry.get("derived_from", ()) if earlier not in found]
         if reading := {k: v for k, v in entry.items() if k in ("sources", "options", "report")}:
             found.append(reading)
     return found
+
+
+merged_report, readings = merge_reports, list_readings  # SHIM

@@ -1,4 +1,4 @@
-"""From what a user names to streams of bytes: folders, globs, compression and archives."""
+"""Turning what a user names into streams of bytes: globs, compression and archives."""
 
 from __future__ import annotations
 
@@ -16,20 +16,30 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from types import ModuleType
+from typing import IO, Any, TypeAlias
 
 from molbatch.errors import MolbatchError
-from molbatch.io import limits
+from molbatch.io.parsing import decode
 from molbatch.io.report import Place
-from molbatch.io.values import decode
+from molbatch.paths import PathLike
 
-COMPRESSORS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
-_MAGIC: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ\x00": lzma}
+Paths: TypeAlias = PathLike | Sequence[PathLike]
+"""A file, archive, folder, glob or store, or a list of them."""
+
+# These limits are far above real use. Past them, a file is refused before it exhausts the memory.
+MAX_LINE_BYTES = 16 << 20
+MAX_RECORD_BYTES = 2 << 30  # This holds for one record of a text file, and for one array.
+FREELY_UNPACKED_BYTES = 1 << 30
+MAX_UNPACKED_RATIO = 200  # Real data unpacks to between 3 and 10 times its size.
+
+COMPRESSORS: dict[str, ModuleType] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
+_MAGIC: dict[bytes, ModuleType] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ\x00": lzma}
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
 
@@ -55,28 +65,28 @@ class Entry:
     @classmethod
     def of(cls, path: Path) -> Entry:
         def table() -> Entry | None:
-            beside = (Path(name) for name in table_names(str(path)))
+            beside = (Path(name) for name in _table_names(str(path)))
             return next((cls.of(other) for other in beside if other.is_file()), None)
 
         return cls(str(path), path.stat().st_size, lambda: path.open("rb"), path, table)
 
     @contextmanager
-    def open(self) -> Iterator[Any]:
-        """The decompressed bytes."""
+    def open(self) -> Iterator[io.BufferedReader[_GuardedStream]]:
+        """Open the decompressed bytes."""
         try:
             raw = self.raw()
         except (*_DAMAGE, RuntimeError) as error:
             raise MolbatchError(f"Cannot open {self.name}: {error}.") from error
         with raw:
-            stream = io.BufferedReader(_Guarded(raw, self.name, None))
-            if module := _compressor(stream.peek(6)):
-                most = limits.most_unpacked(self.size)
-                stream = io.BufferedReader(_Guarded(module.open(stream), self.name, most))
+            stream = io.BufferedReader(_GuardedStream(raw, self.name, None))
+            if module := _find_compressor(stream.peek(6)):
+                most = most_unpacked(self.size)
+                stream = io.BufferedReader(_GuardedStream(module.open(stream), self.name, most))
             yield stream
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """A path to the decompressed bytes, for libraries that must seek."""
+        """Yield a path to the decompressed bytes, for libraries that must seek."""
         if self.path and self.is_plain():
             yield self.path
             return
@@ -88,7 +98,7 @@ class Entry:
 
     @contextmanager
     def reopenable(self) -> Iterator[Entry]:
-        """The same entry, for readers that go through it more than once."""
+        """Yield the same entry in a form that a reader can go through more than once."""
         if self.path:
             yield self
             return
@@ -96,14 +106,14 @@ class Entry:
             yield dataclasses.replace(self, size=path.stat().st_size, raw=lambda: path.open("rb"))
 
     def is_plain(self) -> bool:
-        """Whether this is an uncompressed file of its own."""
+        """Return whether this is an uncompressed file of its own."""
         if self.path is None:
             return False
         with self.open(), self.raw() as raw:
-            return _compressor(raw.read(6)) is None
+            return _find_compressor(raw.read(6)) is None
 
     def blocks(self, size: int) -> Iterator[bytes]:
-        """The text as UTF-8 with lines that end in LF or CRLF, in blocks of about `size` bytes."""
+        """Yield the text in blocks of about `size` bytes, as UTF-8 with LF or CRLF endings."""
         with self.open() as stream:
             block = stream.read(max(4, min(size, 8 * self.size)))
             wide = block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -113,29 +123,29 @@ class Entry:
             blank = 0
             while block:
                 blank = blank + len(block) if block.isspace() else 0
-                if blank > limits.MAX_LINE_BYTES:
+                if blank > MAX_LINE_BYTES:
                     raise MolbatchError(
                         f"{self.name} has more blank space in a row than the limit of "
-                        f"{limits.MAX_LINE_BYTES >> 20} MiB. Check that it is the right file."
+                        f"{MAX_LINE_BYTES >> 20} MiB. Check that it is the right file."
                     )
                 block = decoder.decode(block).encode() if decoder else block
                 yield block.replace(b"\r", b"\n") if only_cr else block
                 block = stream.read(size) if stream.peek(1) else b""
 
     def lines(self) -> Iterator[str]:
-        """The lines, without their endings."""
+        """Yield the lines, without their endings."""
         rest, number = b"", 0
         for block in self.blocks(1 << 20):
             *whole, rest = (rest + block).split(b"\n")
             number += len(whole)
             yield from (decode(line).rstrip("\r") for line in whole)
-            if len(rest) > limits.MAX_LINE_BYTES:
-                raise line_too_long(self.name, number + 1)
+            if len(rest) > MAX_LINE_BYTES:
+                raise long_line_error(self.name, number + 1)
         if rest:
             yield decode(rest).rstrip("\r")
 
 
-class _Guarded(io.RawIOBase):
+class _GuardedStream(io.RawIOBase):
     """A stream that reports damage by the file's name, and stops at the unpacked limit."""
 
     def __init__(self, stream: IO[bytes], name: str, most: int | None) -> None:
@@ -148,51 +158,57 @@ class _Guarded(io.RawIOBase):
         try:
             count = self._stream.readinto(buffer)  # type: ignore[attr-defined]
         except _DAMAGE as error:
-            raise damaged(self._name, error) from error
+            raise damage_error(self._name, error) from error
         self._count += count
         if self._most is not None and self._count > self._most:
-            raise too_large(self._name, self._most)
+            raise unpacking_error(self._name, self._most)
         return count
 
 
-def _compressor(start: bytes) -> Any:
+def _find_compressor(start: bytes) -> ModuleType | None:
     return next((module for magic, module in _MAGIC.items() if start.startswith(magic)), None)
 
 
-def damaged(name: str, error: object) -> MolbatchError:
+def most_unpacked(packed_bytes: int) -> int:
+    """Return how many bytes a compressed file or an archive of this size may unpack to."""
+    return max(FREELY_UNPACKED_BYTES, MAX_UNPACKED_RATIO * packed_bytes)
+
+
+def damage_error(name: str, error: object) -> MolbatchError:
     return MolbatchError(f"{name} is cut off or damaged ({error}). Copy or download it again.")
 
 
-def too_large(name: str, most: int) -> MolbatchError:
+def unpacking_error(name: str, most: int) -> MolbatchError:
     return MolbatchError(
         f"{name} unpacks to more than the limit of {most:,} bytes for a file of its size. "
         "If it is sound, unpack it first."
     )
 
 
-def line_too_long(name: str, line: int) -> MolbatchError:
+def long_line_error(name: str, line: int) -> MolbatchError:
     return MolbatchError(
         f"{Place(name, None, line)}: the line is longer than the limit of "
-        f"{limits.MAX_LINE_BYTES >> 20} MiB. Check that the file is text in this format."
+        f"{MAX_LINE_BYTES >> 20} MiB. Check that the file is text in this format."
     )
 
 
 def bare_name(name: str) -> str:
-    """The name without the suffix of its compression."""
+    """Return the name without the suffix of its compression."""
     stem, suffix = os.path.splitext(name)
     return stem if suffix.lower() in COMPRESSORS else name
 
 
-def table_names(name: str) -> list[str]:
+def _table_names(name: str) -> list[str]:
     return [f"{bare_name(name)}.csv{suffix}" for suffix in ("", *COMPRESSORS)]
 
 
 def is_label_table(name: str) -> bool:
+    """Return whether a name is that of a table of labels beside an SDF file."""
     return bare_name(name).lower().endswith(".sdf.csv")
 
 
 def owner_of_table(table: Path) -> Path | None:
-    """The SDF file that a table of labels lies beside."""
+    """Return the SDF file that a table of labels lies beside, if there is one."""
     name = bare_name(str(table))[: -len(".csv")]
     return next(filter(Path.is_file, (Path(name + suffix) for suffix in ("", *COMPRESSORS))), None)
 
@@ -207,17 +223,17 @@ def is_hidden(name: str) -> bool:
 
 
 def natural_order(name: object) -> list[Any]:
-    """A sort key that puts frame_2 before frame_10."""
+    """Return a sort key that puts frame_2 before frame_10."""
     words = re.split(r"([0-9]{1,100})", str(name))
     return [[int(word) if n % 2 else word for n, word in enumerate(words)], str(name)]
 
 
-def named_paths(source: Any) -> list[tuple[Path, bool]]:
-    """The paths of a source, and whether each was named itself and not matched by a glob."""
+def expand_paths(source: object) -> list[tuple[Path, bool]]:
+    """Return a source's paths, each with whether the user named it and no glob matched it."""
     if isinstance(source, list | tuple):
         if not source:
             raise MolbatchError("The list of sources is empty. Name at least one file.")
-        return [found for one in source for found in named_paths(one)]
+        return [found for one in source for found in expand_paths(one)]
     if not isinstance(source, str | os.PathLike):
         raise MolbatchError(
             f"A source is a path, a glob, a folder or a list of them, not a "
@@ -234,17 +250,17 @@ def named_paths(source: Any) -> list[tuple[Path, bool]]:
     return [(Path(match), False) for match in matches]
 
 
-def members(archive: Entry) -> Iterator[Entry]:
-    """The files in an archive, in its order. Nothing is unpacked to disk."""
+def list_members(archive: Entry) -> Iterator[Entry]:
+    """Yield the files in an archive, in its order. Nothing is unpacked to disk."""
     read = _zip_members if archive.name.lower().endswith(".zip") else _tar_members
 
     @cache
     def tables() -> dict[str, Entry]:
         found = (member for member in read(archive) if is_label_table(member.name))
-        return {member.name: _in_memory(member) for member in found}
+        return {member.name: _load_into_memory(member) for member in found}
 
     def table(name: str) -> Entry | None:
-        return next(filter(None, map(tables().get, table_names(name))), None)
+        return next(filter(None, map(tables().get, _table_names(name))), None)
 
     for member in read(archive):
         if not is_hidden(member.name[len(archive.name) :]):
@@ -252,7 +268,7 @@ def members(archive: Entry) -> Iterator[Entry]:
             yield member
 
 
-def _in_memory(entry: Entry) -> Entry:
+def _load_into_memory(entry: Entry) -> Entry:
     with entry.open() as stream:
         data = stream.read()
     return Entry(entry.name, len(data), partial(io.BytesIO, data))
@@ -262,10 +278,10 @@ def _zip_members(archive: Entry) -> Iterator[Entry]:
     try:
         opened = zipfile.ZipFile(str(archive.path))
     except (*_DAMAGE, NotImplementedError, ValueError) as error:
-        raise damaged(archive.name, error) from error
+        raise damage_error(archive.name, error) from error
     with opened:
-        if sum(info.file_size for info in opened.infolist()) > limits.most_unpacked(archive.size):
-            raise too_large(archive.name, limits.most_unpacked(archive.size))
+        if sum(info.file_size for info in opened.infolist()) > most_unpacked(archive.size):
+            raise unpacking_error(archive.name, most_unpacked(archive.size))
         for info in opened.infolist():
             if not info.is_dir():
                 name = f"{archive.name}/{info.filename}"
@@ -273,7 +289,7 @@ def _zip_members(archive: Entry) -> Iterator[Entry]:
 
 
 class _WholeHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive."""
+    """A header that reports damage, which tarfile would take for the archive's end."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
@@ -286,7 +302,7 @@ class _WholeHeader(tarfile.TarInfo):
 
 
 def _tar_members(archive: Entry) -> Iterator[Entry]:
-    most = limits.most_unpacked(archive.size)
+    most = most_unpacked(archive.size)
     with archive.open() as stream:
         try:
             with tarfile.open(fileobj=stream, mode="r|", tarinfo=_WholeHeader) as opened:
@@ -294,16 +310,16 @@ def _tar_members(archive: Entry) -> Iterator[Entry]:
                     opened.members.clear()  # type: ignore[attr-defined]
                     name = f"{archive.name}/{info.name}"
                     if info.size > most:
-                        raise too_large(archive.name, most)
+                        raise unpacking_error(archive.name, most)
                     if info.isfile():
                         yield Entry(name, info.size, partial(opened.extractfile, info))  # type: ignore[arg-type]
                     elif info.issym() or info.islnk():
-                        yield Entry(name, 0, _link)
+                        yield Entry(name, 0, _refuse_link)
         except tarfile.TarError as error:
-            raise damaged(archive.name, error) from error
+            raise damage_error(archive.name, error) from error
         while stream.read(1 << 20):  # The checksum of the compression comes last.
             pass
 
 
-def _link() -> IO[bytes]:
+def _refuse_link() -> IO[bytes]:
     raise OSError("it is a link inside an archive; unpack the archive first")

@@ -1,19 +1,41 @@
-"""Units as files spell them, and their factors to eV, Å and e."""
+"""Units as files spell them, their factors to eV, Å and e, and which ones a record is in."""
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from ase import units
 
+from molbatch import keys
 from molbatch.errors import MolbatchError
+from molbatch.io.records import Dialect, Record
+from molbatch.io.report import Place, ReadReport
+from molbatch.keys import Key
+from molbatch.options import ReadOptions, spelled
 
 Powers = tuple[int, int, int]
-"""Of energy, length and charge."""
+"""The powers of energy, length and charge in a unit."""
 
 ENERGY, LENGTH, FORCE, STRESS, DIPOLE = (1, 0, 0), (0, 1, 0), (1, -1, 0), (1, -3, 0), (0, 1, 1)
+POWERS = {
+    "energy": ENERGY, "length": LENGTH, "forces": FORCE, "gradient": FORCE, "stress": STRESS,
+    "virial": ENERGY, "dipole": DIPOLE,
+}  # fmt: skip
+
+UNIT_KEY = re.compile(r"(?:(.+)_)?units?", re.IGNORECASE)
+# The names under which a file may state the unit of a quantity.
+_STATED_AS = {
+    "length": ("length", "positions", "position", "pos", "distance", "coordinates"),
+    "forces": ("forces", "force"),
+    "gradient": ("gradient", "gradients", "forces", "force"),
+}
+_ALWAYS_STANDARD = (keys.POSITIONS, keys.CELL, keys.ENERGY, keys.FORCES, keys.STRESS, keys.DIPOLE)
 
 _EXAMPLES = {
     ENERGY: "an energy, such as eV, meV, hartree, rydberg, kcal/mol or kJ/mol",
@@ -54,13 +76,15 @@ _FACTOR = re.compile(r"\s*([*/·]?)\s*(a_?0|[^\W\d]+)(?:\s*\^?\s*(-?\d))?")
 
 
 class Unit(NamedTuple):
+    """A unit, with the factor that converts its numbers to eV, Å and e."""
+
     factor: float
     powers: Powers
 
 
 @lru_cache(maxsize=256)
 def parse_unit(text: str) -> Unit | None:
-    """A product of powers such as "kcal/mol/Å", or None if some part of it is unknown."""
+    """Parse a product of powers such as "kcal/mol/Å". Give None if some part is unknown."""
     text = text.strip().lower().replace("**", "^").replace("³", "^3").replace("²", "^2")
     text = _MOLAR.sub(lambda m: "kcalmol" if "cal" in m[1] else "kjmol", text)
     text = re.sub(r"^\(([^()]*)\)(?=/|$)", r"\1", text)
@@ -77,8 +101,8 @@ def parse_unit(text: str) -> Unit | None:
     return Unit(factor, powers) if text else None
 
 
-def checked_unit(text: str, powers: Powers, what: str) -> str:
-    """The unit of a known quantity, in a spelling that `factor_of` takes."""
+def check_unit(text: str, powers: Powers, what: str) -> str:
+    """Return the unit of a known quantity in a spelling that `factor_of` takes, or refuse it."""
     if text.strip().lower() in ("au", "a.u.", "a.u", "atomic"):
         return _ATOMIC[powers]
     unit = parse_unit(text)
@@ -88,13 +112,14 @@ def checked_unit(text: str, powers: Powers, what: str) -> str:
 
 
 def factor_of(text: str) -> float:
+    """Return the factor from a known unit to eV, Å and e."""
     unit = parse_unit(text)
     assert unit is not None
     return unit.factor
 
 
 def standard_name(powers: Powers) -> str:
-    """The unit in eV, Å and e that has these powers."""
+    """Return the name of the unit in eV, Å and e that has these powers."""
     above: list[str] = []
     below: list[str] = []
     for index, name in ((0, "eV"), (2, "e"), (1, "Å")):
@@ -103,3 +128,104 @@ def standard_name(powers: Powers) -> str:
                 name + (f"^{abs(power)}" if abs(power) > 1 else "")
             )
     return "/".join(["*".join(above) or "1", *below])
+
+
+def check_unit_options(options: ReadOptions) -> None:
+    """Refuse an option such as energy_unit that names no unit of its quantity."""
+    for quantity in ("energy", "length", "stress"):
+        if (unit := getattr(options, f"{quantity}_unit")) is not None:
+            check_unit(unit, POWERS[quantity], f"{quantity}_unit")
+
+
+@dataclass
+class FileUnits:
+    """The units of some records that share a dialect and their statements of units.
+
+    Attributes:
+        place: The first of them, for messages.
+        names: The source's field names, in lower case.
+        stated: Units by field name, in lower case.
+    """
+
+    dialect: Dialect
+    place: Place
+    names: set[str]
+    options: ReadOptions
+    report: ReadReport
+    stated: dict[str, str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.stated = {name.lower(): unit for name, unit in self.dialect.stated}
+
+    def parse_statement(self, name: str, text: str) -> dict[str, str]:
+        """Return the units that a key such as energy_unit or units states, by field name."""
+        subject = name.lower().rpartition("_")[0].lstrip("_")
+        if subject:
+            subject = "cell" if subject == "lattice" else subject
+            standard = {*POWERS, "force", "cell", *_STATED_AS["length"]}
+            known = standard | self.names
+            return {subject: text} if subject in known else {}
+        try:
+            table = json.loads(text)
+        except (ValueError, RecursionError):
+            table = None
+        if isinstance(table, dict):
+            return {key.lower(): unit for key, unit in table.items() if isinstance(unit, str)}
+        if text.strip().lower() in ("au", "a.u.", "atomic"):
+            return {"energy": "hartree", "length": "bohr"}
+        subjects = {ENERGY: "energy", LENGTH: "length", FORCE: "forces"}
+        found = [(word, parse_unit(word)) for word in re.split(r"[\s,;]+", text.strip())]
+        if all(unit and unit.powers in subjects for _, unit in found):
+            return {subjects[unit.powers]: word for word, unit in found if unit}
+        self.report.caution(f"The key {name}={text!r} names no known units, so it was not used.")
+        return {}
+
+    def unit_of(self, quantity: str, key: Key | None = None) -> str:
+        """Return the unit that a quantity is in.
+
+        What the file states comes first, then the user's option, and then the format's custom.
+        """
+        powers = POWERS[quantity]
+        names = [*([key[-1].lower()] if key else []), *_STATED_AS.get(quantity, [quantity])]
+        stated = next((self.stated[n] for n in names if "{" not in self.stated.get(n, "{")), None)
+        option = getattr(self.options, f"{quantity}_unit", None)
+        option = option and check_unit(option, powers, f"{quantity}_unit")
+        if stated:
+            what = f"{self.place}: the unit of the {quantity}"
+            stated = check_unit(stated, powers, what)
+            if option and not np.isclose(factor_of(stated), factor_of(option)):
+                self.report.caution(
+                    f"The file gives its {quantity} in {stated}, so {quantity}_unit={option!r} "
+                    "was not used there."
+                )
+        if stated or option:
+            return str(stated or option)
+        if quantity == "length":
+            return self.dialect.length_unit
+        if quantity == "dipole":
+            return f"e*{self.unit_of('length')}"
+        if quantity != "energy":
+            energy = self.unit_of("energy", self._energy_key())
+            power = {-1: "/{}", -3: "/{}^3", 0: ""}[powers[1]]
+            return energy + power.format(self.unit_of("length"))
+        if self.dialect.energy_unit is None:
+            raise MolbatchError(
+                f"{self.place}: nothing says which unit the energies or forces "
+                f"are in. Give {spelled('energy_unit')}, such as hartree, kcal/mol or eV; or "
+                'energy_key="none" to take no energy.'
+            )
+        if self.dialect.caution:
+            self.report.caution(self.dialect.caution)
+        return self.dialect.energy_unit
+
+    def _energy_key(self) -> Key:
+        return (self.options.energy_key or dict(self.dialect.labels).get("energy", "energy"),)
+
+
+def units_to_state(record: Record, known: Mapping[Key, str]) -> dict[str, str]:
+    """Return the units that a writer must state, by field name. Standard fields need none."""
+    return {
+        key[-1]: unit
+        for key, unit in known.items()
+        if key in record.fields and key not in _ALWAYS_STANDARD
+    }

@@ -1,29 +1,23 @@
-"""Writing molecules to extxyz, SDF, Parquet or a store."""
+"""Writing molecules to any format that has a writer."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from molbatch.errors import MolbatchError
-from molbatch.io.molecules import batches_of, records_of
-from molbatch.io.objects import is_dataset, stack
-from molbatch.io.records import BadRecord, Record
-from molbatch.io.streams import COMPRESSORS, bare_name
-from molbatch.keys import POSITIONS
-from molbatch.paths import replacing
-from molbatch.ragged import Batch, Molecules
-
-_FORMATS = {
-    "xyz": "extxyz", "extxyz": "extxyz", "sdf": "sdf", "sd": "sdf", "parquet": "parquet",
-    "pq": "parquet", "store": "store",
-}  # fmt: skip
-_CHUNK = 4096
+from molbatch.io.formats import format_to_write
+from molbatch.io.objects import MoleculesLike, as_chunks
+from molbatch.io.records import BadRecord, require_positions, split_records
+from molbatch.io.streams import COMPRESSORS
+from molbatch.paths import PathLike, replacing
+from molbatch.ragged import Batch
 
 
-def write(destination: Any, x: Any, *, format: str | None = None, overwrite: bool = False) -> None:
+def write(
+    destination: PathLike, x: MoleculesLike, *, format: str | None = None, overwrite: bool = False
+) -> None:
     """Write molecules in eV and Å. The destination appears only once it is whole.
 
     Args:
@@ -35,68 +29,40 @@ def write(destination: Any, x: Any, *, format: str | None = None, overwrite: boo
     """
     if not isinstance(destination, str | os.PathLike):
         raise MolbatchError("mb.write takes the destination first: mb.write('out.xyz', molecules).")
-    if is_dataset(x):
-        chunks = x.chunks(_CHUNK)
-    else:
-        chunks = batches_of(x if isinstance(x, Molecules) else stack(x))
-    write_chunks(destination, chunks, format=format, overwrite=overwrite)
-
-
-def format_of(destination: str | os.PathLike[str], format: str | None = None) -> str:
-    """Which of extxyz, sdf, parquet and store to write."""
-    name = format or os.path.splitext(bare_name(str(Path(destination))))[1][1:]
-    if name.lower() not in _FORMATS:
-        raise MolbatchError(
-            f"Cannot tell how to write {destination}{f' as {format!r}' if format else ''}. End its "
-            "name in .xyz, .extxyz, .sdf, .parquet or .store."
-        )
-    format, suffix = _FORMATS[name.lower()], Path(destination).suffix
-    if suffix.lower() in COMPRESSORS and format in ("store", "parquet"):
-        raise MolbatchError(f"{destination}: only extxyz and SDF can be compressed. Drop {suffix}.")
-    return format
+    write_chunks(destination, as_chunks(x), format=format, overwrite=overwrite)
 
 
 def write_chunks(
-    destination: str | os.PathLike[str],
+    destination: PathLike,
     chunks: Iterable[Batch],
     *,
     format: str | None = None,
     overwrite: bool = False,
 ) -> int:
     """Stream packed chunks to a destination, and return the number of molecules."""
-    path, format = Path(destination).expanduser(), format_of(destination, format)
-    compressor = COMPRESSORS.get(path.suffix.lower())
-    if format == "store":
-        from molbatch.store import write_store
-
-        return write_store(path, chunks, overwrite=overwrite)
-    with replacing(path, overwrite=overwrite) as temporary:
-        if format == "parquet":
-            from molbatch.store.parquet import write_parquet
-
-            return write_parquet(temporary, chunks)
-        render, count = _renderer(format), 0
-        with (compressor.open if compressor else open)(
-            temporary, "wt", encoding="utf-8", newline="\n"
-        ) as file:
-            for batch in chunks:
-                for record in records_of(batch):
-                    try:
-                        if POSITIONS not in record.fields:
-                            raise BadRecord("it has no positions")
-                        file.write(render(record, batch.meta.units))
-                    except BadRecord as error:
-                        raise MolbatchError(
-                            f"Cannot write molecule {count} to {path}: {error.args[0]}. Parquet "
-                            "and stores take any molecule."
-                        ) from error
-                    count += 1
-        return count
+    path, writer = Path(destination).expanduser(), format_to_write(destination, format)
+    if writer.write:
+        return writer.write(path, chunks, overwrite=overwrite)
+    assert writer.render, f"The format {writer.name} has `written_as`, but no writer."
+    compressor, count = COMPRESSORS.get(path.suffix.lower()), 0
+    open_file = compressor.open if compressor else open
+    with (
+        replacing(path, overwrite=overwrite) as temporary,
+        open_file(temporary, "wt", encoding="utf-8", newline="\n") as file,
+    ):
+        for batch in chunks:
+            for record in split_records(batch):
+                try:
+                    require_positions(record)
+                    file.write(writer.render(record, batch.meta.units))
+                except BadRecord as error:
+                    raise MolbatchError(
+                        f"Cannot write molecule {count} to {path}: {error.args[0]}. Parquet and "
+                        "stores take any molecule."
+                    ) from error
+                count += 1
+    return count
 
 
-def _renderer(format: str) -> Callable[[Record, Any], str]:
-    if format == "sdf":
-        from molbatch.io.formats.sdf_writing import render
-    else:
-        from molbatch.io.formats.xyz_writing import render
-    return render
+def format_of(destination: PathLike, format: str | None = None) -> str:  # SHIM
+    return format_to_write(destination, format).name

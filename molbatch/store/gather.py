@@ -1,11 +1,11 @@
-"""One gather for columns in memory and columns on disk."""
+"""Gathering molecules by position, in one way for columns in memory and columns on disk."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +16,10 @@ from molbatch.keys import Key
 from molbatch.ragged import Batch, Column
 from molbatch.ragged.schema import Schema
 from molbatch.store import gather_kernels
-from molbatch.store.arrow import decoded
+from molbatch.store.arrow import decode_text
 
 Keys = tuple[Key, ...] | None
+"""The fields to gather, or None for all."""
 
 _CPU = torch.device("cpu")
 
@@ -61,8 +62,8 @@ class Columns(ABC):
         self._plans: dict[Keys, Plan] = {}
 
     def gather(self, positions: np.ndarray, keys: Keys = None) -> Batch:
-        """The molecules at [n] int64 positions, in new memory."""
-        plan = self._plans.get(keys) or self._plans.setdefault(keys, self._plan(keys))
+        """Return the molecules at [n] int64 positions, in new memory."""
+        plan = self._plans.get(keys) or self._plans.setdefault(keys, self._make_plan(keys))
         size = len(positions)
         starts, offsets = self._locate(positions, plan.levels)
         rows = [*offsets[:, -1].tolist(), size]
@@ -70,7 +71,7 @@ class Columns(ABC):
         targets = []
         for key, slot, shape, dtype in plan.fields:
             if dtype is None:
-                fields[key] = self._text(key, slot, starts, offsets)
+                fields[key] = self._gather_text(key, slot, starts, offsets)
             else:
                 fields[key] = column = torch.empty(rows[slot], *shape, dtype=dtype, device=_CPU)
                 targets.append(column.data_ptr())
@@ -84,13 +85,16 @@ class Columns(ABC):
         return batch.with_batch_indices() if plan.has_indices else batch
 
     def parts_at(self, positions: np.ndarray) -> np.ndarray:
+        """Return [n] the part that holds each position."""
         return np.searchsorted(self.bounds, positions, side="right") - 1
 
-    def _text(self, key: Key, slot: int, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def _gather_text(
+        self, key: Key, slot: int, starts: np.ndarray, offsets: np.ndarray
+    ) -> np.ndarray:
         joined, damaged = gather_kernels.copy_text(starts, offsets, slot, self._text_tables[key])
         if damaged >= 0:
-            raise self._damaged(starts[0, damaged], "its offsets point outside its text")
-        return decoded(_split(joined.tobytes()), self.schema.fields[key])
+            raise self._damage_error(starts[0, damaged], "its offsets point outside its text")
+        return decode_text(_split_text(joined.tobytes()), self.schema.fields[key])
 
     def _add_text(self, part: int, key: Key, strings: pa.Array) -> None:
         _, offsets, data = strings.buffers()
@@ -98,13 +102,15 @@ class Columns(ABC):
         self._text_tables[key][:, part] = entry
 
     @abstractmethod
-    def _map(self, part: int) -> None:
+    def _map_part(self, part: int) -> None:
         """Fill in a part's addresses."""
 
     @abstractmethod
-    def _damaged(self, part: int, cause: str) -> MolbatchError: ...
+    def _damage_error(self, part: int, cause: str) -> MolbatchError:
+        """Return the error for a part whose contents are inconsistent."""
 
     def _locate(self, positions: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the `starts` and `offsets` of `gather_kernels.locate`, mapping parts as needed."""
         starts = np.empty((2 + len(levels), len(positions)), dtype=np.int64)
         offsets = np.empty((len(levels), len(positions) + 1), dtype=np.int64)
         while True:
@@ -114,13 +120,13 @@ class Columns(ABC):
             if status == gather_kernels.FINE:
                 return starts, offsets
             if status == gather_kernels.DAMAGED:
-                raise self._damaged(starts[0, n], "its offsets point outside its rows")
+                raise self._damage_error(starts[0, n], "its offsets point outside its rows")
             check_range(positions, self.size)
             for part in np.flatnonzero(np.bincount(self.parts_at(positions))).tolist():
                 if not self.mapped[part]:
-                    self._map(part)
+                    self._map_part(part)
 
-    def _plan(self, keys: Keys) -> Plan:
+    def _make_plan(self, keys: Keys) -> Plan:
         schema = self.schema.only(keys)
         fields, steps = [], []
         for key, kind in schema.fields.items():
@@ -143,7 +149,7 @@ class Columns(ABC):
         )
 
 
-def _split(joined: bytes) -> list[Any]:
+def _split_text(joined: bytes) -> Sequence[str | None]:
     end, none = bytes([gather_kernels.END_OF_TEXT]), bytes([gather_kernels.NO_TEXT])
     if none not in joined and b"\0" not in joined:
         return joined.replace(end, b"\0").decode().split("\0")[:-1]  # One decoding for all.
@@ -155,10 +161,12 @@ def address_of(buffer: pa.Buffer | None) -> int:
 
 
 def validity_of(array: pa.Array) -> int:
+    """Return the address of an array's validity bitmap, or 0 if it has no nulls."""
     return address_of(array.buffers()[0]) if array.null_count else 0
 
 
 def check_range(positions: np.ndarray, size: int) -> None:
+    """Refuse [n] int64 positions that lie outside `size` molecules."""
     # Seen as unsigned, a negative position is too large.
     if len(positions) and positions.view(np.uint64).max() >= size:
         wrong = positions[(positions < 0) | (positions >= size)][0]

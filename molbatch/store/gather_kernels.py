@@ -58,7 +58,7 @@ def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 @kernel
 def _bit_at(address: int, bit: int) -> int:
-    """One bit of an Arrow bitmap. No bitmap means all ones."""
+    """Return one bit of an Arrow bitmap. No bitmap means all ones."""
     return 1 if address == 0 else (_byte_at(address + (bit >> 3)) >> (bit & 7)) & 1
 
 
@@ -72,7 +72,7 @@ def locate(
     starts: np.ndarray,
     offsets: np.ndarray,
 ) -> tuple[int, int]:
-    """Find molecules. Returns a status, and the entry of `positions` that it is about.
+    """Find molecules. Return a status, and the entry of `positions` that it is about.
 
     Args:
         positions: [n] molecules.
@@ -149,7 +149,7 @@ def copy_columns(
 def copy_text(
     starts: np.ndarray, offsets: np.ndarray, slot: int, table: np.ndarray
 ) -> tuple[np.ndarray, int]:
-    """The located rows of an Arrow string column, each followed by END_OF_TEXT.
+    """Return the located rows of an Arrow string column, each followed by END_OF_TEXT.
 
     `table` is [4, parts]: the addresses of the validity, offsets and bytes, and the number of
     bytes. Also returns the first molecule whose offsets are damaged, or -1.

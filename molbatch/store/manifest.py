@@ -1,4 +1,4 @@
-"""The manifest: the one file that says what a store holds."""
+"""The manifest, which is the one file that says what a store holds."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
-from molbatch.paths import replacing
+from molbatch.paths import PathLike, replacing
 from molbatch.ragged.schema import Schema
 
 FORMAT, VERSION = "molbatch-store", 1
@@ -20,13 +22,26 @@ FORMAT, VERSION = "molbatch-store", 1
 MANIFEST, STAGING, LOCK, CACHE = "_manifest.json", "_unfinished", "_lock", "_cache"
 SPLITS = "_splits.npz"
 PART_NAME = re.compile(r"part-[0-9]+-[0-9a-f]+\.arrow")
+# A part's keys in the manifest, in the order of the fields of `Part`. They are a stored format.
+_PART_KEYS = ("file", "molecules", "bytes", "xxh128")
 
 
 class Part(NamedTuple):
+    """One Arrow file of a store, with its size and its checksum."""
+
     file: str
     molecules: int
     bytes: int
     xxh128: str
+
+    def to_dict(self) -> dict[str, object]:
+        return dict(zip(_PART_KEYS, self, strict=True))
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Part:
+        if unknown := set(saved).difference(_PART_KEYS):
+            raise ValueError(f"a part has the unknown key {min(unknown)!r}")
+        return cls(*(saved[key] for key in _PART_KEYS))
 
 
 @dataclass(frozen=True)
@@ -39,10 +54,11 @@ class Manifest:
 
     @cached_property
     def fingerprint(self) -> str:
+        """Return a digest of the schema and the parts, which changes whenever the molecules do."""
         return digest([self.schema.to_dict(), [part.xxh128 for part in self.parts]])
 
     def extends(self, older: Manifest) -> bool:
-        """Whether this store is `older` with molecules appended."""
+        """Return whether this store is `older` with molecules appended."""
         return self.history[: len(older.history)] == older.history
 
     def save(self, folder: Path) -> None:
@@ -53,7 +69,7 @@ class Manifest:
             "fingerprint": self.fingerprint,
             **self.schema.to_dict(),
             "history": self.history,
-            "parts": [part._asdict() for part in self.parts],
+            "parts": [part.to_dict() for part in self.parts],
         }
         with replacing(folder / MANIFEST) as temporary:
             temporary.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
@@ -62,17 +78,13 @@ class Manifest:
     def load(cls, folder: Path) -> Manifest:
         path = folder / MANIFEST
         if not path.exists():
-            raise _no_manifest(folder)
+            raise _missing_manifest_error(folder)
         try:
             saved = json.loads(path.read_bytes())
             if saved["format"] != FORMAT:
                 raise ValueError("it is not a molbatch manifest")
-            if saved["version"] > VERSION:
-                raise MolbatchError(
-                    f"The store {folder} has format version {saved['version']}, and this molbatch "
-                    f"reads up to {VERSION}. Upgrade molbatch."
-                )
-            parts = tuple(Part(**entry) for entry in saved["parts"])
+            check_version(f"The store {folder}", saved["version"], VERSION)
+            parts = tuple(map(Part.from_dict, saved["parts"]))
             manifest = cls(Schema.from_dict(saved), parts, tuple(saved["history"]))
             if not all(PART_NAME.fullmatch(part.file) and part.molecules > 0 for part in parts):
                 raise ValueError("it lists an invalid part")
@@ -89,8 +101,8 @@ class Manifest:
         return manifest
 
 
-def is_store(path: str | os.PathLike[str]) -> bool:
-    """Whether a path is a store's folder, even an unfinished or damaged one."""
+def is_store(path: PathLike) -> bool:
+    """Return whether a path is a store's folder, even an unfinished or damaged one."""
     folder = Path(os.path.expanduser(path))
     if not os.path.isdir(folder):
         return False
@@ -98,11 +110,12 @@ def is_store(path: str | os.PathLike[str]) -> bool:
     return named or any(PART_NAME.fullmatch(part.name) for part in folder.glob("part-0*.arrow"))
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
+    """Return the SHA-256 of a JSON value, which is the same in any process."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _no_manifest(folder: Path) -> MolbatchError:
+def _missing_manifest_error(folder: Path) -> MolbatchError:
     if (folder / STAGING).is_dir():
         return MolbatchError(
             f"The store {folder} is unfinished: it is still being written, or its conversion was "

@@ -52,17 +52,18 @@ class MappedColumns(Columns):
         return batch
 
     def check_sizes(self) -> None:
+        """Refuse parts that are missing or differ in size from the manifest's, without reading."""
         for index, part in enumerate(self.manifest.parts):
             try:
                 self._require_size(index, os.stat(self.folder / part.file).st_size)
             except OSError as error:
-                raise self._unreadable(index, error) from error
+                raise self._unreadable_error(index, error) from error
 
     def check(self, part: int) -> None:
         """Compare a part with its checksum, once."""
         if part not in self._checked:
             if xxhash.xxh128_hexdigest(self._file(part)) != self.manifest.parts[part].xxh128:
-                raise self._damaged(part, "its checksum differs from the manifest's")
+                raise self._damage_error(part, "its checksum differs from the manifest's")
             self._checked.add(part)
             self._allowance -= self.manifest.parts[part].bytes
         self._unchecked.pop(part, None)
@@ -79,10 +80,10 @@ class MappedColumns(Columns):
                     self._require_size(part, file.size())
                     self._files.setdefault(part, file.read_buffer())
             except OSError as error:
-                raise self._unreadable(part, error) from error
+                raise self._unreadable_error(part, error) from error
         return self._files[part]
 
-    def _map(self, part: int) -> None:
+    def _map_part(self, part: int) -> None:
         self._file(part)
         self._unchecked[part] = None
         self._check_some()
@@ -92,7 +93,7 @@ class MappedColumns(Columns):
             self._alive.append(table)
             self._fill_tables(part, table)
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
-            raise self._damaged(part, str(error)) from error
+            raise self._damage_error(part, str(error)) from error
         self.mapped[part] = True
 
     def _fill_tables(self, part: int, table: pa.RecordBatch) -> None:
@@ -128,9 +129,11 @@ class MappedColumns(Columns):
         elif len(array) * math.prod(kind.shape):
             self.addresses[self.value_row[key], part] = address_of(buffers[-1])
 
-    def _text(self, key: Key, slot: int, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    def _gather_text(
+        self, key: Key, slot: int, starts: np.ndarray, offsets: np.ndarray
+    ) -> np.ndarray:
         try:
-            return super()._text(key, slot, starts, offsets)
+            return super()._gather_text(key, slot, starts, offsets)
         except ValueError:
             for part in np.unique(starts[0]).tolist():
                 self.check(part)
@@ -138,18 +141,18 @@ class MappedColumns(Columns):
 
     def _require_size(self, part: int, size: int) -> None:
         if size != (expected := self.manifest.parts[part].bytes):
-            raise self._damaged(part, f"it has {size} bytes, not {expected}")
+            raise self._damage_error(part, f"it has {size} bytes, not {expected}")
 
-    def _unreadable(self, part: int, error: OSError) -> MolbatchError:
+    def _unreadable_error(self, part: int, error: OSError) -> MolbatchError:
         missing = isinstance(error, FileNotFoundError)
         listed = (self.folder / MANIFEST).exists()
         if missing and listed and Manifest.load(self.folder).parts != self.manifest.parts:
             return MolbatchError(
                 f"The store {self.folder} was rewritten after it was opened. Open it again."
             )
-        return self._damaged(part, "it is missing" if missing else str(error))
+        return self._damage_error(part, "it is missing" if missing else str(error))
 
-    def _damaged(self, part: int, cause: str) -> MolbatchError:
+    def _damage_error(self, part: int, cause: str) -> MolbatchError:
         first = self.bounds[part]
         return MolbatchError(
             f"The part {self.folder / self.manifest.parts[part].file} (molecules {first} to "

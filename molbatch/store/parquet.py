@@ -1,13 +1,11 @@
-"""Parquet: the store's columns in one compressed file, for exchange."""
+"""Parquet files, which hold a store's columns in one compressed file for exchange."""
 
 from __future__ import annotations
 
 import json
-import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,14 +13,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
 
+from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
-from molbatch.paths import TEMPORARY_PREFIX, replacing
+from molbatch.paths import TEMPORARY_PREFIX, PathLike, replacing
 from molbatch.ragged import Batch, Column, blank_rows, offsets_of
 from molbatch.ragged.meta import STANDARD_LEVELS
 from molbatch.ragged.schema import JSON, TEXT, Kind, Schema, without_unheld
 from molbatch.ragged.validation import check_values
-from molbatch.store.arrow import column_names, decoded, to_arrow
+from molbatch.store.arrow import column_names, decode_text, to_arrow
 from molbatch.store.parts import read_part, write_parts
 
 VERSION = 1
@@ -30,10 +29,10 @@ _METADATA = b"molbatch"
 _CHUNK_MOLECULES = 4096
 
 
-def write_parquet(path: str | os.PathLike[str], chunks: Iterable[Batch]) -> int:
-    """Write batches to one file, replacing it on success. Returns the number of molecules."""
+def write_parquet(path: PathLike, chunks: Iterable[Batch], overwrite: bool = True) -> int:
+    """Write batches to one file, all or nothing, and return the number of molecules."""
     with (
-        replacing(path) as temporary,
+        replacing(path, overwrite) as temporary,
         tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, dir=temporary.parent) as scratch,
     ):
         # Parquet needs all its columns first, and the last chunk may bring a new one.
@@ -52,26 +51,22 @@ def write_parquet(path: str | os.PathLike[str], chunks: Iterable[Batch]) -> int:
     return sum(written.part.molecules for written in staged)
 
 
-def read_parquet(path: Any) -> Iterator[Batch]:
-    """The molecules of a file (a path, or an open one) whose columns are named as in a store."""
+def read_parquet(path: PathLike) -> Iterator[Batch]:
+    """Yield the molecules of a file whose columns are named as in a store."""
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            schema = _saved_schema(file.schema_arrow)
+            schema = _read_schema(file.schema_arrow)
             for table in file.iter_batches(_CHUNK_MOLECULES):
                 yield _to_batch(table, schema)
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, MolbatchError) as error:
-        name = path if isinstance(path, str | os.PathLike) else getattr(path, "name", "given")
-        raise MolbatchError(f"Cannot read the Parquet file {name}: {error}") from error
+        raise MolbatchError(f"Cannot read the Parquet file {path}: {error}") from error
 
 
-def _saved_schema(columns: pa.Schema) -> Schema:
+def _read_schema(columns: pa.Schema) -> Schema:
+    """Return the schema in a file's metadata, or else the levels that its column names show."""
     if _METADATA in (columns.metadata or {}):
         saved = json.loads(columns.metadata[_METADATA])
-        if saved["version"] > VERSION:
-            raise ValueError(
-                f"it has format version {saved['version']}, and this molbatch reads up to "
-                f"{VERSION}. Upgrade molbatch."
-            )
+        check_version("it", saved["version"], VERSION)
         return Schema.from_dict(saved)
     # pandas and DuckDB drop the metadata, but keep the names.
     if "atoms.numbers" not in columns.names:
@@ -112,9 +107,12 @@ def _to_batch(table: pa.RecordBatch, schema: Schema) -> Batch:
     for key, (array, held) in found.items():
         kind = schema.fields.get(key)
         if key[0] in counts:
-            values, filled = _column(key, array.flatten(), kind), np.repeat(held, counts[key[0]])
+            values, filled = (
+                _column_from_arrow(key, array.flatten(), kind),
+                np.repeat(held, counts[key[0]]),
+            )
         else:
-            values, filled = _column(key, array.drop_null(), kind), held
+            values, filled = _column_from_arrow(key, array.drop_null(), kind), held
         batch.fields[key] = values
         if not held.all():
             batch.presence[key] = torch.from_numpy(held)
@@ -128,8 +126,8 @@ def _as_array(column: Column) -> np.ndarray:
     return column if isinstance(column, np.ndarray) else column.numpy()
 
 
-def _column(key: Key, array: pa.Array, kind: Kind | None) -> Column:
-    """The entries that are there, as a column."""
+def _column_from_arrow(key: Key, array: pa.Array, kind: Kind | None) -> Column:
+    """Return the entries of an array without nulls as a column."""
     name, rows, shape = ".".join(key), array, []
     while isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         widths = pc.unique(pc.list_value_length(array)).to_pylist()
@@ -140,7 +138,7 @@ def _column(key: Key, array: pa.Array, kind: Kind | None) -> Column:
     if isinstance(array, pa.DictionaryArray):
         array = array.dictionary_decode()
     if pa.types.is_string(array.type) or pa.types.is_large_string(array.type):
-        return decoded(rows.to_pylist(), kind if kind == Kind(JSON) else Kind(TEXT))
+        return decode_text(rows.to_pylist(), kind if kind == Kind(JSON) else Kind(TEXT))
     numeric = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
     if not any(test(array.type) for test in numeric):
         raise ValueError(f"the column {name!r} is {array.type}. Cast it to numbers or text.")

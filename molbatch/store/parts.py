@@ -26,24 +26,24 @@ _JOINED_AT_ONCE = 256
 
 
 class Written(NamedTuple):
-    """A part, and the fields that it has."""
+    """A part that has been written, with the schema of the fields that it has."""
 
     part: Part
     schema: Schema
 
     def to_dict(self) -> dict[str, Any]:
-        return {"part": self.part._asdict(), "schema": self.schema.to_dict()}
+        return {"part": self.part.to_dict(), "schema": self.schema.to_dict()}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Written:
-        return cls(Part(**saved["part"]), Schema.from_dict(saved["schema"]))
+        return cls(Part.from_dict(saved["part"]), Schema.from_dict(saved["schema"]))
 
 
 def write_parts(folder: Path, prefix: str, chunks: Iterable[Batch]) -> list[Written]:
     """Write batches as parts of about PART_BYTES, each with the fields that its molecules hold."""
     return [
         write_part(folder / f"{prefix}-{index:06d}.arrow", batch, Schema.of(batch))
-        for index, batch in enumerate(_regrouped(chunks))
+        for index, batch in enumerate(_regroup(chunks))
     ]
 
 
@@ -66,6 +66,7 @@ def read_part(folder: Path, written: Written) -> Batch:
 
 
 def is_whole(folder: Path, part: Part) -> bool:
+    """Return whether a part's file matches its checksum."""
     return _checksum(folder / part.file) == part.xxh128
 
 
@@ -75,7 +76,7 @@ def _checksum(path: Path) -> str:
 
 
 def merge_small(folder: Path, staged: Sequence[Written]) -> list[Written]:
-    """The same molecules, with each run of small parts made one."""
+    """Merge each run of small parts into one, and return all the parts in order."""
     runs: list[list[Written]] = []
     room = 0
     for written in staged:
@@ -92,17 +93,18 @@ def merge_small(folder: Path, staged: Sequence[Written]) -> list[Written]:
 
 
 def size_in_bytes(batch: Batch) -> int:
-    """About what a batch takes in a part."""
+    """Return about how many bytes a batch takes in a part."""
     columns = (*batch.fields.values(), *batch.offsets.values())
     return sum(c.nbytes if isinstance(c, Tensor) else 32 * len(c) for c in columns)
 
 
-def _regrouped(chunks: Iterable[Batch]) -> Iterator[Batch]:
+def _regroup(chunks: Iterable[Batch]) -> Iterator[Batch]:
+    """Yield the same molecules in batches of about PART_BYTES."""
     joined: list[Batch] = []
     fresh: list[Batch] = []
     size = 0
     for chunk in chunks:
-        for piece in _cut(chunk.detach().to("cpu")):
+        for piece in _cut_to_size(chunk.detach().to("cpu")):
             fresh.append(without_unheld(piece))
             size += size_in_bytes(piece)
             if size >= PART_BYTES:
@@ -115,13 +117,14 @@ def _regrouped(chunks: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def _drain(*lists: list[Batch]) -> Batch:
+    """Join the batches of these lists into one, and empty the lists."""
     whole = join([batch for batches in lists for batch in batches])
     for batches in lists:
         batches.clear()
     return whole
 
 
-def _cut(chunk: Batch) -> Iterator[Batch]:
+def _cut_to_size(chunk: Batch) -> Iterator[Batch]:
     pieces = min(size_in_bytes(chunk) // PART_BYTES, chunk.size)
     if pieces > 1:
         yield from map(chunk.take, torch.arange(chunk.size).tensor_split(pieces))

@@ -1,4 +1,4 @@
-"""An open store."""
+"""Opening a store, following its appends, and reading it in order."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from molbatch.paths import PathLike
 from molbatch.ragged import Batch
 from molbatch.store.manifest import MANIFEST, Manifest
 
@@ -21,7 +22,7 @@ CHUNK_MOLECULES = 8192
 class Store:
     """A store's molecules. Opening reads the manifest alone, and `len` sees later appends."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
         self._manifest_path = str(self.path / MANIFEST)
         self._stamp = self._read_stamp()
@@ -45,7 +46,7 @@ class Store:
             self._stamp = stamp
 
     def chunks(self) -> Iterator[Batch]:
-        """All molecules in order. Each part is checked before any of it is handed out."""
+        """Yield all molecules in order. Each part is checked before any of it is handed out."""
         for index, part in enumerate(self.manifest.parts):
             # A mapping of its own is let go afterwards, which keeps the resident memory flat.
             columns = type(self.columns)(self.path, self.manifest)
@@ -63,6 +64,7 @@ class Store:
         return columns
 
     def _read_stamp(self) -> tuple[int, int, int] | None:
+        """Return what tells one manifest file from the next, or None if there is none."""
         try:
             status = os.stat(self._manifest_path)
         except OSError:

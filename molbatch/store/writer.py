@@ -10,12 +10,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.paths import TEMPORARY_PREFIX, WriteError
+from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError
 from molbatch.ragged import Batch
 from molbatch.ragged.schema import Schema
 from molbatch.store.manifest import (
@@ -39,18 +38,18 @@ class Interrupted(MolbatchError):
 
 
 def write_store(
-    path: str | os.PathLike[str],
+    path: PathLike,
     chunks: Iterable[Batch],
     *,
     overwrite: bool = False,
     append: bool = False,
-    provenance: Mapping[str, Any] | None = None,
+    provenance: Mapping[str, object] | None = None,
 ) -> int:
-    """Write batches to a store, all or nothing. Returns the number of molecules written.
+    """Write batches to a store, all or nothing, and return the number of molecules written.
 
     `provenance` holds JSON values for the manifest's history, and is read after the last chunk.
     """
-    with changing(path, overwrite=overwrite, append=append) as change:
+    with change_store(path, overwrite=overwrite, append=append) as change:
         return change.commit(write_parts(change.staging, "chunks", chunks), provenance or {})
 
 
@@ -60,12 +59,13 @@ class Change:
     def __init__(self, folder: Path, staging: Path, base: Manifest | None) -> None:
         self.folder, self.staging, self.base = folder, staging, base
 
-    def commit(self, staged: Sequence[Written], provenance: Mapping[str, Any]) -> int:
+    def commit(self, staged: Sequence[Written], provenance: Mapping[str, object]) -> int:
+        """Add the staged parts by one rename of the manifest, and return how many molecules."""
         base, staged = self.base or Manifest(Schema()), merge_small(self.staging, staged)
         sources = [(self.folder, Written(part, base.schema)) for part in base.parts]
         sources += [(self.staging, written) for written in staged]
         schema = Schema.union(written.schema for _, written in sources)
-        placed = [self._conformed(n, *source, schema) for n, source in enumerate(sources)]
+        placed = [self._conform_part(n, *source, schema) for n, source in enumerate(sources)]
         parts = []
         for index, (folder, part) in enumerate(placed):
             # Named by content, a part never replaces another that the old manifest needs.
@@ -84,7 +84,7 @@ class Change:
         shutil.rmtree(self.folder / CACHE, ignore_errors=True)
         return added
 
-    def _conformed(
+    def _conform_part(
         self, index: int, folder: Path, written: Written, schema: Schema
     ) -> tuple[Path, Part]:
         """Give every part the same columns: other tools take the first part's for all."""
@@ -96,8 +96,8 @@ class Change:
 
 
 @contextmanager
-def changing(
-    path: str | os.PathLike[str], *, overwrite: bool, append: bool, job: str | None = None
+def change_store(
+    path: PathLike, *, overwrite: bool, append: bool, job: str | None = None
 ) -> Iterator[Change]:
     """Lock a store for one write. With `job`, what an interrupted run of it staged is kept."""
     folder = Path(path).expanduser().absolute()
@@ -196,3 +196,6 @@ def _sync(folder: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
+
+
+changing = change_store  # SHIM

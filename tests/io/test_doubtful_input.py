@@ -5,7 +5,7 @@ from ase import units
 from io_support import saved
 
 import molbatch as mb
-from molbatch.io.values import parse_extxyz_value
+from molbatch.io.parsing import parse_extxyz_value
 
 ATOMS = "H 0 0 0\nH 0 0 0.74\n"
 CELL = 'Lattice="5 0 0 0 5 0 0 0 5"'

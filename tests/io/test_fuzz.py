@@ -11,8 +11,8 @@ from io_support import CUBE, embedded, frame, labelled, packed, reported, saved,
 from rdkit import Chem
 
 import molbatch as mb
-from molbatch.io.formats import xyz_frames
-from molbatch.io.formats.xyz_kernels import read_words
+from molbatch.io.formats.xyz import blocks
+from molbatch.io.formats.xyz.scanning import read_words
 
 ROUNDS = 120 * int(os.environ.get("MOLBATCH_FUZZ", "1"))
 SPLINTERS = [
@@ -103,13 +103,13 @@ def test_damaged_xyz_reads_alike_in_blocks_of_any_size(tmp_path, monkeypatch):
     data, rng = sample(tmp_path, "extended.xyz") + sample(tmp_path, "plain.xyz"), random.Random(0)
 
     def outcome(path, block_bytes):
-        monkeypatch.setattr(xyz_frames, "BLOCK_BYTES", block_bytes)
+        monkeypatch.setattr(blocks, "BLOCK_BYTES", block_bytes)
         try:
             return reported(path, on_error="skip", energy_unit="eV")
         except mb.MolbatchError:
             return None, None
 
-    monkeypatch.setattr("molbatch.io.tasks._SMALL_BYTES", 0)
+    monkeypatch.setattr("molbatch.io.read._SMALL_BYTES", 0)
     for _ in range(ROUNDS // 4):
         path = saved(tmp_path, damaged := mutated(data, rng))
         (whole, report), (cut, cut_report) = outcome(path, 1 << 20), outcome(path, 90)

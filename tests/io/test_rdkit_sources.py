@@ -6,7 +6,7 @@ from rdkit import Chem
 from rdkit.Chem import rdDepictor
 
 import molbatch as mb
-from molbatch.io.completeness import require_complete
+from molbatch.io.repair import require_complete
 
 SDF = sdf_text(
     embedded("CC(=O)[O-]", _Name="acetate", pka=4.76, batch_no=7),

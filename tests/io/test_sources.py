@@ -11,8 +11,9 @@ import torch
 from io_support import embedded, frame, labelled, packed, reported, saved, sdf_text
 
 import molbatch as mb
-from molbatch.io import limits
-from molbatch.io.formats import smiles, xyz, xyz_frames
+from molbatch.io import streams
+from molbatch.io.formats import smiles
+from molbatch.io.formats.xyz import blocks
 from molbatch.io.read import plan_pieces, read_chunks, read_piece
 from molbatch.io.report import ReadReport
 from molbatch.options import ReadOptions
@@ -68,7 +69,7 @@ def test_labels_beside_an_sdf_in_an_archive(tmp_path):
 
 
 def test_unpacking_has_a_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FREELY_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(streams, "FREELY_UNPACKED_BYTES", 1000)
     text = frame() * 30_000
     for path in (
         saved(tmp_path, bz2.compress(text.encode()), "a.xyz.bz2"),
@@ -111,8 +112,8 @@ def test_chunks_and_pieces_change_nothing(tmp_path, monkeypatch):
     assert whole["tag"][0] == "1.50" and whole["x"].dtype == torch.float64
     assert whole.present("gap").sum() == 70 and whole.counts("levels")[-1] == 3
     assert [(bad["record"], bad["line"]) for bad in report.skipped] == [(52, 205)]
-    monkeypatch.setattr(xyz_frames, "BLOCK_BYTES", 700)
-    monkeypatch.setattr(xyz, "SPAN_BYTES", 2000)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 700)
+    monkeypatch.setattr(blocks, "SPAN_BYTES", 2000)
     options, piecewise = ReadOptions(on_error="skip"), ReadReport()
     pieces = pickle.loads(pickle.dumps(plan_pieces(path, options)))
     assert len(pieces) > 2

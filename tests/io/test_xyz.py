@@ -7,7 +7,7 @@ from ase.constraints import FixAtoms
 from io_support import CUBE, WITH_FORCES, frame, labelled, packed, reported, saved, structures
 
 import molbatch as mb
-from molbatch.io import limits
+from molbatch.io import streams
 
 CLEAN = labelled(-1.5) + labelled(-2.5) + labelled(-3.5)
 
@@ -94,7 +94,7 @@ def test_a_file_cut_inside_a_frame_is_never_a_short_dataset(tmp_path):
 def test_an_empty_file_and_an_endless_line_are_refused(tmp_path, monkeypatch):
     with pytest.raises(mb.MolbatchError, match="no molecules"):
         mb.read(saved(tmp_path, "\n"))
-    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(streams, "MAX_LINE_BYTES", 1000)
     with pytest.raises(mb.MolbatchError, match="line 1: the line is longer"):
         mb.read(saved(tmp_path, "x" * 100_000))
     with pytest.raises(mb.MolbatchError, match="blank space"):

@@ -11,12 +11,12 @@ from store_support import everything, molecules, plain
 import molbatch as mb
 from molbatch.ragged import Meta, join
 from molbatch.store import parts
-from molbatch.store.parquet import read_parquet, write_parquet
+from molbatch.store.parquet import write_parquet
 
 
 @pytest.fixture
 def path(tmp_path):
-    write_parquet(tmp_path / "a.parquet", [molecules(30)])
+    mb.write(tmp_path / "a.parquet", molecules(30))
     return tmp_path / "a.parquet"
 
 
@@ -25,7 +25,7 @@ def test_round_trip_with_a_field_that_comes_late(tmp_path, monkeypatch):
     late = plain([40], wave=torch.tensor([[1 + 2j, 3j]]), none=torch.ones(1, 0, 3))
     late.meta = Meta(units={("wave",): "K"})
     assert write_parquet(tmp_path / "a.parquet", [molecules(40), late]) == 41
-    back = join(list(read_parquet(tmp_path / "a.parquet")))
+    back = everything(mb.Dataset(tmp_path / "a.parquet"))
     assert mb.equal(back, join([molecules(40), late])) and back.meta == late.meta
     assert [path.name for path in tmp_path.iterdir()] == ["a.parquet"]
 
@@ -33,7 +33,7 @@ def test_round_trip_with_a_field_that_comes_late(tmp_path, monkeypatch):
 def test_what_duckdb_and_pandas_write_back_is_read(path, tmp_path):
     out, odd = tmp_path / "b.parquet", molecules(30)[1::2].without(["tags"])
     duckdb.sql(f"copy (select * exclude tags from '{path}' where flag) to '{out}'")
-    assert mb.equal(join(list(read_parquet(out))), odd)
+    assert mb.equal(everything(mb.Dataset(out)), odd)
     pd.read_parquet(path).query("flag").assign(double=lambda f: 2 * f["id"]).to_parquet(out)
     assert mb.Dataset(out)["double"].tolist() == (2 * odd["id"]).tolist()
 
@@ -41,7 +41,7 @@ def test_what_duckdb_and_pandas_write_back_is_read(path, tmp_path):
 def test_bad_files_are_named(path, tmp_path):
     def refused(message):
         with pytest.raises(mb.MolbatchError, match=f"bad.parquet.*{message}"):
-            list(read_parquet(bad))
+            mb.read(bad)
 
     bad, table = tmp_path / "bad.parquet", pq.read_table(path)
     bad.write_bytes(path.read_bytes()[:-50])
@@ -58,6 +58,6 @@ def test_bad_files_are_named(path, tmp_path):
 
 def test_a_version_1_file_still_reads():
     folder = Path(__file__).parent
-    (batch,) = read_parquet(folder / "version_1.parquet")
+    batch = everything(mb.Dataset(folder / "version_1.parquet"))
     assert mb.equal(batch, everything(mb.Dataset(folder / "version_1.store")))
     assert batch.meta.units == {("energy",): "eV"}

@@ -1,4 +1,7 @@
-"""ASE's trajectories and databases, and every other format that ase.io reads."""
+"""ASE's trajectories and databases, and every other format that ase.io reads.
+
+ase.io and ase.db are slow to import, so only the functions that use them import them.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ase.db
-import ase.io
 import numpy as np
-from ase.io.formats import UnknownFileTypeError, filetype
+from ase import Atoms
 
 from molbatch.errors import MolbatchError
-from molbatch.io.ase import from_atoms
-from molbatch.io.formats import checked_format, format_by_name
-from molbatch.io.records import BadRecord, Dialect, Placed, Record, Records, in_chunks
+from molbatch.io.formats import Format, normalize_name
+from molbatch.io.records import ASE_UNITS, BadRecord, Dialect, Placed, Record, Records, in_chunks
 from molbatch.io.report import Place
 from molbatch.io.streams import Entry
 from molbatch.options import ReadOptions
@@ -26,21 +26,32 @@ from molbatch.options import ReadOptions
 _NOT_FILES = ("postgresql", "mysql", "bundletrajectory")
 
 
-def read(entry: Entry, options: ReadOptions, span: None = None) -> Iterator[Records]:
-    format = checked_format(options.format or format_by_name(entry.name) or "ase")
+def _ase_can_read(name: str) -> bool:
+    from ase.io.formats import ioformats
+
+    return name in ioformats and ioformats[name].can_read
+
+
+def _read(
+    entry: Entry, options: ReadOptions, span: None, format: str | None = None
+) -> Iterator[Records]:
+    """Read a file in one of ASE's formats: this one, else the user's, else the one ASE guesses."""
+    format = format or normalize_name(options.format or "ase")
     with entry.on_disk() as path:
-        yield from in_chunks(entry.name, _placed(path.absolute(), entry.name, format))
+        yield from in_chunks(entry.name, _read_frames(path.absolute(), entry.name, format))
 
 
-def _placed(path: Path, name: str, format: str) -> Iterator[Placed]:
+def _read_frames(path: Path, name: str, format: str) -> Iterator[Placed]:
+    from ase.io.formats import UnknownFileTypeError, filetype, ioformats
+
     number = 0
     # ASE's readers raise whatever their code happens to meet.
     try:
         format = filetype(str(path)) if format == "ase" else format
-        if format in _NOT_FILES or format not in (*ase.io.formats.ioformats, "aselmdb"):
+        if format in _NOT_FILES or format not in (*ioformats, "aselmdb"):
             raise UnknownFileTypeError(format)
-        reader = {"db": _database, "aselmdb": _database, "traj": _trajectory}.get(format, _any_file)
-        for number, build in enumerate(reader(path, format), 1):
+        readers = {"db": _open_database, "aselmdb": _open_database, "traj": _open_trajectory}
+        for number, build in enumerate(readers.get(format, _open_any)(path, format), 1):
             try:
                 yield Placed(build(), number)
             except BadRecord as error:
@@ -60,18 +71,25 @@ def _placed(path: Path, name: str, format: str) -> Iterator[Placed]:
         ) from error
 
 
-def _any_file(path: Path, format: str) -> Iterator[Callable[[], Record]]:
+def _open_any(path: Path, format: str) -> Iterator[Callable[[], Record]]:
+    """Yield for each frame a function that builds its record, so that one can fail alone."""
+    import ase.io
+
     for atoms in ase.io.iread(path, ":", format, parallel=False, do_not_split_by_at_sign=True):
-        yield partial(from_atoms, atoms)
+        yield partial(_to_record, atoms)
 
 
-def _trajectory(path: Path, format: str) -> Iterator[Callable[[], Record]]:
+def _open_trajectory(path: Path, format: str) -> Iterator[Callable[[], Record]]:
+    import ase.io
+
     with ase.io.Trajectory(path) as frames:
         for number in range(len(frames)):
-            yield partial(lambda n: from_atoms(frames[n]), number)
+            yield partial(lambda n: _to_record(frames[n]), number)
 
 
-def _database(path: Path, format: str) -> Iterator[Callable[[], Record]]:
+def _open_database(path: Path, format: str) -> Iterator[Callable[[], Record]]:
+    import ase.db
+
     if format == "db":
         # ASE would add its tables to any other SQLite file.
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as connection:
@@ -86,7 +104,7 @@ def _database(path: Path, format: str) -> Iterator[Callable[[], Record]]:
             ) from error
         database = LMDBDatabase(path, readonly=True, use_lock_file=False)
     try:
-        dialect = _dialect(database.metadata)
+        dialect = _dialect_of(database.metadata)
         for row in database.select():
             yield partial(_from_row, row, dialect)
     finally:
@@ -94,8 +112,8 @@ def _database(path: Path, format: str) -> Iterator[Callable[[], Record]]:
             database.close()
 
 
-def _dialect(metadata: dict[str, Any]) -> Dialect:
-    """SchNetPack records the units in the metadata."""
+def _dialect_of(metadata: dict[str, Any]) -> Dialect:
+    """Return a database's dialect. SchNetPack records the units in the metadata."""
     stated = {str(k): str(v) for k, v in metadata.get("_property_unit_dict", {}).items() if v}
     if "_distance_unit" in metadata:
         stated["length"] = str(metadata["_distance_unit"])
@@ -112,6 +130,29 @@ def _from_row(row: Any, dialect: Dialect) -> Record:
         if name in atoms.info and not np.array_equal(atoms.info[name], value):
             name = f"data_{name}"
         atoms.info[name] = value
-    record = from_atoms(atoms)
+    record = _to_record(atoms)
     record.dialect = dialect
     return record
+
+
+def _to_record(atoms: Atoms) -> Record:
+    from molbatch.io.ase import from_atoms
+
+    return from_atoms(atoms)
+
+
+ASE_DB = Format(names=("db",), suffixes=("db",), read=partial(_read, format="db"), units=ASE_UNITS)
+ASE_LMDB = Format(
+    names=("aselmdb",),
+    suffixes=("aselmdb",),
+    read=partial(_read, format="aselmdb"),
+    units=ASE_UNITS,
+)
+ASE_IO = Format(
+    names=("ase",),
+    suffixes=("traj", "cif", "vasp", "poscar", "pwo", "gen", "xsf", "castep", "gro", "lammpstrj"),
+    prefixes=("OUTCAR", "POSCAR", "CONTCAR", "XDATCAR", "vasprun"),
+    delegates=_ase_can_read,
+    read=_read,
+    units=ASE_UNITS,
+)

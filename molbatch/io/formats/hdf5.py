@@ -4,36 +4,40 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import h5py
 import numpy as np
 
 from molbatch.errors import MolbatchError
-from molbatch.io import limits
-from molbatch.io.formats.arrays import POSITION_NAMES, Conformers, first_of, read_conformers
+from molbatch.io.arrays import POSITION_NAMES, Conformers, first_of, read_conformers
+from molbatch.io.formats import Format
+from molbatch.io.parsing import plain_value
 from molbatch.io.records import Dialect, Records
-from molbatch.io.streams import Entry, damaged, too_large
-from molbatch.io.values import plain_value
+from molbatch.io.streams import Entry, damage_error, most_unpacked, unpacking_error
 from molbatch.options import ReadOptions
+
+if TYPE_CHECKING:
+    import h5py
 
 _ANI_1X_LEVEL = "wb97x_dz"
 _MOST_DEPTH = 16
 
 
-def read(entry: Entry, options: ReadOptions, span: None = None) -> Iterator[Records]:
+def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
+    import h5py  # It is slow to import.
+
     with entry.on_disk() as path:
-        most = limits.most_unpacked(path.stat().st_size)
+        most = most_unpacked(path.stat().st_size)
         try:
             with h5py.File(path, "r", locking=False) as file:
                 left_out: dict[str, str] = {}
-                groups = _groups(file, entry.name, options, left_out, most)
+                groups = _find_conformers(file, entry.name, options, left_out, most)
                 chunk = None
                 for chunk in read_conformers(groups):
                     chunk.left_out |= left_out
                     yield chunk
         except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
-            raise damaged(entry.name, error) from error
+            raise damage_error(entry.name, error) from error
     if chunk is None:
         raise MolbatchError(
             f"No group of {entry.name} holds positions under one of the names "
@@ -41,9 +45,12 @@ def read(entry: Entry, options: ReadOptions, span: None = None) -> Iterator[Reco
         )
 
 
-def _groups(
-    group: Any, file: str, options: ReadOptions, left_out: dict[str, str], most: int
+def _find_conformers(
+    group: h5py.Group, file: str, options: ReadOptions, left_out: dict[str, str], most: int
 ) -> Iterator[Conformers]:
+    """Yield each group with positions at or below this one. No array may exceed `most` bytes."""
+    import h5py  # It is slow to import.
+
     arrays, children = {}, []
     for name in group:
         # Links and external storage could lead to any other file.
@@ -52,27 +59,30 @@ def _groups(
             children.append(name)
         elif isinstance(member, h5py.Dataset) and not (member.external or member.is_virtual):
             if math.prod(member.shape or ()) * member.dtype.itemsize > most:
-                raise too_large(file, most)
+                raise unpacking_error(file, most)
             if member.shape is not None:
                 arrays[name] = member
         else:
             left_out[name] = "it is a link to data elsewhere"
     if first_of(POSITION_NAMES, arrays):
-        yield _conformers(group, arrays, file, options)
+        yield _describe_group(group, arrays, file, options)
     elif arrays:
         left_out[group.name] = f"this group of {file} has no positions"
     for name in children:
-        yield from _groups(group[name], file, options, left_out, most)
+        yield from _find_conformers(group[name], file, options, left_out, most)
 
 
-def _conformers(group: Any, arrays: dict[str, Any], file: str, options: ReadOptions) -> Conformers:
+def _describe_group(
+    group: h5py.Group, arrays: dict[str, Any], file: str, options: ReadOptions
+) -> Conformers:
+    """Return a group's arrays, with the units and labels that their names and attributes give."""
     left_out = {}
     for name in {"coordinatesHE", "energiesHE"} & arrays.keys():
         del arrays[name]
         left_out[name] = "ANI-1 sets these high-energy conformers apart from its data"
     if "smiles" in arrays and arrays["smiles"].dtype == "S1":  # ANI-1 has a letter an entry.
         arrays["smiles"] = np.array(b"".join(np.ravel(arrays["smiles"][()])))
-    stated = _units(group.file) | _units(group)
+    stated = _stated_units(group.file) | _stated_units(group)
     for name, array in arrays.items():
         attributes = getattr(array, "attrs", {})
         if unit := first_of(("units", "unit"), attributes):
@@ -86,7 +96,7 @@ def _conformers(group: Any, arrays: dict[str, Any], file: str, options: ReadOpti
     if levels:
         for name in levels:
             stated.setdefault(name, "{energy}/{length}" if name.endswith("forces") else "{energy}")
-        labels, caution = _level_of_theory(levels, options)
+        labels, caution = _choose_level_of_theory(levels, options)
     is_spice = "conformations" in arrays
     is_ani = "coordinates" in arrays and first_of(("species", "atomic_numbers"), arrays)
     dialect = Dialect(
@@ -101,14 +111,16 @@ def _conformers(group: Any, arrays: dict[str, Any], file: str, options: ReadOpti
     return Conformers(file, arrays, dialect, title, bool(levels), left_out)
 
 
-def _units(group: Any) -> dict[str, str]:
-    """From attributes such as energy_unit."""
+def _stated_units(group: h5py.Group) -> dict[str, str]:
+    """Return the units that attributes such as energy_unit state, by field name."""
     names = [name for name in group.attrs if name.endswith(("_unit", "_units"))]
     return {name.rpartition("_")[0]: str(plain_value(group.attrs[name])) for name in names}
 
 
-def _level_of_theory(names: list[str], options: ReadOptions) -> tuple[list[tuple[str, str]], str]:
-    """ANI-1x's labels, which must come from one level of theory, and what to tell the user."""
+def _choose_level_of_theory(
+    names: list[str], options: ReadOptions
+) -> tuple[list[tuple[str, str]], str]:
+    """Return ANI-1x's labels, which must share a level of theory, and what to tell the user."""
     chosen = options.energy_key or options.forces_key or options.gradient_key
     level = chosen.rpartition(".")[0] if chosen else _ANI_1X_LEVEL
     labels = [(label, f"{level}.{label}") for label in ("energy", "forces")]
@@ -118,3 +130,7 @@ def _level_of_theory(names: list[str], options: ReadOptions) -> tuple[list[tuple
         "another level with energy_key, and its forces follow."
     )
     return labels, caution if labels and not chosen else ""
+
+
+# Units are left open here, as each layout has its own.
+HDF5 = Format(names=("hdf5", "h5", "hdf"), suffixes=("hdf5", "h5", "hdf"), read=_read, cost=2)

@@ -1,44 +1,51 @@
-"""Tripos MOL2, with Sybyl, Amber or GAFF atom types."""
+"""Tripos MOL2, with Sybyl, Amber or GAFF atom types.
+
+RDKit is slow to import, so only the functions that use it import it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from ase.data import atomic_numbers
-from rdkit import Chem, rdBase
 
-from molbatch.io.rdkit import from_mol
+from molbatch.io.formats import Format
+from molbatch.io.parsing import parse_float
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.streams import Entry
-from molbatch.io.values import parse_float
-from molbatch.keys import POSITIONS
+from molbatch.keys import NAME, POSITIONS
 from molbatch.options import ReadOptions
+
+if TYPE_CHECKING:
+    from rdkit import Chem
 
 Sections = dict[str, list[tuple[int, str]]]
 _SECTION = "@<TRIPOS>"
+# RDKit's name for each type of bond.
 _BONDS = {
-    "1": Chem.BondType.SINGLE, "2": Chem.BondType.DOUBLE, "3": Chem.BondType.TRIPLE,
-    "am": Chem.BondType.SINGLE, "ar": Chem.BondType.AROMATIC, "du": Chem.BondType.ZERO,
-    "un": Chem.BondType.SINGLE, "nc": Chem.BondType.ZERO,
+    "1": "SINGLE", "2": "DOUBLE", "3": "TRIPLE", "am": "SINGLE", "ar": "AROMATIC", "du": "ZERO",
+    "un": "SINGLE", "nc": "ZERO",
 }  # fmt: skip
 # Force fields' types start with their element's letter ("ca", "NA", "os"), except for these.
 _TWO_LETTERS = ("Cl", "Br", "Si", "Se", "Fe", "Zn", "Mg", "Mn", "Li", "Al")
 
 
-def read(entry: Entry, options: ReadOptions, span: None = None) -> Iterator[Records]:
-    def placed() -> Iterator[Placed]:
-        for number, (line, sections) in enumerate(_molecules(entry), 1):
-            try:
-                yield Placed(_record(sections), number, line)
-            except BadRecord as error:
-                yield Placed(error, number, line)
-
-    return in_chunks(entry.name, placed())
+def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
+    return in_chunks(entry.name, _read_molecules(entry))
 
 
-def _molecules(entry: Entry) -> Iterator[tuple[int, Sections]]:
+def _read_molecules(entry: Entry) -> Iterator[Placed]:
+    for number, (line, sections) in enumerate(_split_molecules(entry), 1):
+        try:
+            yield Placed(_parse_molecule(sections), number, line)
+        except BadRecord as error:
+            yield Placed(error, number, line)
+
+
+def _split_molecules(entry: Entry) -> Iterator[tuple[int, Sections]]:
+    """Yield each molecule's first line, and the numbered lines of each of its sections."""
     sections: Sections = {}
     first, name = 0, ""
     for number, line in enumerate(map(str.strip, entry.lines()), 1):
@@ -59,7 +66,9 @@ def _molecules(entry: Entry) -> Iterator[tuple[int, Sections]]:
         yield first, sections
 
 
-def _record(sections: Sections) -> Record:
+def _parse_molecule(sections: Sections) -> Record:
+    from molbatch.io.rdkit import from_mol
+
     header = [line for _, line in sections.get("MOLECULE", [])]
     atoms, bonds = (
         [(n, line.split()) for n, line in sections.get(s, [])] for s in ("ATOM", "BOND")
@@ -82,10 +91,10 @@ def _record(sections: Sections) -> Record:
     if not rows:
         raise BadRecord("it has no atoms")
     values = np.array(rows, dtype=np.float64)
-    mol = _graph(atoms, bonds)
-    mol = _by_rdkit(sections, mol) or _with_charges(mol)
+    mol = _build_graph(atoms, bonds)
+    mol = _parse_with_rdkit(sections, mol) or _assign_charges(mol)
     mol.RemoveAllConformers()
-    mol.AddConformer(_conformer(values[:, :3], mol))
+    mol.AddConformer(_build_conformer(values[:, :3], mol))
     record = from_mol(mol, {})
     record.fields[POSITIONS] = values[:, :3]
     for name, column in (("names", 1), ("types", 5)):
@@ -93,24 +102,30 @@ def _record(sections: Sections) -> Record:
     if values.shape[1] == 4 and "NO_CHARGES" not in header:
         record.fields["atoms", "partial_charges"] = values[:, 3]
     if header[0]:
-        record.fields["name",] = header[0]
+        record.fields[NAME] = header[0]
     return record
 
 
-def _conformer(positions: np.ndarray, mol: Any) -> Any:
-    """MOL2 does not say whether it is 2D: flat and without hydrogens is taken for a drawing."""
+def _build_conformer(positions: np.ndarray, mol: Chem.Mol) -> Chem.Conformer:
+    from rdkit import Chem
+
     conformer = Chem.Conformer(len(positions))
     conformer.SetPositions(np.ascontiguousarray(positions))
+    # MOL2 does not say whether it is 2D: flat and without hydrogens is taken for a drawing.
     conformer.Set3D(any(atom.GetAtomicNum() == 1 for atom in mol.GetAtoms()))
     return conformer
 
 
-def _graph(atoms: list[tuple[int, list[str]]], bonds: list[tuple[int, list[str]]]) -> Any:
+def _build_graph(
+    atoms: list[tuple[int, list[str]]], bonds: list[tuple[int, list[str]]]
+) -> Chem.Mol:
+    from rdkit import Chem
+
     mol = Chem.RWMol()
     bonded = {end for _, words in bonds for end in words[1:3]}
     index = {}
     for line, words in atoms:
-        number = _element(words[5], words[0] in bonded)
+        number = _element_of_type(words[5], words[0] in bonded)
         if number is None or words[0] in index:
             raise BadRecord(f"the atom {words[0]!r} repeats, or {words[5]!r} is no element", line)
         index[words[0]] = mol.AddAtom(Chem.Atom(number))
@@ -119,11 +134,11 @@ def _graph(atoms: list[tuple[int, list[str]]], bonds: list[tuple[int, list[str]]
         if len(words) < 4 or None in ends or ends[0] == ends[1] or words[3].lower() not in _BONDS:
             raise BadRecord("a bond needs an id, two atoms of the molecule and a type", line)
         if mol.GetBondBetweenAtoms(*ends) is None:
-            mol.AddBond(*ends, _BONDS[words[3].lower()])
+            mol.AddBond(*ends, getattr(Chem.BondType, _BONDS[words[3].lower()]))
     return mol
 
 
-def _element(kind: str, bonded: bool) -> int | None:
+def _element_of_type(kind: str, bonded: bool) -> int | None:
     symbol = kind.split(".")[0].rstrip("+-0123456789")
     if "." in kind or not bonded or symbol.capitalize() in _TWO_LETTERS:
         symbol = symbol.capitalize()
@@ -133,8 +148,10 @@ def _element(kind: str, bonded: bool) -> int | None:
     return atomic_numbers[symbol[0].upper()] if organic else None
 
 
-def _by_rdkit(sections: Sections, graph: Any) -> Any:
-    """RDKit's reading, which knows the charges of Sybyl's types, if it finds the same molecule."""
+def _parse_with_rdkit(sections: Sections, graph: Chem.Mol) -> Chem.Mol | None:
+    """Return RDKit's reading, which knows the charges of Sybyl's types, if it matches `graph`."""
+    from rdkit import Chem, rdBase
+
     numbers = [atom.GetAtomicNum() for atom in graph.GetAtoms()]
     head = ["", f"{len(numbers)} {len(sections.get('BOND', []))}", "SMALL", "NO_CHARGES", ""]
     body = [[_SECTION + s, *(line for _, line in sections.get(s, []))] for s in ("ATOM", "BOND")]
@@ -156,8 +173,10 @@ def _by_rdkit(sections: Sections, graph: Any) -> Any:
     )
 
 
-def _with_charges(mol: Any) -> Any:
-    """Formal charges from valences, where the atom types do not give them."""
+def _assign_charges(mol: Chem.Mol) -> Chem.Mol:
+    """Work out formal charges from valences, where the atom types do not give them."""
+    from rdkit import Chem, rdBase
+
     Chem.FastFindRings(mol)
     for atom in mol.GetAtoms():
         # Carboxylates and guanidines come as "aromatic" bonds outside any ring.
@@ -181,3 +200,6 @@ def _with_charges(mol: Any) -> Any:
         failed = Chem.SanitizeMol(checked, catchErrors=True)
     mol.UpdatePropertyCache(strict=False)
     return mol if failed else checked
+
+
+MOL2 = Format(names=("mol2",), suffixes=("mol2",), read=_read)

@@ -12,10 +12,10 @@ from tokenize import TokenError
 
 import numpy as np
 
-from molbatch.io import limits
-from molbatch.io.formats.arrays import Conformers, first_of, read_conformers
+from molbatch.io.arrays import Conformers, first_of, read_conformers
+from molbatch.io.formats import Format
 from molbatch.io.records import NO_UNITS, Dialect, Records
-from molbatch.io.streams import Entry, damaged, too_large
+from molbatch.io.streams import Entry, damage_error, most_unpacked, unpacking_error
 from molbatch.options import ReadOptions
 
 _RENAMED = {"e_unit": "energy_unit", "r_unit": "length_unit", "lattice": "cell"}
@@ -30,15 +30,15 @@ _LIKE_MD17 = Dialect(
 )
 
 
-def read(entry: Entry, options: ReadOptions, span: None = None) -> Iterator[Records]:
+def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
     with entry.on_disk() as path:
         try:
-            arrays, left_out = _load(path, entry.name)
+            arrays, left_out = _load_arrays(path, entry.name)
         except (
             zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError, TokenError,
             SyntaxError,
         ) as error:  # fmt: skip
-            raise damaged(entry.name, error) from error
+            raise damage_error(entry.name, error) from error
     dialect = NO_UNITS
     if {"nuclear_charges", "coords"} <= arrays.keys():
         dialect = _RMD17
@@ -54,13 +54,13 @@ def read(entry: Entry, options: ReadOptions, span: None = None) -> Iterator[Reco
     yield from read_conformers([Conformers(entry.name, arrays, dialect, left_out=left_out)])
 
 
-def _load(path: Path, name: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
-    """Each array's claimed size is checked first, and none is unpickled."""
+def _load_arrays(path: Path, name: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Return the arrays, and why others are left out. Sizes are checked and nothing unpickled."""
     arrays, left_out = {}, {}
-    most = limits.most_unpacked(path.stat().st_size)
+    most = most_unpacked(path.stat().st_size)
     with zipfile.ZipFile(path) as archive:
         if sum(info.file_size for info in archive.infolist()) > most:
-            raise too_large(name, most)
+            raise unpacking_error(name, most)
         for info in archive.infolist():
             key = info.filename.removesuffix(".npy")
             with archive.open(info) as member:
@@ -79,3 +79,7 @@ def _load(path: Path, name: str) -> tuple[dict[str, np.ndarray], dict[str, str]]
                 member.seek(0)
                 arrays[key] = np.lib.format.read_array(member, allow_pickle=False)
     return arrays, left_out
+
+
+# Units are left open here, as each data set has its own.
+NPZ = Format(names=("npz",), suffixes=("npz",), read=_read, cost=1)

@@ -1,36 +1,50 @@
-"""PDB files, one molecule a model."""
+"""PDB files, with one molecule for each model.
+
+RDKit is slow to import, so only the functions that use it import it.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-from ase.geometry import cellpar_to_cell
-from rdkit import Chem, rdBase
+from ase.cell import Cell
 
-from molbatch.io.rdkit import HYDROGENS, from_mol
-from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
+from molbatch.io.formats import Format
+from molbatch.io.parsing import atomic_number, parse_float
+from molbatch.io.records import (
+    HYDROGENS,
+    IS_2D,
+    LACKS_HYDROGENS,
+    BadRecord,
+    Placed,
+    Record,
+    Records,
+    in_chunks,
+)
 from molbatch.io.streams import Entry
-from molbatch.io.values import atomic_number, parse_float
-from molbatch.keys import NUMBERS, POSITIONS
+from molbatch.keys import CELL, CHARGE, NUMBERS, POSITIONS
 from molbatch.options import ReadOptions
+
+if TYPE_CHECKING:
+    from rdkit import Chem
 
 _ATOM = ("ATOM", "HETATM")
 _INDENTED_ATOM = re.compile(r"[^\w#].{0,15}?(?:ATOM|HETATM) *[0-9]")
 
 
-def read(entry: Entry, options: ReadOptions, span: None = None) -> Iterator[Records]:
+def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
     cautions: list[str] = []
     with entry.reopenable() as entry:
-        for chunk in in_chunks(entry.name, _models(entry, cautions)):
+        for chunk in in_chunks(entry.name, _read_models(entry, cautions)):
             chunk.cautions += dict.fromkeys(cautions)
             yield chunk
 
 
-def _models(entry: Entry, cautions: list[str]) -> Iterator[Placed]:
+def _read_models(entry: Entry, cautions: list[str]) -> Iterator[Placed]:
     # CONECT lines follow the last model of their entry, and hold for all of its models.
     bonds: list[list[str]] = [[]]
     for line in entry.lines():
@@ -41,11 +55,13 @@ def _models(entry: Entry, cautions: list[str]) -> Iterator[Placed]:
     atoms: list[tuple[int, str]] = []
     crystal, count, entries, closed = "", 0, 0, False
 
-    def model(whole: bool) -> Placed:
+    def close_model(whole: bool) -> Placed:
         try:
             if not whole:
                 raise BadRecord("no END or ENDMDL follows its atoms, so the file is cut off")
-            return Placed(_record(atoms, bonds[entries], crystal, cautions), count, atoms[0][0])
+            return Placed(
+                _parse_model(atoms, bonds[entries], crystal, cautions), count, atoms[0][0]
+            )
         except BadRecord as error:
             return Placed(error, count, atoms[0][0])
 
@@ -60,16 +76,20 @@ def _models(entry: Entry, cautions: list[str]) -> Iterator[Placed]:
             closed = True
         elif line.startswith(("END", "MODEL")) and line[:6] not in ("ENDROO", "ENDBRA"):
             if atoms:
-                yield model(True)
+                yield close_model(True)
             atoms = []
             entries += line.strip() == "END"
     if atoms:
-        yield model(closed)
+        yield close_model(closed)
 
 
-def _record(
+def _parse_model(
     atoms: list[tuple[int, str]], bonds: list[str], crystal: str, cautions: list[str]
 ) -> Record:
+    from rdkit import Chem
+
+    from molbatch.io.rdkit import from_mol
+
     for number, line in atoms:
         if not line.startswith(_ATOM):
             raise BadRecord("ATOM and HETATM must start in column 1", number)
@@ -82,7 +102,7 @@ def _record(
         position = [parse_float(line[start : start + 8]) for start in (30, 38, 46)]
         if len(line) < 54 or None in position or not np.isfinite(np.array(position)).all():
             raise BadRecord("x, y and z must stand in columns 31 to 54", number)
-        element = atomic_number(_symbol(line))
+        element = atomic_number(_element_symbol(line))
         if not element:
             raise BadRecord(
                 "there is no element in columns 77 and 78 or in the atom's name", number
@@ -92,15 +112,15 @@ def _record(
         lines.append(f"{line[:16]} {line[17:76]}{symbol:>2}{line[78:80]}")
         positions.append(position)
         numbers.append(element)
-    mol = _graph([*lines, *bonds], len(lines))
+    mol = _build_graph([*lines, *bonds], len(lines))
     record = from_mol(mol, {})
     fields = record.fields
     fields[POSITIONS], fields[NUMBERS] = np.array(positions, dtype=np.float64), np.array(numbers)
     # A PDB file seldom has all formal charges, and has bond orders only for standard residues.
-    del fields["charge",]
-    fields["is_2d",] = False
-    fields["lacks_hydrogens",] = _lacks_hydrogens(mol, fields[POSITIONS])
-    if not fields["lacks_hydrogens",]:
+    del fields[CHARGE]
+    fields[IS_2D] = False
+    fields[LACKS_HYDROGENS] = _lacks_hydrogens(mol, fields[POSITIONS])
+    if not fields[LACKS_HYDROGENS]:
         fields[HYDROGENS] = np.zeros(len(lines), dtype=np.int64)
     elif any(line.startswith("HETATM") and line[76:78] == " C" for line in lines):
         del fields[HYDROGENS]
@@ -118,7 +138,7 @@ def _record(
     return record
 
 
-def _symbol(line: str) -> str:
+def _element_symbol(line: str) -> str:
     if line[76:78].strip().isalpha():
         return line[76:78]
     name = line[12:16]
@@ -128,7 +148,9 @@ def _symbol(line: str) -> str:
     return name.strip(" 0123456789")[:1]
 
 
-def _graph(lines: list[str], size: int) -> Any:
+def _build_graph(lines: list[str], size: int) -> Chem.Mol:
+    from rdkit import Chem, rdBase
+
     with rdBase.BlockLogs():
         try:
             mol = Chem.MolFromPDBBlock("\n".join(lines), sanitize=False, removeHs=False, flavor=1)
@@ -140,8 +162,8 @@ def _graph(lines: list[str], size: int) -> Any:
         return mol if Chem.SanitizeMol(checked, catchErrors=True) else checked
 
 
-def _lacks_hydrogens(mol: Any, positions: np.ndarray) -> bool:
-    """Judged by the angles at carbon, since bond orders are unknown, and by bare water."""
+def _lacks_hydrogens(mol: Chem.Mol, positions: np.ndarray) -> bool:
+    """Judge by the angles at carbon, since bond orders are unknown, and by bare water oxygens."""
     has_hydrogens, carbons, open_carbons = False, 0, 0
     for atom in mol.GetAtoms():
         has_hydrogens |= atom.GetAtomicNum() == 1
@@ -157,7 +179,7 @@ def _lacks_hydrogens(mol: Any, positions: np.ndarray) -> bool:
 
 
 def _is_saturated(arms: np.ndarray) -> bool:
-    """Whether a carbon with these [k, 3] bond vectors has no room for a hydrogen."""
+    """Return whether a carbon with these [k, 3] bond vectors has no room for a hydrogen."""
     lengths = np.linalg.norm(arms, axis=1)
     if len(arms) not in (2, 3):
         return len(arms) > 3 or (len(arms) == 1 and lengths[0] < 1.18)
@@ -167,7 +189,7 @@ def _is_saturated(arms: np.ndarray) -> bool:
 
 
 def _add_crystal(line: str, record: Record) -> None:
-    """Only in space group P 1 are the atoms the whole content of the cell."""
+    """Add a CRYST1 line. It gives a cell only in space group P 1, where no atom is implied."""
     if not line:
         return
     bounds = (6, 15, 24, 33, 40, 47, 54)
@@ -180,8 +202,11 @@ def _add_crystal(line: str, record: Record) -> None:
     if group.replace(" ", "") in ("P1", ""):
         try:
             with np.errstate(all="raise"):
-                record.fields["cell",] = cellpar_to_cell(values)
+                record.fields[CELL] = Cell.fromcellpar(values).array
         except (AssertionError, ArithmeticError) as error:
             raise BadRecord("the angles of CRYST1 make no cell") from error
     else:
         record.fields["space_group",], record.fields["cell_parameters",] = group, values
+
+
+PDB = Format(names=("pdb", "ent"), suffixes=("pdb", "ent"), read=_read)

@@ -1,38 +1,46 @@
-"""SDF and MOL files, with labels from their properties or from the table `NAME.sdf.csv`."""
+"""SDF and MOL files, with labels from their properties or from the table `NAME.sdf.csv`.
+
+RDKit is slow to import, so only the functions that use it import it.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING
 
-from rdkit import Chem, rdBase
+import numpy as np
 
 from molbatch.errors import MolbatchError
-from molbatch.io import limits
-from molbatch.io.formats.tables import Table
-from molbatch.io.rdkit import from_mol
+from molbatch.io.formats import Format
+from molbatch.io.labels import quantity_of
+from molbatch.io.parsing import Spelled, parse_float, to_json
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.report import Place
-from molbatch.io.streams import Entry
-from molbatch.io.values import Spelled, parse_float
+from molbatch.io.streams import MAX_RECORD_BYTES, Entry
+from molbatch.io.tables import Table
+from molbatch.io.units import units_to_state
+from molbatch.keys import NAME, POSITIONS, Key
 from molbatch.options import ReadOptions
+
+if TYPE_CHECKING:
+    from rdkit import Chem
 
 _NON_METALS = (0, 1, 2, 5, 6, 7, 8, 9, 10, 14, 15, 16, 17, 18, 33, 34, 35, 36, 52, 53, 54)
 _PROPERTY = re.compile(r">[^<]*<(.*)>")
 
 
-def read(entry: Entry, options: ReadOptions, span: None = None) -> Iterator[Records]:
+def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
     with entry.reopenable() as entry:
-        placed = _records(entry)
+        placed = _read_molecules(entry)
         if table := entry.table():
-            placed = _with_labels(placed, entry, table)
+            placed = _join_table(placed, entry, table)
         yield from in_chunks(entry.name, placed)
 
 
-def _blocks(entry: Entry) -> Iterator[tuple[int, list[str], bool]]:
-    """Each record's first line, its lines, and whether "$$$$" ends it."""
+def _split_molecules(entry: Entry) -> Iterator[tuple[int, list[str], bool]]:
+    """Yield each record's first line, its lines, and whether "$$$$" ends it."""
     lines: list[str] = []
     first, size = 1, 0
     for number, line in enumerate(entry.lines(), 1):
@@ -43,25 +51,27 @@ def _blocks(entry: Entry) -> Iterator[tuple[int, list[str], bool]]:
             continue
         lines.append(line)
         size += len(line) + 100
-        if size > limits.MAX_RECORD_BYTES:
+        if size > MAX_RECORD_BYTES:
             place = Place(entry.name, None, first)
             raise MolbatchError(f"{place}: the record has no end within the limit of 2 GiB.")
     if any(map(str.strip, lines)):
         yield first, lines, False
 
 
-def _records(entry: Entry) -> Iterator[Placed]:
-    for number, (first, lines, ended) in enumerate(_blocks(entry), 1):
+def _read_molecules(entry: Entry) -> Iterator[Placed]:
+    for number, (first, lines, ended) in enumerate(_split_molecules(entry), 1):
         try:
             last = next(line for line in reversed(lines) if line.strip())
             if not ended and (number > 1 or not last.startswith("M  END")):
                 raise BadRecord("the record does not end in $$$$, so the file is cut off")
-            yield Placed(_record(lines), number, first)
+            yield Placed(_parse_molecule(lines), number, first)
         except BadRecord as error:
             yield Placed(error, number, first)
 
 
-def _record(lines: list[str]) -> Record:
+def _parse_molecule(lines: list[str]) -> Record:
+    from molbatch.io.rdkit import from_mol
+
     # The title may be blank, so blank lines between records are told apart by the counts line.
     counts = next(
         (n for n, line in enumerate(lines) if line.rstrip().endswith(("V2000", "V3000"))), 3
@@ -74,14 +84,16 @@ def _record(lines: list[str]) -> Record:
         raise BadRecord('the record has no line "M  END"')
     if any(line.startswith("M  END") for line in lines[end + 1 :]):
         raise BadRecord("two molecules have no line $$$$ between them")
-    mol = _parsed(lines[: end + 1])
-    record = from_mol(mol, _properties(lines[end + 1 :]))
+    mol = _parse_mol_block(lines[: end + 1])
+    record = from_mol(mol, _parse_properties(lines[end + 1 :]))
     if title := lines[0].strip():
-        record.fields["title" if ("name",) in record.fields else "name",] = title
+        record.fields[("title",) if NAME in record.fields else NAME] = title
     return record
 
 
-def _parsed(lines: list[str]) -> Any:
+def _parse_mol_block(lines: list[str]) -> Chem.Mol:
+    from rdkit import Chem, rdBase
+
     for line in lines[4:]:
         if line.startswith("M  V30 COUNTS"):
             if any((parse_float(word) or 0) > len(lines) for word in line.split()[3:6]):
@@ -117,7 +129,7 @@ def _parsed(lines: list[str]) -> Any:
     return mol
 
 
-def _properties(lines: list[str]) -> dict[str, str]:
+def _parse_properties(lines: list[str]) -> dict[str, str]:
     found: dict[str, list[str]] = {}
     value: list[str] | None = None
     for line in lines:
@@ -130,13 +142,13 @@ def _properties(lines: list[str]) -> dict[str, str]:
     return {name: "\n".join(value).strip() for name, value in found.items()}
 
 
-def _with_labels(placed: Iterator[Placed], entry: Entry, beside: Entry) -> Iterator[Placed]:
-    """Rows go with records by name if a column holds the names, else by their order."""
-    widest = max(map(_width, islice(beside.lines(), 50)), default=0)
+def _join_table(placed: Iterator[Placed], entry: Entry, beside: Entry) -> Iterator[Placed]:
+    """Add each row to its record: by name if a column holds the names, and else by order."""
+    widest = max(map(_least_width, islice(beside.lines(), 50)), default=0)
     table = Table(beside, lambda names: len(names) >= widest and any(names), ",;\t")
     rows = list(table.rows())
     first = list(islice(placed, 20))
-    titles = {_title(one) for one in first} - {None}
+    titles = {_title_of(one) for one in first} - {None}
     sound = [row for _, row in rows if isinstance(row, dict)]
     matches = {name: len(titles & {row[name].text for row in sound}) for name in table.names}
     column = max(matches, key=lambda name: matches[name], default=None)
@@ -148,7 +160,7 @@ def _with_labels(placed: Iterator[Placed], entry: Entry, beside: Entry) -> Itera
         count += 1
         row: dict[str, Spelled] | BadRecord
         if by_name:
-            row = by_name.get(_title(one) or "") or BadRecord("no sound row has its name")
+            row = by_name.get(_title_of(one) or "") or BadRecord("no sound row has its name")
         elif count <= len(rows):
             row = rows[count - 1][1]
         else:
@@ -173,13 +185,46 @@ def _add_row(record: Record, row: dict[str, Spelled]) -> None:
         record.fields[name,] = value
 
 
-def _width(line: str) -> int:
-    """A lower bound on the header's columns, which a title row falls short of."""
+def _least_width(line: str) -> int:
+    """Return a lower bound on the header's columns, which a title row falls short of."""
     return 2 if re.search(r"[^0-9],|,[^0-9]|[;\t]", line) else 1
 
 
-def _title(one: Placed) -> str | None:
+def _title_of(one: Placed) -> str | None:
     if isinstance(one.record, BadRecord):
         return None
-    name = one.record.fields.get(("title",), one.record.fields.get(("name",)))
+    name = one.record.fields.get(("title",), one.record.fields.get(NAME))
     return name.text if isinstance(name, Spelled) else name
+
+
+def _render(record: Record, units: Mapping[Key, str]) -> str:
+    """Return one record of an SDF file, whose properties are the other fields."""
+    from rdkit import Chem, rdBase
+
+    from molbatch.io.rdkit import to_mol
+
+    if not np.isfinite(record.fields[POSITIONS]).all():
+        raise BadRecord("SDF cannot hold positions that are not finite")
+    mol = to_mol(record, atom_properties=False)
+    with rdBase.BlockLogs():
+        try:
+            block = Chem.MolToMolBlock(mol)
+        except (ValueError, RuntimeError) as error:
+            raise BadRecord(f"RDKit refuses it ({error})") from error
+    # RDKit's own writer would round floats and write booleans as numbers.
+    properties = mol.GetPropsAsDict(autoConvertStrings=False)
+    stated = units_to_state(record, units)
+    if any(map(quantity_of, record.fields)):
+        stated = {"energy": "eV", **stated}
+    if stated:
+        properties["units"] = to_json(stated)
+    return block + "".join(f">  <{k}>\n{value}\n\n" for k, value in properties.items()) + "$$$$\n"
+
+
+SDF = Format(
+    names=("sdf", "sd", "mol"),
+    suffixes=("sdf", "sd", "mol"),
+    read=_read,
+    written_as=("sdf", "sd"),
+    render=_render,
+)

@@ -1,46 +1,51 @@
-"""Lists of SMILES, and tables with a column of them, embedded in 3D by RDKit."""
+"""Lists of SMILES, and tables with a column of them, which RDKit embeds in 3D.
+
+RDKit is slow to import, so only the functions that use it import it.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
-from typing import Any
-
-from rdkit import Chem, rdBase
+from typing import TYPE_CHECKING
 
 from molbatch.errors import MolbatchError
-from molbatch.io import limits
-from molbatch.io.embedding import embed
-from molbatch.io.formats import checked_format, format_by_name
-from molbatch.io.formats.tables import WHITE_SPACE, Table
-from molbatch.io.rdkit import from_mol
+from molbatch.io.formats import Format
+from molbatch.io.parsing import Spelled, parse_cell
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
-from molbatch.io.streams import Entry
-from molbatch.io.values import Spelled, parse_cell
+from molbatch.io.streams import Entry, bare_name
+from molbatch.io.tables import WHITE_SPACE, Table
 from molbatch.keys import POSITIONS
 from molbatch.options import ReadOptions, spelled
 
+if TYPE_CHECKING:
+    from rdkit import Chem
+
 _SPAN_ROWS, _MOST_SPANS = 128, 256
+_MAX_SMILES_LENGTH = 20_000
 _NAMES = ("smiles", "canonical_smiles", "isomeric_smiles", "smi", "mol")
 Row = tuple[int, dict[str, Spelled] | BadRecord]
 
 
-def spans(entry: Entry, options: ReadOptions) -> list[range]:
-    """Ranges of rows. Each is found by reading the table again, so there are never very many."""
-    rows = sum(1 for _ in _rows(entry, options)[0])
+def _cut(entry: Entry, options: ReadOptions, is_table: bool = False) -> list[range]:
+    """Return ranges of rows. Each is found by reading the table again, so there are few."""
+    rows = sum(1 for _ in _read_rows(entry, options, is_table)[0])
     step = max(_SPAN_ROWS, -(-rows // _MOST_SPANS))
     return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def read(entry: Entry, options: ReadOptions, span: range | None = None) -> Iterator[Records]:
+def _read(
+    entry: Entry, options: ReadOptions, span: range | None, is_table: bool = False
+) -> Iterator[Records]:
     with entry.reopenable() as entry:
-        rows, cautions = _rows(entry, options)
+        rows, cautions = _read_rows(entry, options, is_table)
         numbered = islice(enumerate(rows, 1), *((span.start, span.stop) if span else (None,)))
         placed = (
             Placed(record, number, line)
             for number, (line, row) in numbered
-            for record in _conformers(row, options)
+            for record in _embed_row(row, options)
         )
         for chunk in in_chunks(entry.name, placed):
             chunk.cautions += cautions
@@ -48,6 +53,7 @@ def read(entry: Entry, options: ReadOptions, span: range | None = None) -> Itera
 
 
 def _smiles_columns(names: list[str], options: ReadOptions) -> list[str]:
+    """Return those names in a header that could be the column of SMILES."""
     if options.smiles_key:
         return [name for name in names if name.lower() == options.smiles_key.lower()][:1]
     usual = {name.lower().lstrip("# ").replace(" ", "_"): name for name in reversed(names)}
@@ -58,14 +64,15 @@ def _smiles_columns(names: list[str], options: ReadOptions) -> list[str]:
     return [name for key, name in usual.items() if key in _NAMES or (loose and "smiles" in key)]
 
 
-def _rows(entry: Entry, options: ReadOptions) -> tuple[Iterator[Row], list[str]]:
-    """The rows, with their SMILES under "smiles", and what to tell the user."""
-    is_table = checked_format(options.format or format_by_name(entry.name) or "smiles") == "csv"
+def _read_rows(
+    entry: Entry, options: ReadOptions, is_table: bool
+) -> tuple[Iterator[Row], list[str]]:
+    """Return the rows, with their SMILES under "smiles", and what to tell the user."""
     delimiters = ",;\t|" + ("" if is_table else WHITE_SPACE)
     table = Table(entry, lambda names: bool(_smiles_columns(names, options)), delimiters)
     if not table.names:
         if not is_table and not options.smiles_key:
-            return _listed(entry), []
+            return _read_list(entry), []
         first = next((line for line in entry.lines() if line.strip()), "")
         raise MolbatchError(
             f"{entry.name} has no column {options.smiles_key or 'smiles'!r}; it starts with "
@@ -90,8 +97,8 @@ def _rows(entry: Entry, options: ReadOptions) -> tuple[Iterator[Row], list[str]]
     return rows(), table.cautions
 
 
-def _listed(entry: Entry) -> Iterator[Row]:
-    """A SMILES a line, then perhaps a name, then perhaps more columns after tabs."""
+def _read_list(entry: Entry) -> Iterator[Row]:
+    """Read lines that have a SMILES, then perhaps a name, then perhaps more after tabs."""
     for number, line in enumerate(entry.lines(), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             smiles, *rest = line.split(None, 1)
@@ -104,14 +111,19 @@ def _listed(entry: Entry) -> Iterator[Row]:
             yield number, {"smiles": Spelled(smiles, smiles), **row}
 
 
-def _conformers(
+def _embed_row(
     row: dict[str, Spelled] | BadRecord, options: ReadOptions
 ) -> list[Record | BadRecord]:
+    """Return a record for each conformer of a row, or the reason why there is none."""
+    from rdkit import Chem
+
+    from molbatch.io.rdkit import embed, from_mol
+
     if isinstance(row, BadRecord):
         return [row]
     smiles = row["smiles"].text
     try:
-        mol = Chem.AddHs(_parsed(smiles))
+        mol = Chem.AddHs(_parse_smiles(smiles))
         record = from_mol(mol, {**row, "smiles": smiles})
         record.fields["smiles",] = smiles
         if not options.conformers:
@@ -128,11 +140,13 @@ def _conformers(
     return records
 
 
-def _parsed(smiles: str) -> Any:
+def _parse_smiles(smiles: str) -> Chem.Mol:
+    from rdkit import Chem, rdBase
+
     if not smiles:
         raise BadRecord("it is empty")
-    if len(smiles) > limits.MAX_SMILES_LENGTH:
-        raise BadRecord(f"it is longer than the limit of {limits.MAX_SMILES_LENGTH} characters")
+    if len(smiles) > _MAX_SMILES_LENGTH:
+        raise BadRecord(f"it is longer than the limit of {_MAX_SMILES_LENGTH} characters")
     settings = Chem.SmilesParserParams()
     settings.parseName = settings.sanitize = settings.removeHs = False
     with rdBase.BlockLogs():
@@ -150,3 +164,25 @@ def _parsed(smiles: str) -> Any:
             raise BadRecord(str(error)) from error
         Chem.AssignStereochemistry(mol, cleanIt=True, force=True)
     return mol
+
+
+def _sniff(name: str, first_line: str) -> bool:
+    return bare_name(name).lower().endswith(".txt") and not first_line.isdigit()
+
+
+SMILES = Format(
+    names=("smiles", "smi"),
+    suffixes=("smiles", "smi"),
+    sniff=_sniff,
+    read=_read,
+    cut=_cut,
+    cost=40_000,
+)
+# A table needs a header, and white space does not separate its columns.
+CSV = Format(
+    names=("csv", "tsv"),
+    suffixes=("csv", "tsv"),
+    read=partial(_read, is_table=True),
+    cut=partial(_cut, is_table=True),
+    cost=20_000,
+)

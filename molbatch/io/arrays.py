@@ -1,4 +1,4 @@
-"""Conformers of one molecule as arrays with a leading frame axis, as in npz and HDF5 files."""
+"""Reading conformers from arrays with a leading frame axis, as in npz and HDF5 files."""
 
 from __future__ import annotations
 
@@ -9,27 +9,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from molbatch.io import limits, records
-from molbatch.io.names import PER_ATOM_ENDINGS
-from molbatch.io.records import BadRecord, Dialect, Records
-from molbatch.io.values import atomic_number, plain_value
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.io.labels import is_per_atom_array, label_of_array
+from molbatch.io.parsing import atomic_number, plain_value
+from molbatch.io.records import CHUNK_ATOMS, MAX_ATOMS, BadRecord, Dialect, Records
+from molbatch.io.streams import MAX_RECORD_BYTES
+from molbatch.keys import FORCES, NAME, NUMBERS, PBC, POSITIONS, Key
 from molbatch.ragged import text_column
 
 POSITION_NAMES = ("positions", "coordinates", "coords", "conformations", "R", "pos")
 ELEMENT_NAMES = ("atomic_numbers", "numbers", "nuclear_charges", "species", "z", "Z", "symbols")
-# Levels by name, for the fields whose shape would mislead in a molecule of 3 or 6 atoms.
-_PER_MOLECULE = (
-    "dipole",
-    "quadrupole",
-    "octupole",
-    "stress",
-    "virial",
-    "polarizability",
-    "cell",
-    "pbc",
-)
-_PER_ATOM = (*PER_ATOM_ENDINGS, "dipoles", "quadrupoles", "octupoles", "volumes", "hirdipole")
 _MATRICES = ("_indices", "hessian", "hessians", "matrix")
 # COMP6 appends the molecule's total to these per-atom values.
 _WITH_TOTALS = ("cm5", "hirshfeld", "hirdipole", "spindensities")
@@ -39,7 +27,15 @@ _MOST_REPEATED = 64
 
 @dataclass
 class Conformers:
-    """Arrays by name, which may stay on disk until they are sliced."""
+    """The conformers of one molecule.
+
+    Attributes:
+        file: How messages call the file.
+        arrays: The arrays by name, which may stay on disk until they are sliced.
+        name: The name of their group in the file, which becomes the field "name".
+        nan_is_absent: Whether a frame whose values are all NaN lacks that field.
+        left_out: Why each unused array is missing from the result.
+    """
 
     file: str
     arrays: Mapping[str, Any]
@@ -50,27 +46,30 @@ class Conformers:
 
 
 def first_of(names: Iterable[str], arrays: Mapping[str, Any]) -> str | None:
+    """Return the first of the names that `arrays` has, or None."""
     return next((name for name in names if name in arrays), None)
 
 
 def read_conformers(groups: Iterable[Conformers]) -> Iterator[Records]:
-    """The frames of all groups, in chunks of bounded size."""
+    """Yield the frames of all groups, in chunks of bounded size."""
     waiting: list[_Slice] = []
     dialects: dict[Dialect, Dialect] = {}
     done = rows = 0
     for group in groups:
         group.dialect = dialects.setdefault(group.dialect, group.dialect)
-        for piece in _slices(group):
+        for piece in _slice_frames(group):
             waiting.append(piece)
             rows += piece.frames * max(piece.atoms, 1)
-            if rows >= records.CHUNK_ATOMS // 2:
-                yield (chunk := _chunk(waiting, done))
+            if rows >= CHUNK_ATOMS // 2:
+                yield (chunk := _join_slices(waiting, done))
                 waiting, rows, done = [], 0, done + len(chunk)
     if waiting:
-        yield _chunk(waiting, done)
+        yield _join_slices(waiting, done)
 
 
 class _Slice(NamedTuple):
+    """Consecutive frames of one group, or with a `fault` the reason why the group is bad."""
+
     group: Conformers
     frames: int
     atoms: int
@@ -78,27 +77,27 @@ class _Slice(NamedTuple):
     fault: str = ""
 
 
-def _slices(group: Conformers) -> Iterator[_Slice]:
+def _slice_frames(group: Conformers) -> Iterator[_Slice]:
     try:
-        frames, atoms, found = _classified(group)
+        frames, atoms, found = _classify_arrays(group)
     except BadRecord as error:
         where = f"in the group {group.name}, " if group.name else ""
         yield _Slice(group, 1, 0, {}, where + error.args[0])
         return
-    step = max(records.CHUNK_ATOMS // max(atoms, 1), 1)
+    step = max(CHUNK_ATOMS // max(atoms, 1), 1)
     for start in range(0, frames, step):
         size = min(step, frames - start)
         fields = {
-            key: _values(array[start : start + size])
+            key: _load_values(array[start : start + size])
             if by_frame
-            else np.repeat(_values(array[()])[None], size, axis=0)
+            else np.repeat(_load_values(array[()])[None], size, axis=0)
             for key, (array, by_frame) in found.items()
         }
         yield _Slice(group, size, atoms, fields)
 
 
-def _classified(group: Conformers) -> tuple[int, int, dict[Key, tuple[Any, bool]]]:
-    """The frames, the atoms, and each field with whether it has a frame axis."""
+def _classify_arrays(group: Conformers) -> tuple[int, int, dict[Key, tuple[Any, bool]]]:
+    """Return the numbers of frames and atoms, and each field's array and if it has a frame axis."""
     arrays = dict(group.arrays)
     position_name, element_name = first_of(POSITION_NAMES, arrays), first_of(ELEMENT_NAMES, arrays)
     if position_name is None or element_name is None:
@@ -112,8 +111,8 @@ def _classified(group: Conformers) -> tuple[int, int, dict[Key, tuple[Any, bool]
         raise BadRecord(f"{position_name!r} must be [frames, atoms, 3] numbers, not {shape}")
     single, atoms = len(shape) == 2, shape[-2]
     frames = 1 if single else shape[0]
-    if not 0 < atoms <= limits.MAX_ATOMS:
-        raise BadRecord(f"there are {atoms} atoms, and the limits are 1 and {limits.MAX_ATOMS:,}")
+    if not 0 < atoms <= MAX_ATOMS:
+        raise BadRecord(f"there are {atoms} atoms, and the limits are 1 and {MAX_ATOMS:,}")
     if elements.shape == (atoms, 1):
         elements = elements[()][:, 0]
     if elements.shape not in ((atoms,), (frames, atoms)):
@@ -131,18 +130,13 @@ def _classified(group: Conformers) -> tuple[int, int, dict[Key, tuple[Any, bool]
         if (lower, shape) in (("cell", (3, 3)), ("pbc", (3,))):
             by_frame = False
         entry = shape[by_frame:]
-        is_energy = lower.endswith(("energy", "energies")) or name == "E"
-        is_forces = lower.endswith(("forces", "gradient", "gradients")) or name == "F"
-        if ((is_energy or is_forces) and not (by_frame or single)) or (
-            is_forces and entry != (atoms, 3)
-        ):
+        label = label_of_array(name)
+        if (label and not (by_frame or single)) or (label == FORCES and entry != (atoms, 3)):
             raise BadRecord(
                 f"{name!r} has shape {shape}, but there are {frames} frames of {atoms} atoms"
             )
-        named_per_atom = is_forces or lower.endswith(_PER_ATOM)
-        per_atom = entry[:1] == (atoms,) and array.dtype.kind not in "SUO"
-        per_atom &= named_per_atom or not (lower.endswith(_PER_MOLECULE) or entry == (1,))
-        most = limits.MAX_RECORD_BYTES // 8 if by_frame or per_atom or single else _MOST_REPEATED
+        per_atom = array.dtype.kind not in "SUO" and is_per_atom_array(name, entry, atoms)
+        most = MAX_RECORD_BYTES // 8 if by_frame or per_atom or single else _MOST_REPEATED
         if array.dtype.kind not in "biufSUO" or math.prod(entry) > most:
             group.left_out[name] = "its type or size fits neither a frame nor its atoms"
         elif (len(entry) > 1 and lower.endswith(_MATRICES)) or (
@@ -157,14 +151,14 @@ def _classified(group: Conformers) -> tuple[int, int, dict[Key, tuple[Any, bool]
     return frames, atoms, found
 
 
-def _values(array: Any) -> np.ndarray:
+def _load_values(array: Any) -> np.ndarray:
     array = np.asarray(array)
     if array.dtype.kind in "SUO":
         return text_column([plain_value(item) for item in array.ravel()]).reshape(array.shape)
     return array
 
 
-def _chunk(pieces: list[_Slice], done: int) -> Records:
+def _join_slices(pieces: list[_Slice], done: int) -> Records:
     sizes = [piece.frames for piece in pieces]
     total = sum(sizes)
     chunk = Records(
@@ -180,9 +174,9 @@ def _chunk(pieces: list[_Slice], done: int) -> Records:
             chunk.reject(frames[0], fault)
             continue
         chunk.left_out |= group.left_out
-        if group.name is not None and ("name",) not in fields:
-            fields["name",] = text_column([group.name] * size)
-        fields[NUMBERS] = _numbers(fields[NUMBERS], frames, chunk)
+        if group.name is not None and NAME not in fields:
+            fields[NAME] = text_column([group.name] * size)
+        fields[NUMBERS] = _atomic_numbers(fields[NUMBERS], frames, chunk)
         fields[POSITIONS] = fields[POSITIONS].astype(np.float64)
         for key, values in fields.items():
             held = np.ones(size, dtype=bool)
@@ -191,7 +185,7 @@ def _chunk(pieces: list[_Slice], done: int) -> Records:
                 values = values[held]
             if values.shape[len(key) :] == (1,):
                 values = values[..., 0]
-            if key == ("pbc",) and values.ndim == 1:
+            if key == PBC and values.ndim == 1:
                 values = np.repeat(values[:, None], 3, axis=1)
             if len(key) == 2:
                 values = values.reshape(len(values) * values.shape[1], *values.shape[2:])
@@ -199,7 +193,8 @@ def _chunk(pieces: list[_Slice], done: int) -> Records:
     return chunk
 
 
-def _numbers(elements: np.ndarray, frames: np.ndarray, chunk: Records) -> np.ndarray:
+def _atomic_numbers(elements: np.ndarray, frames: np.ndarray, chunk: Records) -> np.ndarray:
+    """Return [frames, atoms] atomic numbers, and reject the frames with an unknown element."""
     distinct, which = np.unique(elements, return_inverse=True)
     known = [atomic_number(str(element)) for element in distinct]
     numbers = np.array([-1 if n is None else n for n in known], dtype=np.int64)

@@ -1,4 +1,4 @@
-"""The atom lines of xyz frames."""
+"""Parsing the atom lines of xyz frames."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from ase.data import atomic_numbers
 
-from molbatch.io.formats.xyz_frames import Lines
-from molbatch.io.formats.xyz_kernels import read_words
-from molbatch.io.records import BadRecord, Records, rows_of_spans
-from molbatch.io.values import atomic_number, decode, parse_float, parse_scalar
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.io.formats.xyz.blocks import Lines
+from molbatch.io.formats.xyz.scanning import read_words
+from molbatch.io.parsing import atomic_number, decode, parse_float, parse_scalar
+from molbatch.io.records import FIXED_AXES, BadRecord, Records, rows_of_spans
+from molbatch.keys import FIXED, NUMBERS, POSITIONS, Key
 from molbatch.ragged import text_column
 
 _WORD = re.compile(rb"\S+")
@@ -23,7 +23,7 @@ _WANTED = {"R": "a number", "I": "a whole number", "L": "T or F", "element": "an
 
 
 def _symbol_table() -> np.ndarray:
-    """Atomic numbers by a word's first two bytes, in either case; -1 for any other word."""
+    """Return [256, 256] atomic numbers by a word's first two bytes, and -1 for no element."""
     table = np.full((256, 256), -1, dtype=np.int64)
     for symbol, number in atomic_numbers.items():
         for first in (symbol[0], symbol[0].lower()):
@@ -36,13 +36,15 @@ _SYMBOLS = _symbol_table()
 
 
 class Property(NamedTuple):
+    """An entry of Properties: `width` columns of one kind, which is R, I, S or L."""
+
     name: str
     kind: str
     width: int
 
 
 def parse_layout(text: str) -> list[Property]:
-    """The columns that a value of Properties declares."""
+    """Return the columns that a value of Properties declares."""
     words = text.strip().split(":")
     triples = list(zip(words[::3], words[1::3], words[2::3], strict=False))
     sound = all(
@@ -79,13 +81,13 @@ class AtomLines:
         self._starts = self._ends - self._counts
 
     def first_widths(self) -> np.ndarray:
-        """[B] the columns of each frame's first atom line."""
+        """Return [B] the number of columns in each frame's first atom line."""
         return np.where(self._counts > 0, np.append(self._widths, 4)[self._starts], 4)
 
     def read(self, frames: np.ndarray, layout: list[Property]) -> None:
         """Add the fields of frames that share a layout."""
-        element = _find(layout, _ELEMENT_NAMES, 1, "species:S:1")
-        position = _find(layout, _POSITION_NAMES, 3, "pos:R:3")
+        element = _find_property(layout, _ELEMENT_NAMES, 1, "species:S:1")
+        position = _find_property(layout, _POSITION_NAMES, 3, "pos:R:3")
         width = sum(column.width for column in layout)
         if len(frames) == len(self._counts):
             rows = np.arange(len(self._rows))
@@ -114,21 +116,22 @@ class AtomLines:
                 key, kind = POSITIONS, "R"
             elif key in (NUMBERS, POSITIONS):
                 key = ("atoms", f"original_{column.name}")
-            found = self._column(kind, values[:, span].copy(), places[:, span], rows)
+            found = self._parse_column(kind, values[:, span].copy(), places[:, span], rows)
             if column.name == "move_mask" and kind == "L":
-                key, found = ("atoms", "fixed" if column.width == 1 else "fixed_axes"), ~found
+                key, found = FIXED if column.width == 1 else FIXED_AXES, ~found
                 if column.width > 1:
-                    self._chunk.add(("atoms", "fixed"), frames, np.asarray(found.all(1)))
+                    self._chunk.add(FIXED, frames, np.asarray(found.all(1)))
             if column.name == "Z" and column is not element and column.kind == "I":
                 continue  # It repeats the species.
             self._chunk.add(key, frames, found)
 
-    def _column(
+    def _parse_column(
         self, kind: str, values: np.ndarray, places: np.ndarray, rows: np.ndarray
     ) -> np.ndarray:
+        """Return typed values. The words that the kernel could not settle are parsed here."""
         text = self._lines.text
         if kind == "S":
-            words = text_column([self._word(place) for place in places.ravel().tolist()])
+            words = text_column([self._word_at(place) for place in places.ravel().tolist()])
             return words.reshape(places.shape)
         if kind == "R":
             unsure = np.isnan(values)
@@ -146,15 +149,19 @@ class AtomLines:
         if unsure.any():
             known: dict[str, float | None] = {}
             for index in zip(*np.nonzero(unsure), strict=True):
-                word = self._word(places[index])
-                value = known[word] if word in known else known.setdefault(word, _parse(kind, word))
+                word = self._word_at(places[index])
+                value = (
+                    known[word]
+                    if word in known
+                    else known.setdefault(word, _parse_word(kind, word))
+                )
                 values[index] = value or 0
                 if value is None:
                     hint = " (decimals need a point)" if re.search("[0-9],[0-9]", word) else ""
                     self._reject(rows[index[0]], f"{word[:40]!r} is not {_WANTED[kind]}{hint}")
         return values
 
-    def _word(self, place: int) -> str:
+    def _word_at(self, place: int) -> str:
         match = _WORD.match(self._lines.data, place)
         return decode(match[0]) if match else ""
 
@@ -163,7 +170,7 @@ class AtomLines:
         self._chunk.reject(frame, reason, self._line_in_file(self._rows[row]))
 
 
-def _parse(kind: str, word: str) -> float | None:
+def _parse_word(kind: str, word: str) -> float | None:
     if kind == "element":
         return atomic_number(word)
     if kind == "L":
@@ -174,7 +181,9 @@ def _parse(kind: str, word: str) -> float | None:
     return parse_float(word)
 
 
-def _find(layout: list[Property], names: tuple[str, ...], width: int, usual: str) -> Property:
+def _find_property(
+    layout: list[Property], names: tuple[str, ...], width: int, usual: str
+) -> Property:
     for name in names:
         for column in layout:
             if column.name.lower() == name and column.width == width:

@@ -1,4 +1,4 @@
-"""Tables as spreadsheets save them: any delimiter, title rows, and decimal commas."""
+"""Reading tables as spreadsheets save them, with any delimiter, title rows and decimal commas."""
 
 from __future__ import annotations
 
@@ -8,21 +8,22 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from molbatch.errors import MolbatchError
+from molbatch.io.parsing import Spelled, parse_cell, parse_scalar
 from molbatch.io.records import BadRecord
 from molbatch.io.report import Place
 from molbatch.io.streams import Entry
-from molbatch.io.values import Spelled, parse_cell, parse_scalar
 
 WHITE_SPACE = " "
 _HEAD_LINES = 50
 
 
-def _grouped(point: str, separator: str) -> re.Pattern[str]:
+def _number_pattern(point: str, separator: str) -> re.Pattern[str]:
+    """Return the pattern of a number with this decimal mark and thousands separator."""
     whole = rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[{separator} '’\xa0\u202f][0-9]{{3}})+)"
     return re.compile(rf"(?=.*[0-9])[-+−]?{whole}(?:[{point}][0-9]*)?(?:[eEdD][-+]?[0-9]+)?")
 
 
-_NUMBERS = {".": _grouped(".", ","), ",": _grouped(",", ".")}
+_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 # Such as 1,234 or 1.234, which is a number with either decimal mark.
 _EITHER = re.compile(r"[-+−]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 
@@ -53,13 +54,13 @@ class Table:
             if options:
                 self._delimiter = max(options, key=lambda d: len(options[d]))
                 self._header_line = number
-                self.names = _distinct(options[self._delimiter])
+                self.names = _make_distinct(options[self._delimiter])
                 if any(above.strip(f" \t{delimiters}") for above in head[: number - 1]):
                     self.cautions.append(f"The lines above line {number} were taken for a title.")
                 break
         self._points = self._decimal_marks() if self.names else []
 
-    def _cells(self) -> Iterator[tuple[int, list[str]]]:
+    def _split_rows(self) -> Iterator[tuple[int, list[str]]]:
         lines = islice(self._entry.lines(), self._header_line, None)
         if self._delimiter == WHITE_SPACE:
             numbered = enumerate(map(str.split, lines), self._header_line + 1)
@@ -83,12 +84,12 @@ class Table:
             ) from error
 
     def _decimal_marks(self) -> list[str | None]:
-        """For each column the decimal mark that all its numbers fit, or None if it has text."""
+        """Return for each column the decimal mark that all its numbers fit, or None for text."""
         fitting = [{".", ","} for _ in self.names]
         doubts: dict[int, tuple[int, str]] = {}
         either: dict[tuple[int, str], tuple[int, str]] = {}
         grouped = False
-        for line, cells in self._cells():
+        for line, cells in self._split_rows():
             self.size += 1
             for n, cell in enumerate(cells if len(cells) == len(self.names) else []):
                 if fitting[n] and parse_cell(cell).value is not None and cell.lower() != "nan":
@@ -129,9 +130,9 @@ class Table:
         return chosen
 
     def rows(self) -> Iterator[tuple[int, dict[str, Spelled] | BadRecord]]:
-        """Each row's line, and its cells by column name."""
+        """Yield each row's line, and its cells by column name or the reason why it is bad."""
         width = len(self.names)
-        for line, cells in self._cells():
+        for line, cells in self._split_rows():
             if len(cells) < width or any(cells[width:]):
                 yield line, BadRecord(f"the row has {len(cells)} cells, and the header {width}")
             elif any("\n" in cell and cell.count(self._delimiter) >= width for cell in cells):
@@ -140,11 +141,11 @@ class Table:
                     "swallows the rows below. Close it."
                 )
             else:
-                values = map(_typed, cells, self._points)
+                values = map(_parse_number_cell, cells, self._points)
                 yield line, dict(zip(self.names, values, strict=True))
 
 
-def _typed(cell: str, point: str | None) -> Spelled:
+def _parse_number_cell(cell: str, point: str | None) -> Spelled:
     if point is None or not _NUMBERS[point].fullmatch(cell):
         return parse_cell(cell)
     plain = re.sub(rf"[^-+−0-9eEdD{point}]", "", cell).replace(point, ".")
@@ -164,7 +165,7 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _distinct(names: list[str]) -> list[str]:
+def _make_distinct(names: list[str]) -> list[str]:
     found: dict[str, None] = {}
     for number, name in enumerate(names, 1):
         name = name or f"column_{number}"

@@ -1,83 +1,49 @@
-"""Extended xyz, and plain xyz as QM9, MD17, xtb, CREST and others write it."""
+"""Parsing a block of xyz frames into records, and finding the frames that are bad."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from molbatch.io import limits
-from molbatch.io.formats import xyz_frames
-from molbatch.io.formats.xyz_atoms import AtomLines, Property, parse_layout
-from molbatch.io.formats.xyz_comments import BARE_ENERGY, QM9, Comments
-from molbatch.io.formats.xyz_frames import Block, Origin, cut_blocks, joined_block
-from molbatch.io.formats.xyz_kernels import BLANK
-from molbatch.io.records import ASE_UNITS, BadRecord, Part, Record, Records, rows_of_spans
-from molbatch.io.streams import Entry
-from molbatch.io.values import atomic_number, parse_float
+from molbatch.io.formats.xyz.atom_lines import AtomLines, Property, parse_layout
+from molbatch.io.formats.xyz.blocks import Block
+from molbatch.io.formats.xyz.comments import BARE_ENERGY, QM9, Comments
+from molbatch.io.formats.xyz.scanning import BLANK
+from molbatch.io.parsing import atomic_number, parse_float
+from molbatch.io.records import (
+    FORMAT_UNITS,
+    MAX_ATOMS,
+    BadRecord,
+    FieldPart,
+    Record,
+    Records,
+    rows_of_spans,
+)
+from molbatch.keys import CELL, PBC
 from molbatch.options import ReadOptions
 
-SPAN_BYTES = 32 << 20
 _PLAIN = [Property("species", "S", 1), Property("pos", "R", 3)]
 
 
-class Span(NamedTuple):
-    """Whole frames of an uncompressed file: their bytes, and the lines and records before them."""
+class BlockParser:
+    """The parser of one block of B frames. A frame's body is its lines with text below the comment.
 
-    start: int
-    stop: int
-    lines: int
-    records: int
-
-
-def spans(entry: Entry, options: ReadOptions) -> list[Span]:
-    if entry.size < 2 * SPAN_BYTES or not entry.is_plain():
-        return []
-    with entry.raw() as raw:
-        start = raw.read(xyz_frames.BLOCK_BYTES)
-    if start != next(entry.blocks(xyz_frames.BLOCK_BYTES)):
-        return []  # Its text is recoded, so that places in it are not places in the file.
-    cuts, position = [Span(0, entry.size, 0, 0)], 0
-    for block in cut_blocks(entry.blocks(xyz_frames.BLOCK_BYTES), Origin(entry.name)):
-        if position - cuts[-1].start >= SPAN_BYTES:
-            cuts[-1] = cuts[-1]._replace(stop=position)
-            cuts.append(Span(position, entry.size, *block.origins[0][1:]))
-        position += block.size
-    return cuts
-
-
-def read(entry: Entry, options: ReadOptions, span: Span | None = None) -> Iterator[Records]:
-    origin = Origin(entry.name, span.lines, span.records) if span else Origin(entry.name)
-    stream = _span_bytes(entry, span) if span else entry.blocks(xyz_frames.BLOCK_BYTES)
-    for block in cut_blocks(stream, origin):
-        if len(block.headers):
-            yield _Parser(block).parse(options)
-
-
-def read_together(texts: list[tuple[str, bytes]], options: ReadOptions) -> Records:
-    """Many small files, by name, at the cost of one large one."""
-    return _Parser(joined_block([(Origin(name), data) for name, data in texts])).parse(options)
-
-
-def _span_bytes(entry: Entry, span: Span) -> Iterator[bytes]:
-    with entry.raw() as raw:
-        raw.seek(span.start)
-        while data := raw.read(min(xyz_frames.BLOCK_BYTES, span.stop - raw.tell())):
-            yield data
-
-
-class _Parser:
-    """Of one block. A frame's body is its lines with text below the comment."""
+    Attributes:
+        filled: The lines that are not blank.
+        owners: [B] which of the block's files each frame is in.
+        bodies: [B] where each body starts in `filled`.
+        promised, found: [B] the atoms that each header promises, and the lines of each body.
+        whole: [B] whether each frame has at least the lines that it promises.
+    """
 
     def __init__(self, block: Block) -> None:
         self.block, self.lines = block, block.lines
         self.filled = np.flatnonzero(self.lines.counts[: block.stop] != BLANK)
-        self._measure()
-        if lost := self._lost_headers():
+        self._measure_frames()
+        if lost := self._find_lost_headers():
             block.headers = np.union1d(block.headers, lost)
-            self._measure()
+            self._measure_frames()
         headers, owners = block.headers, self.owners
         before = np.array([origin[1:] for origin in block.origins])[owners]
         numbers = np.arange(len(headers)) - np.searchsorted(owners, owners) + before[:, 1] + 1
@@ -86,10 +52,10 @@ class _Parser:
             numbers=numbers,
             lines=headers - block.firsts[owners] + before[:, 0] + 1,
             counts={"atoms": np.where(self.whole, self.promised, 0)},
-            dialects=[ASE_UNITS] * len(headers),
+            dialects=[FORMAT_UNITS] * len(headers),
         )
 
-    def _measure(self) -> None:
+    def _measure_frames(self) -> None:
         block, headers = self.block, self.block.headers
         self.owners = np.searchsorted(block.firsts, headers, "right") - 1
         file_ends = np.append(block.firsts[1:], block.stop)[self.owners]
@@ -98,23 +64,24 @@ class _Parser:
         self.bodies = np.searchsorted(self.filled, np.minimum(headers + 2, self.ends))
         self.found = np.searchsorted(self.filled, self.ends) - self.bodies
         self.whole = (self.promised >= 0) & (self.promised <= self.found)
-        self.whole &= (self.promised <= limits.MAX_ATOMS) & (headers + 1 < self.ends)
+        self.whole &= (self.promised <= MAX_ATOMS) & (headers + 1 < self.ends)
 
-    def _trailing(self, frame: int) -> list[int]:
+    def _trailing_lines(self, frame: int) -> list[int]:
+        """Return the lines of a frame's body that follow its promised atoms."""
         body = self.bodies[frame]
         return self.filled[body + self.promised[frame] : body + self.found[frame]].tolist()
 
-    def _overlong(self) -> list[int]:
+    def _overlong_frames(self) -> list[int]:
         return np.flatnonzero(self.whole & (self.found > self.promised)).tolist()
 
-    def _lost_headers(self) -> list[int]:
-        """Lines after a whole frame that are no atoms: each starts a bad record of its own."""
+    def _find_lost_headers(self) -> list[int]:
+        """Return the lines after a whole frame that are no atoms. Each starts a bad record."""
         lost = []
-        for frame in self._overlong():
-            trailing = self._trailing(frame)
+        for frame in self._overlong_frames():
+            trailing = self._trailing_lines(frame)
             if self.lines[self.block.headers[frame] + 1].startswith("gdb"):
                 trailing = trailing[3:] if len(trailing) < 5 else trailing[-1:]
-                trailing = [] if _is_atom(self.lines[self._trailing(frame)[0]]) else trailing
+                trailing = [] if _is_atom(self.lines[self._trailing_lines(frame)[0]]) else trailing
             if trailing and not _is_atom(self.lines[trailing[0]]):
                 lost.append(trailing[0])
         return lost
@@ -122,7 +89,7 @@ class _Parser:
     def parse(self, options: ReadOptions) -> Records:
         chunk, lines = self.chunk, self.lines
         for frame in np.flatnonzero(~self.whole).tolist():
-            chunk.reject(frame, self._fault(frame))
+            chunk.reject(frame, self._describe_fault(frame))
         below = np.minimum(self.block.headers + 1, len(lines) - 1)
         starts = lines.starts[below]
         bounds = zip(
@@ -145,12 +112,12 @@ class _Parser:
             )
         return chunk
 
-    def _fault(self, frame: int) -> str:
+    def _describe_fault(self, frame: int) -> str:
         promised, header = self.promised[frame], self.lines[self.block.headers[frame]]
         if promised < 0:
             return f"expected the number of atoms, but the line is {header[:60]!r}"
-        if promised > limits.MAX_ATOMS:
-            return f"the header claims {header[:30]} atoms, and the limit is {limits.MAX_ATOMS:,}"
+        if promised > MAX_ATOMS:
+            return f"the header claims {header[:30]} atoms, and the limit is {MAX_ATOMS:,}"
         return (
             f"the header promises {promised} atoms, but {self.found[frame]} lines follow the "
             "comment line; the frame is cut off, or its count is wrong"
@@ -161,9 +128,10 @@ class _Parser:
         return int(line - self.block.firsts[owner]) + self.block.origins[owner].lines + 1
 
     def _read_footers(self) -> None:
+        """Read the footers of QM9's frames, and reject other frames that are too long."""
         found = {}
-        for frame in self._overlong():
-            trailing = self._trailing(frame)
+        for frame in self._overlong_frames():
+            trailing = self._trailing_lines(frame)
             if self.chunk.dialects[frame] is not QM9 or _is_atom(self.lines[trailing[0]]):
                 reason = (
                     f"more than the {self.promised[frame]} atoms that the header promises follow"
@@ -184,7 +152,7 @@ class _Parser:
         self.chunk.add_fields(found)
 
     def _read_atoms(self, atoms: AtomLines, comments: Comments) -> None:
-        groups: dict[tuple[int, int, str], list[int]] = {}
+        groups: dict[tuple[int, str], list[int]] = {}
         plain = np.flatnonzero(self.whole & (comments.layout_of < 0))
         for frame, width in zip(plain.tolist(), atoms.first_widths()[plain].tolist(), strict=True):
             dialect, name = self.chunk.dialects[frame], "extra_columns"
@@ -192,8 +160,8 @@ class _Parser:
                 name, width = "mulliken_charges", 5
             elif dialect is BARE_ENERGY and width == 7:
                 name = "forces"
-            groups.setdefault((-1, width - 4, name), []).append(frame)
-        for (_, extra, name), frames in groups.items():
+            groups.setdefault((width - 4, name), []).append(frame)
+        for (extra, name), frames in groups.items():
             if extra > 0 and name == "extra_columns":
                 self.chunk.cautions.append(
                     "Unnamed columns follow the positions. They are the per-atom field "
@@ -210,7 +178,7 @@ class _Parser:
                     self.chunk.reject(frame, error.args[0], int(self.chunk.lines[frame]) + 1)
 
     def _check_last_number(self, line: int, rows: np.ndarray) -> bool:
-        """Of a file without a last newline: whether its last number may have lost digits.
+        """Return whether the last number of a file without a last newline may have lost digits.
 
         One that is plainly short of its column makes a bad record.
         """
@@ -246,8 +214,8 @@ def _name_geometry(chunk: Records) -> None:
     """Turn the keys Lattice and pbc into the fields cell and pbc."""
     parts = chunk.parts
     found = {key: parts.pop(key) for key in list(parts) if key[0].lower() in ("lattice", "pbc")}
-    if ("cell",) in parts:
-        parts["original_cell",] = parts.pop(("cell",))
+    if CELL in parts:
+        parts["original_cell",] = parts.pop(CELL)
         chunk.cautions.append("The key 'cell' is now 'original_cell': extxyz's cell is Lattice.")
     for key, members in found.items():
         for part in members:
@@ -256,9 +224,9 @@ def _name_geometry(chunk: Records) -> None:
                 sound = part.kind in "bi" and values.shape[1] in (1, 3)
                 if sound:
                     pbc = np.broadcast_to(values != 0, (len(values), 3))
-                    parts.setdefault(("pbc",), []).append(Part(part.frames, pbc))
+                    parts.setdefault(PBC, []).append(FieldPart(part.frames, pbc))
             elif sound := part.kind in "if" and values.shape[1] == 9:
-                chunk.add(("cell",), part.frames, values.reshape(-1, 3, 3).astype(np.float64))
+                chunk.add(CELL, part.frames, values.reshape(-1, 3, 3).astype(np.float64))
             wanted = "three of T and F" if key[0].lower() == "pbc" else "9 numbers"
             for frame in [] if sound else part.frames:
                 chunk.reject(frame, f"{key[0]} must be {wanted}")

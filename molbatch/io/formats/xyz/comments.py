@@ -1,4 +1,4 @@
-"""The comment lines of xyz frames: extxyz pairs, and the dialects of plain xyz."""
+"""Parsing the comment lines of xyz frames: extxyz pairs, and the dialects of plain xyz."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ from functools import partial
 
 import numpy as np
 
-from molbatch.io import extras
-from molbatch.io.formats.xyz_kernels import distinct_spans, read_pairs, read_words
+from molbatch.io import units
+from molbatch.io.formats.xyz.scanning import distinct_spans, read_pairs, read_words
+from molbatch.io.parsing import Spelled, decode, parse_extxyz_value, parse_float, parse_scalar
 from molbatch.io.records import (
+    EXTRAS_KEY,
     NO_UNITS,
     BadRecord,
     Dialect,
     Record,
     Records,
-    rows_of_spans as spans,
+    restore_extras,
+    rows_of_spans,
 )
-from molbatch.io.units import ENERGY, parse_unit
-from molbatch.io.values import Spelled, decode, parse_extxyz_value, parse_float, parse_scalar
+from molbatch.keys import CHARGE, ENERGY, MULTIPLICITY, NAME
 from molbatch.options import ReadOptions
 
 _QM9_UNITS = {
@@ -54,7 +56,7 @@ _ESCAPE = re.compile(r'\\(["\\])')
 
 
 class Comments:
-    """Reads the comment lines of a chunk's frames into it.
+    """The comment lines of a chunk's B frames. Making this adds their fields to the chunk.
 
     Attributes:
         layouts: The distinct values of Properties.
@@ -79,7 +81,7 @@ class Comments:
             self._read_plain({frame: texts[frame] for frame in plain}, options)
             pairs = pairs[extended[pairs[:, 0]]]
         frames, key_starts, key_ends, starts, ends = np.ascontiguousarray(pairs.T)
-        names, which = self._distinct(key_starts, key_ends)
+        names, which = self._distinct_texts(key_starts, key_ends)
         order, sizes = np.argsort(which, kind="stable"), np.bincount(which)
         for name, group in zip(names, np.split(order, np.cumsum(sizes)), strict=False):
             if _is_unit(name):
@@ -89,7 +91,7 @@ class Comments:
     def _read_unit(
         self, unit: str, group: np.ndarray, pairs: np.ndarray, names: list[str], which: np.ndarray
     ) -> np.ndarray:
-        """Take `energy=-1.2 Ha` for `energy=-1.2 energy_unit=Ha`. Gives the pairs that remain."""
+        """Take `energy=-1.2 Ha` for `energy=-1.2 energy_unit=Ha`. Return the pairs left over."""
         frames, alone = pairs[:, 0], pairs[:, 3] < 0
         follows = (group > 0) & alone[group] & ~alone[group - 1]
         follows &= frames[group] == frames[group - 1]
@@ -116,11 +118,11 @@ class Comments:
         if len(repeats):
             frames, starts, ends = (np.delete(x, repeats) for x in (frames, starts, ends))
         if name.lower() == "properties":
-            texts, self.layout_of[frames] = self._distinct(starts, ends)
+            texts, self.layout_of[frames] = self._distinct_texts(starts, ends)
             self.layout_of[frames] += len(self.layouts)
             self.layouts += texts
-        elif name == extras.KEY:
-            self._read_extras(frames, _spelling(self._data, starts, ends))
+        elif name == EXTRAS_KEY:
+            self._read_extras(frames, _decode_spans(self._data, starts, ends))
         else:
             alone = starts < 0
             self._chunk.add((name,), frames[alone], np.ones(int(alone.sum()), dtype=bool))
@@ -129,6 +131,7 @@ class Comments:
     def _read_values(
         self, name: str, frames: np.ndarray, starts: np.ndarray, ends: np.ndarray
     ) -> None:
+        """Add a key's values. Plain numbers go in bulk, and other text once for each spelling."""
         sizes, numbers, _, integers = read_words(self._text, starts, ends)
         owners, firsts = np.repeat(np.arange(len(frames)), sizes), np.cumsum(sizes) - sizes
         slow = (np.bincount(owners, np.isnan(numbers), len(frames)) > 0) | (sizes == 0)
@@ -136,25 +139,25 @@ class Comments:
         forms = np.where(slow, -1, 2 * sizes + whole)
         for form in np.unique(forms[~slow]):
             chosen = np.flatnonzero(forms == form)
-            values = numbers[spans(firsts[chosen], sizes[chosen])].reshape(len(chosen), -1)
+            values = numbers[rows_of_spans(firsts[chosen], sizes[chosen])].reshape(len(chosen), -1)
             values = values.astype(np.int64) if form % 2 else values
-            spelling = partial(_spelling, self._data, starts[chosen], ends[chosen])
+            spelling = partial(_decode_spans, self._data, starts[chosen], ends[chosen])
             self._chunk.add((name,), frames[chosen], values[:, 0] if form < 4 else values, spelling)
         if slow.any():
-            texts, which = self._distinct(starts[slow], ends[slow])
+            texts, which = self._distinct_texts(starts[slow], ends[slow])
             parsed = [parse_extxyz_value(text) for text in texts]
             self._chunk.add_distinct((name,), frames[slow], parsed, which)
 
-    def _distinct(self, starts: np.ndarray, ends: np.ndarray) -> tuple[list[str], np.ndarray]:
+    def _distinct_texts(self, starts: np.ndarray, ends: np.ndarray) -> tuple[list[str], np.ndarray]:
         firsts, which = distinct_spans(self._text, starts, ends)
-        return _spelling(self._data, starts[firsts], ends[firsts]), which
+        return _decode_spans(self._data, starts[firsts], ends[firsts]), which
 
     def _read_extras(self, frames: np.ndarray, texts: list[str]) -> None:
         found = {}
         for frame, text in zip(frames.tolist(), texts, strict=True):
             record = Record(counts={"atoms": int(self._chunk.counts["atoms"][frame])})
             try:
-                extras.restore(text, record)
+                restore_extras(text, record)
                 found[frame] = record
             except BadRecord as error:
                 self._chunk.reject(frame, *error.args)
@@ -166,7 +169,9 @@ class Comments:
             if _QM9_LINE.match(text):
                 qm9[frame] = text.split()
             else:
-                found[frame] = _plain_comment(decode(text).strip(), options, self._chunk.cautions)
+                found[frame] = _parse_plain_comment(
+                    decode(text).strip(), options, self._chunk.cautions
+                )
                 self._chunk.dialects[frame] = found[frame].dialect
         self._chunk.add_fields(found)
         self._read_qm9(qm9)
@@ -185,29 +190,30 @@ class Comments:
                 rows[frame] = row
         if rows:
             frames = np.array(list(rows))
-            self._chunk.add(
-                ("name",), frames, np.array([f"gdb_{decode(words[n][1])}" for n in rows])
-            )
+            self._chunk.add(NAME, frames, np.array([f"gdb_{decode(words[n][1])}" for n in rows]))
             for name, column in zip(_QM9_UNITS, np.array(list(rows.values())).T, strict=True):
                 self._chunk.add((name,), frames, column)
 
 
 def _is_unit(word: str) -> bool:
     # Single letters, such as A, D and E, are more often flags.
-    return word.lower() in ("au", "a.u.", "å") or (len(word) > 1 and parse_unit(word) is not None)
+    return word.lower() in ("au", "a.u.", "å") or (
+        len(word) > 1 and units.parse_unit(word) is not None
+    )
 
 
-def _plain_comment(text: str, options: ReadOptions, cautions: list[str]) -> Record:
+def _parse_plain_comment(text: str, options: ReadOptions, cautions: list[str]) -> Record:
+    """Return the fields and dialect of a comment that is not extxyz, such as a bare energy."""
     number = parse_float(text)
     # A whole number is more often a frame's index.
     if number is not None and (options.energy_unit or not text.lstrip("+-").isdigit()):
-        return Record({("energy",): number}, dialect=BARE_ENERGY)
+        return Record({ENERGY: number}, dialect=BARE_ENERGY)
     record = Record({("comment",): text} if text else {}, dialect=NO_UNITS)
     if text.startswith("CSD_code"):
-        return _tmqm_comment(text, record)
+        return _parse_tmqm_comment(text, record)
     for pattern in _IN_HARTREE:
         if match := pattern.match(text):
-            return Record({**record.fields, ("energy",): parse_float(match[1])}, dialect=_HARTREE)
+            return Record({**record.fields, ENERGY: parse_float(match[1])}, dialect=_HARTREE)
     named = list(_NAMED_ENERGY.finditer(text))
     matches = [match for match in named if not _OTHER_ENERGY.search(text[: match.start()][-30:])]
     if named and len({match[1] for match in matches}) != 1:
@@ -218,31 +224,31 @@ def _plain_comment(text: str, options: ReadOptions, cautions: list[str]) -> Reco
         cautions += [] if caution in cautions else [caution]
     elif matches:
         match = matches[0]
-        record.fields["energy",] = parse_float(match[1])
+        record.fields[ENERGY] = parse_float(match[1])
         word = match[2].strip("()[]")
-        unit = parse_unit(word)
-        if word.lower() in ("au", "a.u.") or (unit and unit.powers == ENERGY):
+        unit = units.parse_unit(word)
+        if word.lower() in ("au", "a.u.") or (unit and unit.powers == units.ENERGY):
             record.fields["energy_unit",] = word
     return record
 
 
-def _tmqm_comment(text: str, record: Record) -> Record:
+def _parse_tmqm_comment(text: str, record: Record) -> Record:
     for item in text.split("|"):
         name, _, value = (word.strip() for word in item.partition("="))
         if value:
             record.fields[name,] = Spelled(parse_scalar(value), value)
     charge, spin = (record.fields.get((name,), Spelled(None, "")).value for name in ("q", "S"))
     if isinstance(charge, int):
-        record.fields["charge",] = charge
+        record.fields[CHARGE] = charge
     if spin == 0:  # tmQM is closed-shell, and does not define S otherwise.
-        record.fields["multiplicity",] = 1
+        record.fields[MULTIPLICITY] = 1
     return record
 
 
-def _unescaped(data: bytes) -> str:
+def _unescape(data: bytes) -> str:
     return _ESCAPE.sub(r"\1", decode(data)) if b"\\" in data else decode(data)
 
 
-def _spelling(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[str]:
+def _decode_spans(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[str]:
     bounds = zip(starts.tolist(), ends.tolist(), strict=True)
-    return [_unescaped(data[start:end]) for start, end in bounds]
+    return [_unescape(data[start:end]) for start, end in bounds]

@@ -1,54 +1,53 @@
-"""One frame of extxyz, with every float in full."""
+"""Writing a frame of extxyz, with every float in full."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from ase.data import chemical_symbols
 
-from molbatch.io import extras
-from molbatch.io.molecules import encode_rest, units_to_state
-from molbatch.io.records import BadRecord, Record
-from molbatch.io.values import JSON_PREFIX, parse_extxyz_value, to_json
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.io.parsing import JSON_PREFIX, parse_extxyz_value, to_json
+from molbatch.io.records import EXTRAS_KEY, FIXED_AXES, BadRecord, Record, encode_extras
+from molbatch.io.units import units_to_state
+from molbatch.keys import CELL, FIXED, NUMBERS, PBC, POSITIONS, Key
 
 _KINDS = {"f": "R", "i": "I", "u": "I", "b": "L", "O": "S"}
 _PLAIN = re.compile(r"[\w.+\-/()]+")
-_TAKEN = ("lattice", "properties", "units", "species", "pos", "z", "move_mask", extras.KEY)
+_TAKEN = ("lattice", "properties", "units", "species", "pos", "z", "move_mask", EXTRAS_KEY)
 
 
-def render(record: Record, units: Mapping[Key, str]) -> str:
+def render_frame(record: Record, units: Mapping[Key, str]) -> str:
+    """Return one frame. Fields that fit neither a key nor a column are kept as JSON."""
     fields = dict(record.fields)
     numbers, positions = fields.pop(NUMBERS), fields.pop(POSITIONS)
     if ((numbers < 0) | (numbers >= len(chemical_symbols))).any():
         raise BadRecord("an atomic number is no element")
-    columns = [[chemical_symbols[n] for n in numbers.tolist()], *_words(positions)]
+    columns = [[chemical_symbols[n] for n in numbers.tolist()], *_format_columns(positions)]
     layout, pairs, rest = ["species:S:1", "pos:R:3"], [], {}
-    cell, pbc = fields.pop(("cell",), np.zeros(1)), fields.pop(("pbc",), np.zeros(3, dtype=bool))
-    fixed = fields.pop(("atoms", "fixed"), None)
-    if (fixed := fields.pop(("atoms", "fixed_axes"), fixed)) is not None:
-        columns += (words := _words(~fixed.astype(bool)))
+    cell, pbc = fields.pop(CELL, np.zeros(1)), fields.pop(PBC, np.zeros(3, dtype=bool))
+    fixed = fields.pop(FIXED, None)
+    if (fixed := fields.pop(FIXED_AXES, fixed)) is not None:
+        columns += (words := _format_columns(~fixed.astype(bool)))
         layout.append(f"move_mask:L:{len(words)}")
     for key, value in fields.items():
         name = key[-1]
         if name.lower() in _TAKEN or key in record.indices or not name.isprintable() or not name:
             rest[key] = value
         elif len(key) == 1:
-            pairs.append(f"{_quoted(name)}={_quoted(_value(name, value))}")
+            pairs.append(f"{_quote(name)}={_quote(_format_value(name, value))}")
         elif key[:-1] == ("atoms",) and _PLAIN.fullmatch(name) and _fits_columns(value):
-            columns += (words := _words(value))
+            columns += (words := _format_columns(value))
             layout.append(f"{name}:{_KINDS[value.dtype.kind]}:{len(words)}")
         else:
             rest[key] = value
     if stated := units_to_state(record, units):
-        pairs.append(f"units={_quoted(JSON_PREFIX + to_json(stated))}")
-    if saved := encode_rest(record, rest):
-        pairs.append(f"{extras.KEY}={_quoted(saved)}")
-    lattice = [f'Lattice="{_joined(cell)}"'] if cell.any() else []
-    comment = [*lattice, f"Properties={':'.join(layout)}", *pairs, f'pbc="{_joined(pbc)}"']
+        pairs.append(f"units={_quote(JSON_PREFIX + to_json(stated))}")
+    if saved := encode_extras(record, rest):
+        pairs.append(f"{EXTRAS_KEY}={_quote(saved)}")
+    lattice = [f'Lattice="{_format_numbers(cell)}"'] if cell.any() else []
+    comment = [*lattice, f"Properties={':'.join(layout)}", *pairs, f'pbc="{_format_numbers(pbc)}"']
     lines = map(" ".join, zip(*columns, strict=True))
     return "\n".join([str(len(numbers)), " ".join(comment), *lines, ""])
 
@@ -59,22 +58,23 @@ def _fits_columns(values: np.ndarray) -> bool:
     return values.ndim == 1 or (values.ndim == 2 and values.shape[1] > 1)
 
 
-def _words(values: np.ndarray) -> list[list[str]]:
-    """The text of each column of [n] or [n, k] values."""
+def _format_columns(values: np.ndarray) -> list[list[str]]:
+    """Return the text of each column of [n] or [n, k] values."""
     columns = np.atleast_2d(values.T).tolist()
     if values.dtype == bool:
         return [["T" if item else "F" for item in column] for column in columns]
     return [list(map(str, column)) for column in columns]
 
 
-def _joined(values: np.ndarray) -> str:
-    return " ".join(_words(values.ravel())[0])
+def _format_numbers(values: np.ndarray) -> str:
+    return " ".join(_format_columns(values.ravel())[0])
 
 
-def _value(name: str, value: Any) -> str:
+def _format_value(name: str, value: object) -> str:
+    """Return text that reads back as this value, which is JSON if nothing plainer does."""
     if isinstance(value, np.ndarray):
         if value.ndim == 0 or (value.ndim == 1 and value.size > 1) or name in ("stress", "virial"):
-            return _joined(value)
+            return _format_numbers(value)
     elif isinstance(value, str) and value.isprintable() and value == value.strip():
         read_back = parse_extxyz_value(value).value
         if isinstance(read_back, str) and read_back == value:
@@ -82,7 +82,7 @@ def _value(name: str, value: Any) -> str:
     return JSON_PREFIX + to_json(value)
 
 
-def _quoted(text: str) -> str:
+def _quote(text: str) -> str:
     if _PLAIN.fullmatch(text):
         return text
     return '"' + text.replace("\\", "\\\\").replace('"', '\\"') + '"'

@@ -1,4 +1,4 @@
-"""Compiled scanning of xyz text. Whatever is unusual is left, marked, to slower Python."""
+"""Compiled loops over xyz text. They mark whatever is unusual, and leave it to Python."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAX_EXPONENT = 60
 
 
 def _powers_of_ten() -> np.ndarray:
-    """[2 * _MAX_EXPONENT + 1, 2]: each power as the sum of two floats."""
+    """Return [2 * _MAX_EXPONENT + 1, 2]: each power of ten as the sum of two floats."""
     exact = [Fraction(10) ** n for n in range(-_MAX_EXPONENT, _MAX_EXPONENT + 1)]
     return np.array([(float(power), float(power - Fraction(float(power)))) for power in exact])
 
@@ -26,7 +26,7 @@ _POWERS = _powers_of_ten()
 
 @kernel
 def line_counts(text: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    """For each line, the whole number that stands alone on it, else BLANK or OTHER."""
+    """Return for each line the whole number that stands alone on it, or else BLANK or OTHER."""
     counts = np.empty(len(starts), np.int64)
     for line in range(len(starts)):
         at, end = starts[line], ends[line]
@@ -50,8 +50,8 @@ def _is_space(byte: int) -> bool:
 
 
 @kernel
-def _scaled(digits: int, exponent: int) -> float:
-    """digits × 10^exponent, correctly rounded, or NaN where that cannot be shown.
+def _times_power_of_ten(digits: int, exponent: int) -> float:
+    """Return digits × 10^exponent, correctly rounded, or NaN where that cannot be shown.
 
     The product is formed to about 100 bits (Dekker 1971), and accepted if both ends of its error
     interval round to the same float.
@@ -76,7 +76,7 @@ def _scaled(digits: int, exponent: int) -> float:
 
 @kernel
 def _eight_bytes(text: np.ndarray, at: np.uint64) -> int:
-    """As one integer with the first byte lowest. The compiler makes this a single load."""
+    """Return eight bytes as a little-endian integer. This compiles to a single load."""
     packed: Any = 0
     for n in range(8):
         packed |= np.int64(text[at + np.uint64(n)]) << (8 * n)
@@ -85,7 +85,7 @@ def _eight_bytes(text: np.ndarray, at: np.uint64) -> int:
 
 @kernel
 def _eight_digits(text: np.ndarray, at: np.uint64) -> int:
-    """The value of the next eight bytes if all are digits, else -1 (Lemire 2021)."""
+    """Return the value of the next eight bytes if all are digits, else -1 (Lemire 2021)."""
     packed = _eight_bytes(text, at)
     value = packed - 0x3030303030303030
     if (value | (packed + 0x4646464646464646)) & ~0x7F7F7F7F7F7F7F7F:
@@ -97,7 +97,7 @@ def _eight_digits(text: np.ndarray, at: np.uint64) -> int:
 
 @kernel
 def _leading_digits(word: np.ndarray) -> tuple[int, int]:
-    """The first 18 significant digits, and how many follow them."""
+    """Return the first 18 significant digits, and how many follow them."""
     digits = dropped = 0
     for byte in word:
         if byte != 46 and digits < 10**17:
@@ -177,7 +177,7 @@ def read_words(
             elif digits < 2**53 and -22 <= exponent <= 0:  # Both are exact (Clinger 1990).
                 value = digits / _POWERS[_MAX_EXPONENT - exponent, 0]
             else:
-                value = _scaled(digits, exponent)
+                value = _times_power_of_ten(digits, exponent)
             if integer and (digits >= 2**53 or (text[first] == 48 and at > first + one)):
                 value = np.nan  # It may be an identifier.
             values[word], integers[word] = sign * value, integer
@@ -188,7 +188,7 @@ def read_words(
 
 @kernel
 def _word_end(text: np.ndarray, at: int, end: int, is_key: bool) -> tuple[int, int, int]:
-    """The start and end of a key or value, without quotes, and where the next begins."""
+    """Return the start and end of a key or value, without quotes, and where the next begins."""
     opening = text[at]
     if opening == 34 or opening == 39 or opening == 123:
         closing = 125 if opening == 123 else opening
@@ -265,7 +265,7 @@ def read_pairs(
 def distinct_spans(
     text: np.ndarray, starts: np.ndarray, ends: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first span with each distinct content, and each span's place among those."""
+    """Return the first span with each distinct content, and each span's place among those."""
     size = 2 * len(starts) + 1
     table = np.full(size, -1, np.int64)
     firsts, which = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)
@@ -275,7 +275,7 @@ def distinct_spans(
         slot = _hash(word) % size
         while table[slot] >= 0:
             first = firsts[table[slot]]
-            if _same(word, text[starts[first] : ends[first]]):
+            if _is_same(word, text[starts[first] : ends[first]]):
                 break
             slot = (slot + 1) % size
         if table[slot] < 0:
@@ -294,7 +294,7 @@ def _hash(word: np.ndarray) -> int:
 
 
 @kernel
-def _same(one: np.ndarray, other: np.ndarray) -> bool:
+def _is_same(one: np.ndarray, other: np.ndarray) -> bool:
     same = len(one) == len(other)
     for n in range(len(one) if same else 0):
         same &= one[n] == other[n]

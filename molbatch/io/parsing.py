@@ -1,4 +1,4 @@
-"""Typed values from text, by rules that look at one value alone."""
+"""Parsing text into typed values, by rules that look at one value alone."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ class Spelled(NamedTuple):
 
 
 def decode(data: bytes) -> str:
+    """Decode UTF-8, or else Windows-1252."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -41,7 +42,7 @@ def decode(data: bytes) -> str:
 
 
 def parse_float(text: str) -> float | None:
-    """A number, with exponents as Python, Fortran or Mathematica write them."""
+    """Parse a number, with exponents as Python, Fortran or Mathematica write them, or give None."""
     text = text.strip().lower().replace("−", "-")
     if len(text) > 1000:
         return None
@@ -50,8 +51,8 @@ def parse_float(text: str) -> float | None:
     return float(text) if _DECIMAL.fullmatch(text) else None
 
 
-def parse_scalar(text: str, letters: bool = False) -> Any:
-    """A boolean, integer or float, else the text. With `letters`, T and F are booleans."""
+def parse_scalar(text: str, letters: bool = False) -> bool | int | float | str:
+    """Parse a boolean, integer or float, or give the text. With `letters`, T and F are booleans."""
     bare = text.strip().replace("−", "-")
     if _INTEGER.fullmatch(bare):
         return int(bare)
@@ -62,7 +63,7 @@ def parse_scalar(text: str, letters: bool = False) -> Any:
 
 
 def parse_cell(text: str) -> Spelled:
-    """A table's cell or an SDF property. None stands for a missing value."""
+    """Parse a table's cell or an SDF property. A missing value becomes None."""
     if text.strip().lower() in _MISSING:
         return Spelled(None, text)
     if text.startswith(JSON_PREFIX):
@@ -71,7 +72,7 @@ def parse_cell(text: str) -> Spelled:
 
 
 def parse_extxyz_value(text: str) -> Spelled:
-    """A value of an extxyz comment line, without its quotes."""
+    """Parse a value of an extxyz comment line, whose quotes have been removed."""
     if _SURELY_TEXT.match(text):
         return Spelled(text, text)
     if text.startswith("["):
@@ -98,8 +99,8 @@ def _parse_json(source: str, text: str) -> Spelled:
     return Spelled(value, value if isinstance(value, str) else source)
 
 
-def plain_value(value: Any) -> Any:
-    """Any Python value as None, text, or numbers. Whatever else it is becomes JSON text."""
+def plain_value(value: object) -> Any:
+    """Return any Python value as None, text or numbers. Anything else becomes JSON text."""
     if value is None or isinstance(value, str | bool | float):
         return value
     if isinstance(value, bytes):
@@ -115,19 +116,21 @@ def plain_value(value: Any) -> Any:
     return to_json(value)
 
 
-def to_json(value: Any) -> str:
-    def simpler(item: Any) -> Any:
+def to_json(value: object) -> str:
+    """Return any value as JSON, with arrays as lists and unknown objects as their text."""
+
+    def simplify(item: Any) -> Any:
         if isinstance(item, bytes):
             return decode(item)
         if hasattr(item, "todict"):
             return item.todict()
         return item.tolist() if hasattr(item, "tolist") else str(item)
 
-    return json.dumps(value, default=simpler, skipkeys=True)
+    return json.dumps(value, default=simplify, skipkeys=True)
 
 
 def atomic_number(token: str) -> int | None:
-    """Of a symbol in any case, with or without a numeric suffix, or of the number itself."""
+    """Return the atomic number that a token such as "Cl", "CL2" or "17" names, or None."""
     number = parse_float(token)
     if number is not None:
         return int(number) if number.is_integer() and 0 <= number <= 118 else None
