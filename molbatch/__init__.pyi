@@ -1,15 +1,9 @@
 from . import nn as nn, viz as viz
+from .data.bridges import collate as collate, from_pyg as from_pyg, to_pyg as to_pyg
 from .data.convert import convert as convert
 from .data.dataset import Dataset as Dataset
 from .data.inspection import inspect as inspect
-from .data.loader import (
-    Center as Center,
-    Loader as Loader,
-    RandomRotation as RandomRotation,
-    collate as collate,
-    from_pyg as from_pyg,
-    to_pyg as to_pyg,
-)
+from .data.loader import Center as Center, Loader as Loader, RandomRotation as RandomRotation
 from .errors import MolbatchError as MolbatchError, MolbatchWarning as MolbatchWarning
 from .geometry.neighbors import neighbors as neighbors, pair_vectors as pair_vectors
 from .io.objects import stack as stack, to_ase as to_ase, to_rdkit as to_rdkit
@@ -42,6 +36,6 @@ from .simulation.relax import relax as relax
 from .simulation.vibrations import vibrations as vibrations
 from .training.evaluate import evaluate as evaluate
 from .training.train import train as train
-from .viz.showing import show as show
+from .viz.gallery import show as show
 
 __version__: str

@@ -1,30 +1,49 @@
-"""To and from PyTorch Geometric, which is imported only when these are called."""
+"""Bridges take batches to and from PyTorch Geometric, pandas and torch's DataLoader."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from molbatch.errors import MolbatchError
-from molbatch.keys import Key
-from molbatch.ragged import Batch, Column, Meta, join, offsets_of, pack, show_key, text_column
+from molbatch.keys import FORCES, NUMBERS, PAIR_I, PAIR_J, POSITIONS, Key
+from molbatch.ragged import (
+    Batch,
+    Column,
+    Meta,
+    Molecules,
+    join,
+    offsets_of,
+    pack,
+    show_key,
+    text_column,
+)
+from molbatch.ragged.collation import split_column
 from molbatch.ragged.columns import as_value, take_rows
 from molbatch.ragged.meta import merge_meta
-from molbatch.ragged.molecules import split_column
-from molbatch.ragged.validation import check_values
+from molbatch.ragged.packed import check_values
+from molbatch.ragged.schema import Schema
+from molbatch.store.arrow import column_names
+
+if TYPE_CHECKING:
+    import pandas
+    from torch_geometric.data import Batch as PygBatch, Data as PygData
 
 _ORIGIN = "molbatch"
-_ENDS = (("pairs", "j"), ("pairs", "i"))  # PyG's messages flow from row 0 to row 1.
-_NAMES: dict[Key, str] = {("atoms", "numbers"): "z", ("atoms", "positions"): "pos"}
+_ENDS = (PAIR_J, PAIR_I)  # PyG's messages flow from row 0 to row 1.
+_NAMES: dict[Key, str] = {NUMBERS: "z", POSITIONS: "pos"}
 _KEYS: dict[str, Key] = {
     **{name: key for key, name in _NAMES.items()},
     **{name: ("atoms", name) for name in ("x", "forces")},
     **{name: ("pairs", name) for name in ("edge_attr", "edge_weight", "edge_type", "shift")},
-    "force": ("atoms", "forces"),
+    "force": FORCES,
 }
 _SHAPES = {"cell": (3, 3), "stress": (3, 3), "pbc": (3,), "dipole": (3,)}
 _STRUCTURE = ("edge_index", "batch", "ptr", "num_nodes", "_num_nodes", _ORIGIN)
@@ -32,7 +51,7 @@ _STRUCTURE = ("edge_index", "batch", "ptr", "num_nodes", "_num_nodes", _ORIGIN)
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
-    """What PyG has no place for, kept with each graph so that `from_pyg` need not be told."""
+    """Each graph carries what PyG has no place for, so that `from_pyg` need not be told."""
 
     keys: dict[str, Key]
     meta: Meta
@@ -40,13 +59,13 @@ class Origin:
     absent: frozenset[Key]
 
 
-def to_pyg(x: Any) -> Any:
-    """Molecules in any layout as a `torch_geometric.data.Batch`.
+def to_pyg(x: Molecules | Sequence[Mapping[str, object]]) -> PygBatch:
+    """Return molecules in any layout as a `torch_geometric.data.Batch`.
 
     Atomic numbers become `z`, positions `pos`, and pairs `edge_index`, whose rows are j and i.
     Other fields keep their names; those of further levels gain the level's, as in `bonds_order`.
     """
-    pyg = _pyg_data()
+    pyg = _import_pyg()
     batch = pack(x).with_local_indices()
     if batch.size == 0:
         raise MolbatchError("PyG has no batch of no graphs. Skip empty batches before to_pyg.")
@@ -76,14 +95,16 @@ def to_pyg(x: Any) -> Any:
     return pyg.Batch.from_data_list(graphs)
 
 
-def from_pyg(data: Any, *, per_atom: Iterable[str] = (), per_pair: Iterable[str] = ()) -> Batch:
-    """A PyG `Batch`, a `Data`, or a list or dataset of them, as a packed batch.
+def from_pyg(
+    data: PygData | Iterable[PygData], *, per_atom: Iterable[str] = (), per_pair: Iterable[str] = ()
+) -> Batch:
+    """Return a PyG `Batch`, a `Data`, or a list or dataset of them, as a packed batch.
 
     `z`, `pos`, `x` and `force` or `forces` are per atom; `edge_index`, `edge_attr`, `edge_weight`,
     `edge_type` and `shift` are per pair. Any other attribute is per molecule unless it is named in
     `per_atom` or `per_pair`, or came from `to_pyg`.
     """
-    pyg = _pyg_data()
+    pyg = _import_pyg()
     named: dict[str, Key] = {
         name: (level, name)
         for level, names in (("atoms", per_atom), ("pairs", per_pair))
@@ -100,7 +121,7 @@ def from_pyg(data: Any, *, per_atom: Iterable[str] = (), per_pair: Iterable[str]
     return join(parts) if parts else pack([])
 
 
-def _from_graphs(graphs: Any, named: dict[str, Key]) -> Batch:
+def _from_graphs(graphs: PygBatch, named: dict[str, Key]) -> Batch:
     values = graphs.to_dict()
     for name in named.keys() - values.keys():
         raise MolbatchError(f"The graphs have no attribute {name!r}; they have {list(values)}.")
@@ -112,7 +133,7 @@ def _from_graphs(graphs: Any, named: dict[str, Key]) -> Batch:
     order = None
     if "edge_index" in values:
         j, (i, order) = values["edge_index"][0], values["edge_index"][1].sort(stable=True)
-        fields["pairs", "i"], fields["pairs", "j"] = i, j[order]
+        fields[PAIR_I], fields[PAIR_J] = i, j[order]
         offsets["pairs"] = torch.searchsorted(i, graphs.ptr)
     for level in origins[0].rows if origins else ():
         counts = torch.tensor([origin.rows[level] for origin in origins], device=graphs.ptr.device)
@@ -145,7 +166,7 @@ def _from_graphs(graphs: Any, named: dict[str, Key]) -> Batch:
 
 def _level_column(name: str, value: Any, level: str, rows: int, is_index: bool) -> Column:
     if isinstance(value, Tensor):
-        column: Column = value.movedim(-1, 0) if is_index or _is_special(name) else value
+        column: Column = value.movedim(-1, 0) if is_index or _is_shifted_by_pyg(name) else value
     else:
         flat = [row for graph in value for row in graph]
         numbers = as_value(flat)
@@ -173,12 +194,13 @@ def _molecule_column(name: str, value: Any, size: int, from_molbatch: bool) -> C
     return column
 
 
-def _is_special(name: str) -> bool:
-    """Whether PyG, going by the name, would shift this attribute's values when it joins graphs."""
+def _is_shifted_by_pyg(name: str) -> bool:
+    """Return whether PyG, going by the name, shifts an attribute when it joins graphs."""
     return "index" in name or "batch" in name or name == "face"
 
 
 def _attribute_names(batch: Batch) -> dict[str, Key]:
+    """Return each field's key under a distinct name that PyG will join in the right way."""
     keys: dict[str, Key] = {}
     has_edges = all(key in batch.fields for key in _ENDS)
     for key in batch.fields:
@@ -196,9 +218,86 @@ def _attribute_names(batch: Batch) -> dict[str, Key]:
     return keys
 
 
-def _pyg_data() -> Any:
+def _import_pyg() -> ModuleType:
     try:
-        from torch_geometric import data
+        from torch_geometric import data  # It is optional.
     except ImportError as error:
         raise MolbatchError("This needs PyG: pip install torch-geometric.") from error
     return data
+
+
+def to_data_frame(batch: Batch) -> pandas.DataFrame:
+    """Return a table of a batch that has only per-molecule fields, with each level's counts."""
+    try:
+        import pandas  # It is optional.
+    except ImportError as error:
+        raise MolbatchError("to_pandas needs pandas: pip install pandas.") from error
+
+    def series(column: Column, held: Tensor | None) -> Any:
+        values = column.numpy() if isinstance(column, Tensor) else column
+        if values.ndim > 1:
+            values = text_column(list(values))
+        elif held is not None and values.dtype.kind in "iub":
+            values = pandas.array(values)  # A nullable dtype: an absent integer is not 0.
+        if held is not None:
+            values[~held.numpy()] = np.nan if values.dtype.kind in "fc" else None
+        return values
+
+    names = column_names(Schema.of(batch))
+    columns = dict(batch.fields)
+    columns.update({(level,): batch.counts(level) for level in batch.offsets})
+    return pandas.DataFrame(
+        {names[key]: series(column, batch.presence.get(key)) for key, column in columns.items()},
+        index=range(batch.size),
+    )
+
+
+def collate(items: Molecules | Sequence[Molecules | Mapping[str, object]]) -> Batch:
+    """Return molecules as a packed batch. This is the `collate_fn` for torch's `DataLoader`."""
+    if isinstance(items, list | tuple) and any(isinstance(item, Batch) for item in items):
+        items = join([pack(item) for item in items])
+    batch = pack(items)
+    if get_worker_info() is None:
+        return batch
+    return _WorkerBatch(batch.size, batch.fields, batch.offsets, batch.presence, batch.meta)
+
+
+class _WorkerBatch(Batch):
+    """This batch leaves a DataLoader's worker as plain bytes, and arrives as a `Batch`.
+
+    torch would send each tensor as shared memory, which is slow for small ones and holds a file
+    handle for as long as the tensor is kept.
+    """
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        groups = (self.fields, self.offsets, self.presence)
+        sent = [{key: _as_bytes(value) for key, value in group.items()} for group in groups]
+        return _rebuild_batch, (self.size, sent, self.meta)
+
+
+class _Bytes(NamedTuple):
+    content: np.ndarray
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def _as_bytes(column: Column) -> _Bytes | np.ndarray:
+    if not isinstance(column, Tensor):
+        return column
+    flat = column.detach().flatten().clone(memory_format=torch.contiguous_format)
+    return _Bytes(flat.view(torch.uint8).numpy(), column.dtype, tuple(column.shape))
+
+
+def _from_bytes(sent: _Bytes | np.ndarray) -> Any:
+    if not isinstance(sent, _Bytes):
+        return sent
+    column = torch.empty(sent.shape, dtype=sent.dtype)
+    column.view(-1).view(torch.uint8).numpy()[:] = sent.content
+    return column
+
+
+def _rebuild_batch(size: int, sent: list[dict[Any, Any]], meta: Meta) -> Batch:
+    fields, offsets, presence = ({k: _from_bytes(v) for k, v in group.items()} for group in sent)
+    return Batch(size, fields, offsets, presence, meta)

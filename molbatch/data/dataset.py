@@ -1,43 +1,80 @@
-"""Dataset: molecules by position, in memory or in a store, and views of them."""
+"""`Dataset` gives molecules by position, from memory or a store, and views of them."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, overload
 
 import numpy as np
 import torch
-from tensordict import TensorDict
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from molbatch.data import mapping, splits
-from molbatch.data.origins import open_source, packed, refuse_options, streamed
-from molbatch.data.sources import CHUNK_ATOMS, Computation, OnDisk, Root, Source
-from molbatch.data.views import Chosen, Concatenated, Interleaved, Numbered, Strided, first
-from molbatch.data.zipping import Zipped
+from molbatch.checks import check_whole
+from molbatch.data.bridges import to_data_frame
+from molbatch.data.sources import (
+    CHUNK_ATOMS,
+    Computation,
+    InMemory,
+    OnDisk,
+    Provenance,
+    Root,
+    Source,
+    pack_molecules,
+    provenance_of,
+)
+from molbatch.data.splits import Size, Splits, draw_split, read_split
+from molbatch.data.views import (
+    Chosen,
+    Concatenated,
+    Interleaved,
+    Numbered,
+    Strided,
+    Zipped,
+    first_molecules,
+)
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.io.formats import format_by_name
-from molbatch.io.report import ReadReport, merged_report, readings
+from molbatch.io.formats import format_of_filename
+from molbatch.io.read import read_chunks, read_packed
+from molbatch.io.report import ReadReport, list_readings, merge_reports
 from molbatch.keys import DATASET_INDEX, Key
-from molbatch.paths import paths_in
-from molbatch.ragged import Batch, KeyLike, Meta, as_key, as_keys, missing_field
-from molbatch.ragged.columns import as_positions, is_scalar_index
+from molbatch.options import ReadKeywords, ReadOptions
+from molbatch.paths import PathLike, paths_in
+from molbatch.ragged import (
+    Batch,
+    KeyLike,
+    Meta,
+    Molecules,
+    as_key,
+    as_keys,
+    join,
+    missing_field,
+    pack,
+    sum_by_molecule,
+)
+from molbatch.ragged.columns import as_positions, as_value, is_scalar_index
 from molbatch.ragged.meta import is_key
-from molbatch.store import write_store
+from molbatch.ragged.schema import without_unheld
+from molbatch.ragged.summary import describe_schema
+from molbatch.store import is_store, write_store
 from molbatch.store.gather import Keys
 
 if TYPE_CHECKING:
     import pandas
 
+    from molbatch.data.opening import Data
+
+Positions: TypeAlias = Sequence[int] | np.ndarray | Tensor
+MapFunction: TypeAlias = Callable[[Batch], Molecules | Mapping[Any, object] | list[Any]]
 
 _COUNTED_AT_ONCE = 2**16
 
 
 class Dataset(torch.utils.data.Dataset):
-    """Molecules in columns.
+    """Molecules held in columns, in memory or in a store.
 
     `data[3]` is a molecule, `data["atoms", "forces"]` a flat column, and a slice, list or mask
     gives a view. Whatever comes out is a copy.
@@ -48,20 +85,23 @@ class Dataset(torch.utils.data.Dataset):
         **options: The reading options of `mb.read`.
     """
 
-    def __init__(self, source: Any, **options: Any) -> None:
-        if isinstance(source, Dataset):
-            refuse_options(options)
-            source = source._source
-        self._source: Source = (
-            source if isinstance(source, Source) else open_source(source, options)
-        )
+    def __init__(self, source: Data | Source, **options: Unpack[ReadKeywords]) -> None:
+        self._source: Source = _open_source(source, options)
 
     def __len__(self) -> int:
         return len(self._source)
 
+    @overload
+    def __getitem__(self, index: str | Key) -> Tensor | Any: ...
+    @overload
+    def __getitem__(self, index: int | np.integer) -> TensorDict: ...
+    @overload
+    def __getitem__(self, index: slice | Positions) -> Dataset: ...
     def __getitem__(self, index: Any) -> Any:
         if is_key(index):
-            return self._column(as_key(index))
+            if (key := as_key(index)) not in self:
+                raise missing_field(key, self._source.schema.fields)
+            return self.gather(np.arange(len(self)), [key])[key]
         if isinstance(index, slice) and _follows_appends(index):
             return Dataset(Strided(self._source, int(index.start or 0), None, int(index.step or 1)))
         positions = as_positions(index, len(self)).cpu().numpy()
@@ -69,10 +109,10 @@ class Dataset(torch.utils.data.Dataset):
             return next(iter(self.gather(positions)))
         return Dataset(Chosen(self._source, positions))
 
-    def __getitems__(self, positions: Any) -> Batch:
+    def __getitems__(self, positions: Positions) -> Batch:
         return self.gather(positions)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         raise MolbatchError("A dataset does not change in place. Make a new one with data.map.")
 
     def __iter__(self) -> Iterator[TensorDict]:
@@ -82,55 +122,51 @@ class Dataset(torch.utils.data.Dataset):
     def __contains__(self, key: KeyLike) -> bool:
         return key in self._source.schema.empty()
 
-    def __add__(self, other: Any) -> Dataset:  # type: ignore[override]
+    def __add__(self, other: Data) -> Dataset:  # type: ignore[override]
         return Dataset.concat([self, other])
 
     def __repr__(self) -> str:
-        size, schema = len(self), self._source.schema
-        lines = [f"Dataset of {size} molecule{'s' * (size != 1)}"]
-        for key, kind in schema.fields.items():
-            name = ".".join(key)
-            notes = [schema.meta.units.get(key, ""), "(in some)" * (key in schema.partial)]
-            line = " ".join(filter(None, [name, str(kind), *notes]))
-            lines.append(f"  {line if line.isprintable() else repr(line)}")
-        return "\n".join(lines)
+        return describe_schema(self._source.schema, "Dataset", len(self))
 
     def _repr_html_(self) -> str:
+        # The display code brings matplotlib, which is slow to import.
         from molbatch.viz.display import dataset_html
 
         return dataset_html(self)
 
     @property
     def meta(self) -> Meta:
-        """Declarations, the pairs' cutoff and the units."""
+        """Return the declared levels and indices, the pairs' cutoff and the units."""
         return self._source.schema.meta
 
     @property
     def levels(self) -> tuple[str, ...]:
+        """Return the names of the levels, such as "atoms" and "bonds"."""
         return self._source.schema.levels
 
     @property
     def path(self) -> Path | None:
-        """The store's folder, if this is a whole store."""
+        """Return the store's folder if this is a whole store, and else None."""
         return self._source.store.path if isinstance(self._source, OnDisk) else None
 
     @property
     def report(self) -> ReadReport:
-        """What reading the files behind this dataset found: label keys, units, records skipped."""
-        return merged_report(self._history())
+        """Return what reading the files behind it found: label keys, units and skipped records."""
+        return merge_reports(self._history())
 
     def keys(self) -> list[str | Key]:
-        """Every field's key, as you would type it."""
+        """Return every field's key, as you would type it."""
         return [key[0] if len(key) == 1 else key for key in self._source.schema.fields]
 
-    def gather(self, positions: Any, keys: Iterable[KeyLike] | None = None) -> Batch:
-        """The molecules at [n] positions as a packed batch, in new memory. Thread-safe.
+    def gather(self, positions: Positions, keys: Iterable[KeyLike] | None = None) -> Batch:
+        """Return the molecules at [n] positions as a new packed batch. This is thread-safe.
 
         `keys` are fields, groups and levels, as for `Batch.only`. Any positions give the same
         fields and presence masks.
         """
-        array = positions.numpy(force=True) if isinstance(positions, Tensor) else positions
-        array = np.asarray(array)
+        array = np.asarray(
+            positions.numpy(force=True) if isinstance(positions, Tensor) else positions
+        )
         if array.ndim != 1 or (array.dtype.kind not in "iu" and array.size):
             raise MolbatchError(
                 f"gather takes a flat list of integer positions, not {array.dtype} of shape "
@@ -141,10 +177,9 @@ class Dataset(torch.utils.data.Dataset):
     def chunks(
         self, size: int | None = None, keys: Iterable[KeyLike] | None = None
     ) -> Iterator[Batch]:
-        """All molecules in order, `size` at a time, or as many as fit in a few megabytes."""
-        if size is not None and size < 1:
-            raise MolbatchError(f"A chunk needs at least one molecule, not {size}.")
-        source, paths = first(self._source, len(self)), _as_paths(keys)
+        """Yield all molecules in order, `size` at a time, or as many as fit in a few megabytes."""
+        size = None if size is None else check_whole("A chunk's size", size)
+        source, paths = first_molecules(self._source, len(self)), _as_paths(keys)
         step = size or 2**16
         for start in range(0, len(source), step):
             positions = np.arange(start, min(start + step, len(source)))
@@ -152,7 +187,7 @@ class Dataset(torch.utils.data.Dataset):
                 yield source.gather(span, paths)
 
     def counts(self, level: str = "atoms") -> Tensor:
-        """[len] rows that each molecule has in a level."""
+        """Return the [len] rows that each molecule has in a level."""
         counts = torch.empty(len(self), dtype=torch.long, device="cpu")
         for start in range(0, len(counts), _COUNTED_AT_ONCE):
             end = min(start + _COUNTED_AT_ONCE, len(counts))
@@ -160,7 +195,7 @@ class Dataset(torch.utils.data.Dataset):
         return counts
 
     def present(self, key: KeyLike) -> Tensor:
-        """[len] whether each molecule holds a field, a group of fields or a level."""
+        """Return [len] whether each molecule holds a field, a group of fields or a level."""
         path, schema = as_key(key), self._source.schema
         held = [name for name in schema.names() if name[: len(path)] == path]
         if not held or not schema.partial.issuperset(held):
@@ -169,13 +204,13 @@ class Dataset(torch.utils.data.Dataset):
         return torch.cat([torch.zeros(0, dtype=torch.bool), *masks])
 
     def fingerprint(self) -> str:
-        """A digest that changes when the molecules or their order do."""
+        """Return a digest that changes when the molecules or their order do."""
         return self._source.fingerprint()
 
     def per_molecule_cache(
         self, name: str, compute: Callable[[Batch], Tensor], keys: Iterable[KeyLike] | None = None
     ) -> Tensor:
-        """[len] values of `compute`, worked out once for each molecule until the data changes.
+        """Return the [len] values of `compute`, which are kept until the data changes.
 
         Views share them, and a store keeps them on disk. `name` must say all that they depend on
         besides the molecules, such as a cutoff.
@@ -183,38 +218,41 @@ class Dataset(torch.utils.data.Dataset):
         if len(self) == 0:
             return torch.arange(0)
         computation = Computation(name, compute, _as_paths(keys))
-        return torch.from_numpy(self._source.computed(computation, np.arange(len(self))))
+        return torch.from_numpy(self._source.cached_values(computation, np.arange(len(self))))
 
-    def filter(self, keep: Callable[[Batch], Any]) -> Dataset:
-        """A view of the molecules for which `keep`, given a packed batch, returns true in [B]."""
+    def filter(self, keep: Callable[[Batch], Tensor | np.ndarray | Sequence[bool]]) -> Dataset:
+        """Return a view of the molecules for which `keep` is true. It maps a batch to [B] bool."""
         if not callable(keep):
             raise MolbatchError("filter takes a function. To select by a mask, use data[mask].")
-        return self[mapping.chosen_by(keep, self.chunks())]
+        masks = [_check_mask(keep(chunk), chunk.size) for chunk in self.chunks()]
+        return self[torch.cat([torch.zeros(0, dtype=torch.bool), *masks])]
 
     def map(
         self,
-        function: Callable[[Batch], Any],
-        out: str | os.PathLike[str] | None = None,
+        function: MapFunction,
+        out: PathLike | None = None,
         *,
         overwrite: bool = False,
     ) -> Dataset:
-        """A new dataset of `function`'s results for packed batches, in memory or the store `out`.
+        """Return a new dataset of `function`'s results, in memory or in the store `out`.
 
-        `function` returns molecules in any layout, or a dict of columns to add to the batch.
+        `function` gets packed batches. It returns molecules in any layout, or a dict of columns to
+        add to the batch.
         """
         if not callable(function):
             raise MolbatchError(
                 'map takes a function, as in map(lambda batch: {"size": mb.counts(batch)}).'
             )
-        chunks = (mapping.applied(function, chunk) for chunk in self.chunks())
+        chunks = (_map_chunk(function, chunk) for chunk in self.chunks())
         provenance = self._provenance()
         if out is not None:
-            write_store(_store_name(out), chunks, overwrite=overwrite, provenance=provenance)
+            write_store(_check_store_name(out), chunks, overwrite=overwrite, provenance=provenance)
             return Dataset(OnDisk(out))
-        return Dataset(mapping.in_memory(list(chunks) or [self.gather([])], provenance))
+        parts = [without_unheld(chunk) for chunk in chunks] or [self.gather([])]
+        return Dataset(InMemory(join(parts), provenance))
 
-    def split(self, *, by: KeyLike | None = None, seed: int = 0, **sizes: Any) -> splits.Splits:
-        """Seeded, disjoint views: `data.split(train=0.8, validation=0.1, test=0.1)`.
+    def split(self, *, by: KeyLike | None = None, seed: int = 0, **sizes: Size) -> Splits:
+        """Return seeded, disjoint views, as in `data.split(train=0.8, validation=0.1, test=0.1)`.
 
         Args:
             by: "formula", "scaffold" or a per-molecule field. Molecules that share it stay
@@ -223,45 +261,49 @@ class Dataset(torch.utils.data.Dataset):
             **sizes: A fraction or a count for each name; one may be None, for the rest. A list of
                 positions, such as a published test set, is set aside before the others are drawn.
         """
-        return splits.split(self, sizes, by, seed)
+        return draw_split(self, sizes, by, seed)
 
-    def load_split(self, path: str | os.PathLike[str] | None = None) -> splits.Splits:
-        """A split that was saved to `path`, or with this store."""
-        return splits.load(self, path)
+    def load_split(self, path: PathLike | None = None) -> Splits:
+        """Return the split that was saved to `path`, or with this store."""
+        return read_split(self, path)
 
     def to_pandas(self) -> pandas.DataFrame:
-        """The per-molecule fields and each level's counts, one row for each molecule."""
+        """Return the per-molecule fields and each level's counts, with a row for each molecule."""
         schema = self._source.schema
         keys = [key for key in schema.fields if key[0] not in schema.levels]
         keys += [(level, "batch") for level in schema.levels]
-        return mapping.data_frame(self.gather(np.arange(len(self)), keys))
+        return to_data_frame(self.gather(np.arange(len(self)), keys))
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Dataset:
+    def save(self, path: PathLike, *, overwrite: bool = False) -> Dataset:
         """Write a store, and return it opened. For other formats, use `mb.write`."""
         write_store(
-            _store_name(path), self.chunks(), overwrite=overwrite, provenance=self._provenance()
+            _check_store_name(path),
+            self.chunks(),
+            overwrite=overwrite,
+            provenance=self._provenance(),
         )
         return Dataset(OnDisk(path))
 
-    def append(self, molecules: Any, **options: Any) -> None:
+    def append(self, molecules: Data, **options: Unpack[ReadKeywords]) -> None:
         """Add anything that `Dataset` takes to the end. A store is changed on disk."""
         if not isinstance(self._source, Root):
             raise MolbatchError(
                 "A view cannot be appended to. Append to the dataset that it was made from, or "
                 "make a longer view with Dataset.concat."
             )
-        provenance: dict[str, Any] = {}
         if paths := paths_in(molecules):
-            self._source.append(streamed(paths, options, provenance), provenance)
+            provenance: Provenance = {}
+            chunks = _stream_files(paths, ReadOptions.of(**options), provenance)
+            self._source.append(chunks, provenance)
             return
-        refuse_options(options)
+        _refuse_options(options)
         if isinstance(molecules, Dataset):
             self._source.append(molecules.chunks(), molecules._provenance())
         else:
-            self._source.append([packed(molecules).detach().to("cpu")], provenance)
+            self._source.append([pack_molecules(molecules).detach().to("cpu")], {})
 
     def shard(self, rank: int, world_size: int) -> Dataset:
-        """Every `world_size`-th molecule, starting at `rank`."""
+        """Return a view of every `world_size`-th molecule, starting at `rank`."""
         if not 0 <= rank < world_size:
             raise MolbatchError(
                 f"rank={rank} does not fit world_size={world_size}. Ranks count from 0 to "
@@ -270,18 +312,18 @@ class Dataset(torch.utils.data.Dataset):
         return self[rank::world_size]
 
     @staticmethod
-    def concat(datasets: Iterable[Any]) -> Dataset:
-        """A view of datasets end to end. A field that only some have is absent in the rest."""
+    def concat(datasets: Iterable[Data]) -> Dataset:
+        """Return a view of datasets end to end. A field that some lack is absent there."""
         return Dataset(Concatenated(_sources_of(datasets, "concat")))
 
     @staticmethod
-    def interleave(datasets: Iterable[Any]) -> Dataset:
-        """A view that takes one molecule of each dataset in turn, until all have run out."""
+    def interleave(datasets: Iterable[Data]) -> Dataset:
+        """Return a view that takes one molecule of each dataset in turn, until all run out."""
         return Dataset(Interleaved(_sources_of(datasets, "interleave")))
 
     @staticmethod
-    def zip(*merged: Any, **named: Any) -> Dataset:
-        """A view whose molecule n has the fields of molecule n of each dataset.
+    def zip(*merged: Data, **named: Data) -> Dataset:
+        """Return a view whose molecule n has the fields of molecule n of each dataset.
 
         Datasets without a name describe the same molecules, and must agree where they overlap.
         Those of `zip(a, other=b)` need not: b's fields are `("other", "energy")` and
@@ -294,17 +336,12 @@ class Dataset(torch.utils.data.Dataset):
         names = [*[None] * len(merged), *named]
         return Dataset(Zipped(list(zip(names, sources, strict=True))))
 
-    def _column(self, key: Key) -> Any:
-        if key not in self:
-            raise missing_field(key, self._source.schema.fields)
-        return self.gather(np.arange(len(self)), [key])[key]
-
-    def _history(self) -> list[dict[str, Any]]:
+    def _history(self) -> list[Provenance]:
         return [entry for root in self._source.roots() for entry in root.history()]
 
-    def _provenance(self) -> dict[str, Any]:
-        """For a dataset made from this one: where its molecules first came from."""
-        origins = readings(self._history())
+    def _provenance(self) -> Provenance:
+        """Return where the molecules first came from, for a dataset that is made from this one."""
+        origins = list_readings(self._history())
         return {"derived_from": origins} if origins else {}
 
 
@@ -331,16 +368,91 @@ def numbered_chunks(
         yield data.gather(span, paths).with_fields({DATASET_INDEX: frame_numbers(data, span)})
 
 
+def _open_source(source: Data | Source, options: ReadKeywords) -> Source:
+    """Return a store mapped, other files read into memory, or molecules copied."""
+    paths = paths_in(source)
+    if paths is None:
+        _refuse_options(options)
+        if isinstance(source, Dataset):
+            return source._source
+        return (
+            source if isinstance(source, Source) else InMemory(pack_molecules(source).clone(), {})
+        )
+    reading = ReadOptions.of(**options)
+    provenance = provenance_of(paths, reading)
+    if not reading.repair and all(map(is_store, paths)):
+        if unused := provenance["options"]:
+            message = f"A store has been read already, so {', '.join(unused)} did not apply to it."
+            warnings.warn(message, MolbatchWarning, stacklevel=3)
+        return OnDisk(paths[0]) if len(paths) == 1 else Concatenated(list(map(OnDisk, paths)))
+    report = ReadReport()
+    batch = read_packed(source, reading, report)
+    return InMemory(batch, {**provenance, "report": report.to_dict()})
+
+
+def _stream_files(
+    paths: list[PathLike], options: ReadOptions, provenance: Provenance
+) -> Iterator[Batch]:
+    """Yield the molecules of files chunk by chunk, and fill in `provenance` after the last."""
+    report = ReadReport()
+    yield from read_chunks(paths, options, report)
+    provenance.update(provenance_of(paths, options), report=report.to_dict())
+
+
+def _refuse_options(options: ReadKeywords) -> None:
+    if options:
+        raise MolbatchError(
+            f"Reading options ({', '.join(options)}) apply to files, and these molecules have "
+            "been read already. Give the options where the files are read."
+        )
+
+
+def _check_mask(result: object, size: int) -> Tensor:
+    """Return what a filter's function gave for `size` molecules as [size] bool on the CPU."""
+    mask = as_value(result)
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.shape != (size,):
+        found = f"{mask.dtype} {list(mask.shape)}" if isinstance(mask, Tensor) else repr(mask)
+        raise MolbatchError(
+            f"filter gave its function a batch of {size} molecules and needs a boolean for each, "
+            f'as from lambda batch: batch["energy"] < 0, not {found[:80]}.'
+        )
+    return mask.cpu()
+
+
+def _map_chunk(function: MapFunction, chunk: Batch) -> Batch:
+    """Return the molecules that `function` gives, or the chunk with the columns that it gives."""
+    result = function(chunk)
+    if isinstance(result, Batch | TensorDictBase | list):
+        return pack(result).detach().to("cpu")
+    if not isinstance(result, Mapping):
+        raise MolbatchError(
+            f"map's function returned {type(result).__name__}. Return the batch, or a dict of "
+            'columns to add, as in lambda batch: {"size": mb.counts(batch)}.'
+        )
+    for name, column in result.items():
+        key = as_key(name)
+        held = chunk.presence.get(key)
+        chunk[key] = column
+        new = chunk.fields[key]
+        if held is not None and isinstance(new, Tensor) and new.is_floating_point():
+            # Arithmetic on an absent value gives NaN, and that is still an absent value.
+            filled = (~new.isnan()).reshape(len(new), new.shape[1:].numel()).any(1)
+            if level := chunk.level_of(key):
+                filled = sum_by_molecule(chunk, filled.long(), level) > 0
+            chunk.presence[key] = held | filled
+    return chunk.detach()
+
+
 def _as_paths(keys: Iterable[KeyLike] | None) -> Keys:
     return None if keys is None else tuple(as_keys(keys))
 
 
 def _follows_appends(index: slice) -> bool:
-    """Whether a slice runs to the end, and appending leaves its earlier molecules as they are."""
+    """Return whether a slice runs to the end, so that an append only lengthens it."""
     return index.stop is None and (index.start or 0) >= 0 and (index.step is None or index.step > 0)
 
 
-def _sources_of(datasets: Iterable[Any], verb: str) -> list[Source]:
+def _sources_of(datasets: Iterable[Data], verb: str) -> list[Source]:
     lone = isinstance(datasets, Dataset | str | os.PathLike)
     sources = [] if lone else [Dataset(dataset)._source for dataset in datasets]
     if not sources:
@@ -348,8 +460,9 @@ def _sources_of(datasets: Iterable[Any], verb: str) -> list[Source]:
     return sources
 
 
-def _store_name(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
-    if format_by_name(os.fspath(path)) not in (None, "ase"):
+def _check_store_name(path: PathLike) -> PathLike:
+    format = format_of_filename(os.fspath(path))
+    if format is not None and format.name != "ase":
         raise MolbatchError(
             f"A dataset is saved as a store, which is a folder, but {path} names another format. "
             "End the name in .store, or use mb.write(destination, data)."

@@ -1,16 +1,18 @@
-"""What molecules have in common: a formula, a scaffold or a field's value."""
+"""A split can keep together the molecules that share a formula, a scaffold or a field's value."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from ase.data import covalent_radii
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.geometry.structures import is_periodic
+from molbatch.keys import BOND_I, BOND_J, NUMBERS, PBC, POSITIONS, Key
 from molbatch.ragged import Batch, KeyLike, as_key, missing_field, show_key
 
 if TYPE_CHECKING:
@@ -18,29 +20,32 @@ if TYPE_CHECKING:
 
 
 def group_ids(data: Dataset, by: KeyLike) -> np.ndarray:
-    """[len] numbers that count groups in the order of their first molecules.
+    """Return each molecule's group as [len] ids, which rise with the groups' first molecules.
 
     "formula" and "scaffold" are worked out; `("formula",)` names a field of that name.
     """
+    labels: Iterator[Hashable]
     if by == "formula":
-        labels: Iterator[Hashable] = (
-            formula for chunk in data.chunks(keys=[NUMBERS]) for formula in formulas(chunk)
-        )
+        labels = _formulas(data)
+    elif by == "scaffold":
+        labels = _scaffolds(data)
     else:
-        labels = _scaffolds(data) if by == "scaffold" else _values(data, as_key(by))
+        labels = _field_values(data, as_key(by))
     ids: dict[Hashable, int] = {}
     return np.fromiter((ids.setdefault(label, len(ids)) for label in labels), dtype=np.int64)
 
 
-def formulas(batch: Batch) -> list[bytes]:
-    """For each molecule, its atomic numbers in rising order."""
-    numbers = batch.column(NUMBERS).numpy().astype(np.int64)
-    ordered = np.sort((batch.batch_ids().numpy() << 16) | numbers).astype(np.uint16).tobytes()
-    bounds = (2 * batch.offsets["atoms"]).tolist()
-    return [ordered[start:end] for start, end in pairwise(bounds)]
+def _formulas(data: Dataset) -> Iterator[bytes]:
+    """Yield each molecule's atomic numbers in rising order."""
+    for chunk in data.chunks(keys=[NUMBERS]):
+        numbers = chunk.column(NUMBERS).numpy().astype(np.int64)
+        ordered = np.sort((chunk.batch_ids().numpy() << 16) | numbers).astype(np.uint16).tobytes()
+        bounds = (2 * chunk.offsets["atoms"]).tolist()
+        yield from [ordered[start:end] for start, end in pairwise(bounds)]
 
 
-def _values(data: Dataset, key: Key) -> Iterator[Hashable]:
+def _field_values(data: Dataset, key: Key) -> Iterator[str]:
+    """Yield each molecule's value of a per-molecule field, as text."""
     known = [as_key(name) for name in data.keys()]
     if key not in known:
         raise missing_field(key, known)
@@ -59,10 +64,10 @@ def _values(data: Dataset, key: Key) -> Iterator[Hashable]:
 
 
 def _scaffolds(data: Dataset) -> Iterator[str]:
-    """Bemis-Murcko scaffolds: the rings and what links them. Molecules without rings share one."""
+    """Yield each molecule's Bemis-Murcko scaffold: its rings, if any, and what links them."""
     known: dict[bytes, str] = {}
     position = 0
-    for chunk in data.chunks(keys=[NUMBERS, POSITIONS, ("bonds", "i"), ("bonds", "j"), "pbc"]):
+    for chunk in data.chunks(keys=[NUMBERS, POSITIONS, BOND_I, BOND_J, PBC]):
         for numbers, edges in _graphs(chunk, position):
             graph = numbers.tobytes() + b"|" + edges.tobytes()
             if graph not in known:
@@ -74,18 +79,16 @@ def _scaffolds(data: Dataset) -> Iterator[str]:
 
 
 def _graphs(chunk: Batch, first: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each molecule's atomic numbers [n] and bonds [m, 2], guessed from distances if need be."""
-    from ase.data import covalent_radii
-
-    local = chunk.with_local_indices()
-    atoms, bonded = local.level_offsets("atoms").tolist(), local.present(("bonds", "i")).tolist()
+    """Yield each molecule's [n] atomic numbers and [m, 2] bonds, from distances if it has none."""
+    local, periodic = chunk.with_local_indices(), is_periodic(chunk).tolist()
+    atoms, bonded = local.level_offsets("atoms").tolist(), local.present(BOND_I).tolist()
     for n in range(chunk.size):
         numbers = local.column(NUMBERS).numpy()[atoms[n] : atoms[n + 1]]
         if bonded[n]:
             rows = slice(*local.offsets["bonds"][n : n + 2].tolist())
-            yield numbers, np.stack([local.column(("bonds", end)).numpy()[rows] for end in "ij"], 1)
+            yield numbers, np.stack([local.column(k).numpy()[rows] for k in (BOND_I, BOND_J)], 1)
             continue
-        if "pbc" in local and local.column("pbc")[n].any():
+        if periodic[n]:
             raise MolbatchError(
                 f'Molecule {first + n} is periodic, so it has no scaffold. Split by "formula" or '
                 "by a field."
@@ -97,11 +100,11 @@ def _graphs(chunk: Batch, first: int) -> Iterator[tuple[np.ndarray, np.ndarray]]
 
 
 def _scaffold(numbers: np.ndarray, edges: np.ndarray) -> str:
-    """The scaffold's elements and connections as canonical SMILES.
+    """Return the scaffold's elements and connections as canonical SMILES.
 
     Bond orders are left out, so that a molecule from an xyz file and the same from an SDF agree.
     """
-    from rdkit import Chem
+    from rdkit import Chem  # It is slow to import.
 
     partners: dict[int, set[int]] = {n: set() for n in np.flatnonzero(numbers != 1).tolist()}
     for i, j in edges.tolist():
@@ -115,7 +118,7 @@ def _scaffold(numbers: np.ndarray, edges: np.ndarray) -> str:
             partners[other].discard(atom)
             if len(partners[other]) == 1:
                 ends.append(other)
-    molecule: Any = Chem.RWMol()
+    molecule = Chem.RWMol()
     index = {}
     for atom in partners:
         core_atom = Chem.Atom(int(numbers[atom]))

@@ -1,7 +1,8 @@
-"""Where a dataset's molecules come from: memory or a store. Views are in views.py."""
+"""A dataset gets its molecules from a source: memory, a store, or one of those in views.py."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import zipfile
 from abc import ABC, abstractmethod
@@ -11,11 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.paths import replacing
-from molbatch.ragged import Batch, join
+from molbatch.io.objects import Stackable, stack
+from molbatch.options import ReadOptions
+from molbatch.paths import PathLike, replacing
+from molbatch.ragged import Batch, join, pack
 from molbatch.ragged.schema import Schema, without_unheld
 from molbatch.store import Store, write_store
 from molbatch.store.gather import Keys
@@ -24,19 +28,22 @@ from molbatch.store.memory import MemoryColumns
 
 CHUNK_ATOMS = 200_000
 CHUNK_MOLECULES = 8192
-COUNTS_ONLY = (("atoms", "batch"),)
+_COUNTS_ONLY = (("atoms", "batch"),)
+
+Provenance = dict[str, Any]
+"""Where some molecules came from, as JSON: sources, options and the reading's report."""
 
 
 class Computation(NamedTuple):
-    """A value for each molecule that is worth keeping."""
+    """A function that gives [B] values worth caching, their name, and the fields that it needs."""
 
     name: str
     compute: Callable[[Batch], Tensor]
     keys: Keys
 
 
-class Known(NamedTuple):
-    """A computation's values so far, for the data with that fingerprint."""
+class CachedValues(NamedTuple):
+    """A computation's [N] values for the data with a fingerprint, and which of them are done."""
 
     fingerprint: str
     values: np.ndarray
@@ -44,30 +51,33 @@ class Known(NamedTuple):
 
 
 class Source(ABC):
-    """Molecules by position. A source only ever grows."""
+    """A source gives molecules by position. It only ever grows."""
 
     def __init__(self) -> None:
-        self._known: dict[str, Known] = {}
+        self._known: dict[str, CachedValues] = {}
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @property
     @abstractmethod
-    def schema(self) -> Schema: ...
+    def schema(self) -> Schema:
+        """Return the fields and levels that every gathered batch has."""
 
     @abstractmethod
     def gather(self, positions: np.ndarray, keys: Keys) -> Batch:
-        """The molecules at [n] int64 positions, with the fields of `schema.only(keys)`."""
+        """Return the molecules at [n] int64 positions, with the fields of `schema.only(keys)`."""
 
     @abstractmethod
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """Return a digest of the molecules and their order. Saved states and caches hold it."""
 
     @abstractmethod
-    def roots(self) -> list[Root]: ...
+    def roots(self) -> list[Root]:
+        """Return the sources that hold the molecules themselves."""
 
-    def pinned(self) -> Source:
-        """A source in which today's positions keep their meaning, whatever is appended."""
+    def snapshot(self) -> Source:
+        """Return a source in which today's positions keep their meaning, whatever is appended."""
         return self
 
     def frame_numbers(self, positions: np.ndarray) -> np.ndarray:
@@ -81,15 +91,15 @@ class Source(ABC):
             if "atoms" not in self.schema.levels:
                 yield span
                 continue
-            firsts = self.gather(span, COUNTS_ONLY).offsets["atoms"][:-1].numpy()
+            firsts = self.gather(span, _COUNTS_ONLY).offsets["atoms"][:-1].numpy()
             yield from np.split(span, np.flatnonzero(np.diff(firsts // atoms)) + 1)
 
-    def computed(self, computation: Computation, positions: np.ndarray) -> np.ndarray:
-        """The values at some positions (at least one), computing only those not yet known."""
+    def cached_values(self, computation: Computation, positions: np.ndarray) -> np.ndarray:
+        """Return the values at one or more positions, computing only those not yet known."""
         name, size, fingerprint = computation.name, len(self), self.fingerprint()
         known = self._known.get(name)
         if known is None or known.fingerprint != fingerprint:
-            known = self._recall(name, fingerprint)
+            known = self._load_cache(name, fingerprint)
         missing = np.zeros(size, dtype=np.bool_)
         missing[positions] = True
         if known is not None:
@@ -98,19 +108,20 @@ class Source(ABC):
             values = computation.compute(self.gather(span, computation.keys)).numpy(force=True)
             if known is None:
                 blank = np.zeros((size, *values.shape[1:]), dtype=values.dtype)
-                known = Known(fingerprint, blank, np.zeros(size, dtype=np.bool_))
+                known = CachedValues(fingerprint, blank, np.zeros(size, dtype=np.bool_))
             known.values[span] = values
             known.done[span] = True
         assert known is not None
         self._known[name] = known
         if missing.any():
-            self._remember(name, known)
+            self._save_cache(name, known)
         return known.values[positions]
 
-    def _recall(self, name: str, fingerprint: str) -> Known | None:
+    def _load_cache(self, name: str, fingerprint: str) -> CachedValues | None:
+        """Return the values that an earlier process kept, if there are any."""
         return None
 
-    def _remember(self, name: str, known: Known) -> None:  # noqa: B027
+    def _save_cache(self, name: str, known: CachedValues) -> None:  # noqa: B027
         """Keep values beyond this process, if there is a place for them."""
 
 
@@ -121,15 +132,18 @@ class Root(Source):
         return [self]
 
     @abstractmethod
-    def history(self) -> list[dict[str, Any]]:
-        """The sources and options of each reading that the molecules came from."""
+    def history(self) -> list[Provenance]:
+        """Return the sources and options of each reading that the molecules came from."""
 
     @abstractmethod
-    def append(self, chunks: Iterable[Batch], provenance: dict[str, Any]) -> None: ...
+    def append(self, chunks: Iterable[Batch], provenance: Provenance) -> None:
+        """Add molecules to the end. `provenance` is read only after the last chunk."""
 
 
 class InMemory(Root):
-    def __init__(self, batch: Batch, provenance: dict[str, Any]) -> None:
+    """The molecules of a packed batch, which this source takes over without a copy."""
+
+    def __init__(self, batch: Batch, provenance: Provenance) -> None:
         super().__init__()
         self._columns = MemoryColumns(batch)
         self._history = [provenance]
@@ -150,10 +164,10 @@ class InMemory(Root):
             self._fingerprint = self._columns.digest()
         return self._fingerprint
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Provenance]:
         return self._history
 
-    def append(self, chunks: Iterable[Batch], provenance: dict[str, Any]) -> None:
+    def append(self, chunks: Iterable[Batch], provenance: Provenance) -> None:
         own = self.gather(np.arange(len(self)), None)
         self._columns = MemoryColumns(join([own, *map(without_unheld, chunks)]))
         self._history = [*self._history, provenance]
@@ -161,7 +175,9 @@ class InMemory(Root):
 
 
 class OnDisk(Root):
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    """The molecules of a memory-mapped store, which follows appends by other processes."""
+
+    def __init__(self, path: PathLike) -> None:
         super().__init__()
         self.store = Store(path)
 
@@ -188,11 +204,11 @@ class OnDisk(Root):
         self.store.refresh()
         return self.store.manifest.fingerprint
 
-    def history(self) -> list[dict[str, Any]]:
+    def history(self) -> list[Provenance]:
         self.store.refresh()
         return list(self.store.manifest.history)
 
-    def append(self, chunks: Iterable[Batch], provenance: dict[str, Any]) -> None:
+    def append(self, chunks: Iterable[Batch], provenance: Provenance) -> None:
         if Store(self.store.path).manifest.fingerprint != self.fingerprint():
             raise MolbatchError(
                 f"The store {self.store.path} was rewritten after it was opened. Open it again."
@@ -203,17 +219,31 @@ class OnDisk(Root):
     def _cache_file(self, name: str, fingerprint: str) -> Path:
         return self.store.path / CACHE / f"{digest([name, fingerprint])[:32]}.npz"
 
-    def _recall(self, name: str, fingerprint: str) -> Known | None:
+    def _load_cache(self, name: str, fingerprint: str) -> CachedValues | None:
         # A cache that is missing or damaged is computed again.
         with (
             suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile),
             open(self._cache_file(name, fingerprint), "rb") as file,
             np.load(file, allow_pickle=False) as saved,
         ):
-            return Known(fingerprint, saved["values"], saved["done"])
+            return CachedValues(fingerprint, saved["values"], saved["done"])
         return None
 
-    def _remember(self, name: str, known: Known) -> None:
+    def _save_cache(self, name: str, known: CachedValues) -> None:
         # A read-only store keeps its cache in memory.
         with suppress(MolbatchError), replacing(self._cache_file(name, known.fingerprint)) as path:
             np.savez(path, values=known.values, done=known.done)
+
+
+def pack_molecules(molecules: Stackable) -> Batch:
+    """Return any layout, or whatever `mb.stack` takes, as a packed batch."""
+    return pack(molecules if isinstance(molecules, Batch | TensorDictBase) else stack(molecules))
+
+
+def provenance_of(paths: Iterable[PathLike], options: ReadOptions) -> Provenance:
+    """Return the paths as the user gave them, and the options that differ from their defaults."""
+    given, defaults = dataclasses.asdict(options), dataclasses.asdict(ReadOptions())
+    return {
+        "sources": [os.fspath(path) for path in paths],
+        "options": {name: value for name, value in given.items() if value != defaults[name]},
+    }

@@ -1,37 +1,55 @@
-"""Seeded splits, at random or by group, and the files that they are saved in."""
+"""A dataset is split by a seed, at random or by group, and the split can be saved to a file."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import math
-import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from molbatch.checks import check_version, check_whole
 from molbatch.data.groups import group_ids
 from molbatch.errors import MolbatchError
-from molbatch.paths import replacing
+from molbatch.keys import NUMBERS, POSITIONS
+from molbatch.paths import PathLike, replacing
 from molbatch.ragged import KeyLike
 from molbatch.ragged.columns import as_positions
+from molbatch.ragged.summary import count_text
 from molbatch.store.manifest import SPLITS
 
 if TYPE_CHECKING:
     from molbatch.data.dataset import Dataset
 
+Size: TypeAlias = float | Sequence[int] | np.ndarray | Tensor | None
+"""A part of a split is a fraction, a count, a list of positions, or None for the rest."""
+
+# A saved split is an npz file of "owners", which is each molecule's part as int16, and "about",
+# which is JSON with the entries "names", "by", "seed", "version" and "identity".
 VERSION = 1
-_SAMPLED = 2**15
+# The identity in saved splits depends on these.
+_IDENTITY_KEYS = (NUMBERS, POSITIONS)
+_IDENTITY_SAMPLE, _IDENTITY_CHUNK = 2**15, 1024
 
 
 class Splits(dict[str, "Dataset"]):
-    """Views by name. `positions[name]` are a view's positions in the dataset, in order."""
+    """The parts of a dataset, as views by name.
+
+    Args:
+        data: The whole dataset.
+        owners: [len] the place in `about["names"]` of each molecule's part.
+        about: The parts' "names", and the "by" and "seed" that they were drawn with.
+
+    Attributes:
+        positions: For each name, that view's positions in the dataset, in rising order.
+    """
 
     def __init__(self, data: Dataset, owners: np.ndarray, about: dict[str, Any]) -> None:
         self.positions = {
@@ -45,17 +63,17 @@ class Splits(dict[str, "Dataset"]):
     def __repr__(self) -> str:
         return f"Splits({', '.join(f'{name}={len(view)}' for name, view in self.items())})"
 
-    def save(self, path: str | os.PathLike[str] | None = None, *, overwrite: bool = False) -> None:
+    def save(self, path: PathLike | None = None, *, overwrite: bool = False) -> None:
         """Save to a file, or with no path into the store. `Dataset.load_split` reads it back."""
         about = {**self._about, "version": VERSION, "identity": _identity(self._whole)}
-        with replacing(_file(self._path, path), overwrite) as temporary:  # noqa: SIM117
+        with replacing(_split_path(self._path, path), overwrite) as temporary:  # noqa: SIM117
             with open(temporary, "wb") as file:
                 np.savez_compressed(file, owners=self._owners, about=json.dumps(about))
 
 
-def split(data: Dataset, sizes: Mapping[str, Any], by: KeyLike | None, seed: int) -> Splits:
-    if not isinstance(seed, Integral) or seed < 0:
-        raise MolbatchError(f"The seed must be a whole number from 0 up, not {seed!r}.")
+def draw_split(data: Dataset, sizes: Mapping[str, Any], by: KeyLike | None, seed: int) -> Splits:
+    """Set aside the parts that are lists of positions, and draw the others from what is left."""
+    seed = check_whole("The seed", seed, 0)
     owners = np.full(len(data), -1, dtype=np.int16)
     drawn = {}
     for index, (name, size) in enumerate(sizes.items()):
@@ -69,41 +87,38 @@ def split(data: Dataset, sizes: Mapping[str, Any], by: KeyLike | None, seed: int
     free = np.flatnonzero(owners < 0)
     if len(free) or not sizes:
         indices = np.array([list(sizes).index(name) for name in drawn], dtype=np.int16)
-        owners[free] = indices[_draw(data[free], drawn, by, seed)]
+        owners[free] = indices[_draw_owners(data[free], drawn, by, seed)]
     elif any(drawn.values()):
         raise MolbatchError(f"No molecules are left for {', '.join(drawn)}.")
-    return Splits(data, owners, {"names": list(sizes), "by": by, "seed": int(seed)})
+    return Splits(data, owners, {"names": list(sizes), "by": by, "seed": seed})
 
 
-def _draw(
+def _draw_owners(
     data: Dataset, sizes: Mapping[str, float | None], by: KeyLike | None, seed: int
 ) -> np.ndarray:
-    """[len] the entry of `sizes` that each molecule goes to."""
-    wanted = _counts(sizes, len(data))
+    """Return the [len] entry of `sizes` that each molecule goes to."""
+    wanted = _part_counts(sizes, len(data))
     if by is None:
         owners = np.empty(len(data), dtype=np.int16)
         owners[_permutation(len(data), seed)] = np.repeat(np.arange(len(wanted)), wanted)
         return owners
     groups = group_ids(data, by)
-    members = np.bincount(groups)
-    if len(members) < np.count_nonzero(wanted):
+    group_sizes = np.bincount(groups)
+    if len(group_sizes) < np.count_nonzero(wanted):
         raise MolbatchError(
-            f"Splitting by {by!r} gives {len(members)} group{'s' * (len(members) != 1)}, too few "
+            f"Splitting by {by!r} gives {count_text(len(group_sizes), 'group')}, too few "
             f"for {', '.join(sizes)}. Split by something finer, or at random (by=None)."
         )
-    return _deal(members, wanted, seed)[groups]
+    return _deal_groups(group_sizes, wanted, seed)[groups]
 
 
-def load(data: Dataset, path: str | os.PathLike[str] | None) -> Splits:
-    file = _file(data.path, path)
+def read_split(data: Dataset, path: PathLike | None) -> Splits:
+    """Return a saved split, which must have been made for the first molecules of `data`."""
+    file = _split_path(data.path, path)
     try:
         with open(file, "rb") as handle, np.load(handle, allow_pickle=False) as saved:
             about = json.loads(str(saved["about"]))
-            if about["version"] > VERSION:
-                raise MolbatchError(
-                    f"The split {file} has format version {about['version']}, and this molbatch "
-                    f"reads up to {VERSION}. Upgrade molbatch."
-                )
+            check_version(f"The split {file}", about["version"], VERSION)
             owners, identity = saved["owners"], about["identity"]
     except FileNotFoundError as error:
         raise MolbatchError(
@@ -124,7 +139,8 @@ def _permutation(size: int, seed: int) -> np.ndarray:
     return np.argsort(np.random.PCG64(seed).random_raw(size), kind="stable")
 
 
-def _counts(sizes: Mapping[str, float | None], total: int) -> np.ndarray:
+def _part_counts(sizes: Mapping[str, float | None], total: int) -> np.ndarray:
+    """Return the number of molecules in each part. None that was asked for is left empty."""
     example = "as in split(train=0.8, validation=100, test=None)"
     for name, size in sizes.items():
         limit = total if isinstance(size, Integral) else 1
@@ -160,17 +176,17 @@ def _counts(sizes: Mapping[str, float | None], total: int) -> np.ndarray:
     return counts
 
 
-def _deal(members: np.ndarray, wanted: np.ndarray, seed: int) -> np.ndarray:
-    """A part for each group. Each goes, in random order, to the part that it leaves least full."""
-    order = _permutation(len(members), seed)
+def _deal_groups(group_sizes: np.ndarray, wanted: np.ndarray, seed: int) -> np.ndarray:
+    """Return each group's part. In random order, each joins the part that it leaves least full."""
+    order = _permutation(len(group_sizes), seed)
     # Groups that could swamp the smallest part go first, while there is room to even them out.
-    large = members[order] > wanted[wanted > 0].min(initial=members.sum()) / 2
-    biggest_first = order[large][np.argsort(-members[order[large]], kind="stable")]
+    large = group_sizes[order] > wanted[wanted > 0].min(initial=group_sizes.sum()) / 2
+    biggest_first = order[large][np.argsort(-group_sizes[order[large]], kind="stable")]
     order = np.concatenate([biggest_first, order[~large]])
-    owners = np.empty(len(members), dtype=np.int16)
+    owners = np.empty(len(group_sizes), dtype=np.int16)
     targets = {part: int(count) for part, count in enumerate(wanted) if count}
     filled = dict.fromkeys(targets, 0)
-    for dealt, (group, size) in enumerate(zip(order, members[order].tolist(), strict=True)):
+    for dealt, (group, size) in enumerate(zip(order, group_sizes[order].tolist(), strict=True)):
         empty = [part for part in targets if not filled[part]]
         choices = empty if len(order) - dealt <= len(empty) else targets
         part = min(choices, key=lambda part: (filled[part] + size / 2) / targets[part])
@@ -180,20 +196,19 @@ def _deal(members: np.ndarray, wanted: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _identity(data: Dataset) -> str:
-    """A digest of the structures that is the same in memory and in a store, whatever the labels."""
+    """Return a digest of the structures alone, which is the same in memory and in a store."""
     state = hashlib.sha256()
-    keys = [("atoms", "numbers"), ("atoms", "positions")]
     if "atoms" in data.levels:
         state.update(data.counts().numpy().data)
-    sample = data[:: len(data) // _SAMPLED + 1]
-    for chunk in sample.chunks(1024, keys if keys[0] in data else None):
+    sample = data[:: len(data) // _IDENTITY_SAMPLE + 1]
+    for chunk in sample.chunks(_IDENTITY_CHUNK, _IDENTITY_KEYS if NUMBERS in data else None):
         for _, column in sorted(chunk.fields.items()):
             if isinstance(column, Tensor):
                 state.update(column.float().nan_to_num().numpy().tobytes())
     return state.hexdigest()
 
 
-def _file(store: Path | None, path: str | os.PathLike[str] | None) -> Path:
+def _split_path(store: Path | None, path: PathLike | None) -> Path:
     if path is not None:
         return Path(path).expanduser()
     if store is None:

@@ -1,19 +1,29 @@
-"""Sources made of other sources. None keeps a length: each asks its sources."""
+"""Views are sources made of other sources. None keeps a length, so appends show through."""
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
 
 from molbatch.data.sources import Computation, Root, Source
-from molbatch.ragged import Batch, join
+from molbatch.errors import MolbatchError
+from molbatch.keys import Key
+from molbatch.ragged import Batch, Column, Meta, join, show_key
+from molbatch.ragged.meta import merge_meta
 from molbatch.ragged.schema import Schema
 from molbatch.store.gather import Keys, check_range
 from molbatch.store.manifest import digest
+
+# These names are hashed into fingerprints, which saved loader states and caches hold.
+_CONCATENATED, _INTERLEAVED, _ZIPPED = "Concatenated", "Interleaved", "zip"
+
+_WAY_OUT = "Give one of them a name, as in Dataset.zip(a, other=b), to keep its fields apart."
 
 
 class View(Source):
@@ -24,7 +34,8 @@ class View(Source):
         self.source = source
 
     @abstractmethod
-    def in_source(self, positions: np.ndarray) -> np.ndarray: ...
+    def source_positions(self, positions: np.ndarray) -> np.ndarray:
+        """Return where the molecules at [n] positions of the view are in its source."""
 
     @property
     def schema(self) -> Schema:
@@ -32,10 +43,10 @@ class View(Source):
 
     def gather(self, positions: np.ndarray, keys: Keys) -> Batch:
         check_range(positions, len(self))
-        return self.source.gather(self.in_source(positions), keys)
+        return self.source.gather(self.source_positions(positions), keys)
 
-    def computed(self, computation: Computation, positions: np.ndarray) -> np.ndarray:
-        return self.source.computed(computation, self.in_source(positions))
+    def cached_values(self, computation: Computation, positions: np.ndarray) -> np.ndarray:
+        return self.source.cached_values(computation, self.source_positions(positions))
 
     def roots(self) -> list[Root]:
         return self.source.roots()
@@ -46,14 +57,14 @@ class Chosen(View):
 
     def __init__(self, source: Source, positions: np.ndarray) -> None:
         if isinstance(source, View):
-            positions, source = source.in_source(positions), source.source
-        super().__init__(source.pinned())
+            positions, source = source.source_positions(positions), source.source
+        super().__init__(source.snapshot())
         self._positions = positions.copy()
 
     def __len__(self) -> int:
         return len(self._positions)
 
-    def in_source(self, positions: np.ndarray) -> np.ndarray:
+    def source_positions(self, positions: np.ndarray) -> np.ndarray:
         return self._positions[positions]
 
     def fingerprint(self) -> str:
@@ -82,23 +93,25 @@ class Strided(View):
         stop = len(self.source) if self._stop is None else self._stop
         return len(range(self._start, stop, self._step))
 
-    def in_source(self, positions: np.ndarray) -> np.ndarray:
+    def source_positions(self, positions: np.ndarray) -> np.ndarray:
         return self._start + self._step * positions
 
     def fingerprint(self) -> str:
         return digest([self.source.fingerprint(), self._start, self._step, len(self)])
 
-    def pinned(self) -> Source:
-        return Strided(self.source.pinned(), self._start, self._stop, self._step)
+    def snapshot(self) -> Source:
+        return Strided(self.source.snapshot(), self._start, self._stop, self._step)
 
 
-def first(source: Source, count: int) -> Source:
-    """The first `count` molecules, for good."""
-    return Strided(source.pinned(), 0, count, 1)
+def first_molecules(source: Source, count: int) -> Source:
+    """Return a view of the first `count` molecules, which later appends do not change."""
+    return Strided(source.snapshot(), 0, count, 1)
 
 
 class Mixture(Source):
     """All molecules of several sources. A field that only some have is absent in the rest."""
+
+    stored_name: ClassVar[str]
 
     def __init__(self, sources: Sequence[Source]) -> None:
         super().__init__()
@@ -108,7 +121,7 @@ class Mixture(Source):
 
     @abstractmethod
     def route(self, positions: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each position, its source and its position there."""
+        """Return the source of each of [n] positions, and its position in that source."""
 
     def __len__(self) -> int:
         return sum(map(len, self.sources))
@@ -124,28 +137,33 @@ class Mixture(Source):
 
     def gather(self, positions: np.ndarray, keys: Keys) -> Batch:
         schema = self.schema.only(keys)
-        shares = list(self._shares(positions))
+        shares = list(self._split_by_source(positions))
         batches = [schema.conform(source.gather(own, keys)) for source, own, _ in shares]
         if len(batches) < 2:
             return batches[0] if batches else schema.empty()
         order = np.argsort(np.concatenate([places for *_, places in shares]))
         return join(batches).take(torch.from_numpy(order))
 
-    def computed(self, computation: Computation, positions: np.ndarray) -> np.ndarray:
-        shares = list(self._shares(positions))
-        values = np.concatenate([source.computed(computation, own) for source, own, _ in shares])
+    def cached_values(self, computation: Computation, positions: np.ndarray) -> np.ndarray:
+        shares = list(self._split_by_source(positions))
+        values = np.concatenate(
+            [source.cached_values(computation, own) for source, own, _ in shares]
+        )
         return values[np.argsort(np.concatenate([places for *_, places in shares]), kind="stable")]
 
     def fingerprint(self) -> str:
-        return digest([type(self).__name__, [source.fingerprint() for source in self.sources]])
+        return digest([self.stored_name, [source.fingerprint() for source in self.sources]])
 
     def roots(self) -> list[Root]:
         return list(dict.fromkeys(root for source in self.sources for root in source.roots()))
 
-    def pinned(self) -> Source:
-        return type(self)([first(source, len(source)) for source in self.sources])
+    def snapshot(self) -> Source:
+        return type(self)([first_molecules(source, len(source)) for source in self.sources])
 
-    def _shares(self, positions: np.ndarray) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
+    def _split_by_source(
+        self, positions: np.ndarray
+    ) -> Iterator[tuple[Source, np.ndarray, np.ndarray]]:
+        """Yield each source in use, the positions in it, and their places in `positions`."""
         sizes = np.array([len(source) for source in self.sources], dtype=np.int64)
         check_range(positions, int(sizes.sum()))
         owners, own = self.route(positions, sizes)
@@ -155,6 +173,10 @@ class Mixture(Source):
 
 
 class Concatenated(Mixture):
+    """The molecules of several sources, end to end."""
+
+    stored_name = _CONCATENATED
+
     def route(self, positions: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ends = sizes.cumsum()
         owners = np.searchsorted(ends, positions, side="right")
@@ -163,6 +185,8 @@ class Concatenated(Mixture):
 
 class Interleaved(Mixture):
     """One molecule of each source in turn. A source that runs out leaves the round."""
+
+    stored_name = _INTERLEAVED
 
     def route(self, positions: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         owners, own = np.empty_like(positions), np.empty_like(positions)
@@ -175,3 +199,109 @@ class Interleaved(Mixture):
             owners[here], own[here] = playing[turn], rounds + round_
             start, rounds = end, size
         return owners, own
+
+
+class Zipped(Source):
+    """Sources side by side: molecule n has the fields of molecule n of each.
+
+    Sources without a name share their fields and levels. One with a name keeps its own under it.
+    """
+
+    def __init__(self, sources: Sequence[tuple[str | None, Source]]) -> None:
+        super().__init__()
+        self.sources = list(sources)
+        self._merged: tuple[list[Schema], Schema] = [], Schema()
+        self.schema  # noqa: B018 (fields that clash are reported now)
+
+    def __len__(self) -> int:
+        return min(len(source) for _, source in self.sources)
+
+    @property
+    def schema(self) -> Schema:
+        schemas = [source.schema for _, source in self.sources]
+        if schemas != self._merged[0]:
+            empty = self._merge([schema.empty() for schema in schemas], np.arange(0))
+            merged = dataclasses.replace(Schema.of(empty), partial=frozenset(empty.presence))
+            Schema.union([merged, Schema()])  # Refuses a name that is both a field and a group.
+            self._merged = schemas, merged
+        return self._merged[1]
+
+    def gather(self, positions: np.ndarray, keys: Keys) -> Batch:
+        check_range(positions, len(self))
+        wanted = self.schema.only(keys)
+        batches = []
+        for name, source in self.sources:
+            schema = source.schema
+            own = [key for key in schema.fields if _prefix_key(name, key, schema) in wanted.fields]
+            own += [(level, "batch") for level in schema.levels]
+            batches.append(source.gather(positions, tuple(own)))
+        return wanted.conform(self._merge(batches, positions))
+
+    def fingerprint(self) -> str:
+        return digest([_ZIPPED, [(name, source.fingerprint()) for name, source in self.sources]])
+
+    def roots(self) -> list[Root]:
+        return list(dict.fromkeys(root for _, source in self.sources for root in source.roots()))
+
+    def snapshot(self) -> Source:
+        return Zipped([(name, source.snapshot()) for name, source in self.sources])
+
+    def _merge(self, batches: Sequence[Batch], positions: np.ndarray) -> Batch:
+        result = Batch(len(positions), {}, {})
+        metas = []
+        for (name, _), batch in zip(self.sources, batches, strict=True):
+            batch = batch if name is None else _prefix_batch(name, batch)
+            for level, offsets in batch.offsets.items():
+                differs = result.offsets.setdefault(level, offsets).diff() != offsets.diff()
+                if differs.any():
+                    raise MolbatchError(
+                        f"Molecule {positions[differs.numpy()][0]} has different numbers of "
+                        f"{level} in the zipped datasets. {_WAY_OUT}"
+                    )
+            for key, column in batch.fields.items():
+                if key in result.fields and not (
+                    _columns_equal(result.fields[key], column)
+                    and torch.equal(result.present(key), batch.present(key))
+                ):
+                    raise MolbatchError(
+                        f"The field {show_key(key)} differs between the zipped datasets. {_WAY_OUT}"
+                    )
+                result.fields[key] = column
+            result.presence.update(batch.presence)
+            metas.append(batch.meta)
+        cutoff = min((meta.cutoff for meta in metas if meta.cutoff is not None), default=None)
+        result.meta = dataclasses.replace(merge_meta(metas), cutoff=cutoff)
+        return result
+
+
+def _columns_equal(left: Column, right: Column) -> bool:
+    """Return whether two columns hold the same values, counting NaN as equal to NaN."""
+    if type(left) is not type(right) or (left.dtype, left.shape) != (right.dtype, right.shape):
+        return False
+    return bool(np.asarray((left == right) | ((left != left) & (right != right))).all())
+
+
+def _prefix_key(name: str | None, key: Key, schema: Schema) -> Key:
+    """Return the key that a field of the source called `name` has in a zip."""
+    if name is None:
+        return key
+    if key[0] not in schema.levels:
+        return (name, *key)
+    # These index the named source's atoms, so nothing may take them for indices into "atoms".
+    if len(key) > 1 and schema.meta.is_index(key):
+        key = (*key[:-1], f"local_{key[-1]}")
+    return (f"{name}_{key[0]}", *key[1:])
+
+
+def _prefix_batch(name: str, batch: Batch) -> Batch:
+    schema = Schema(levels=tuple(batch.offsets), meta=batch.meta)
+    local = batch.with_local_indices()
+    offsets = {f"{name}_{level}": value for level, value in local.offsets.items()}
+    units = {_prefix_key(name, key, schema): unit for key, unit in batch.meta.units.items()}
+    return Batch(
+        batch.size,
+        {_prefix_key(name, key, schema): column for key, column in local.fields.items()},
+        offsets,
+        {_prefix_key(name, key, schema): held for key, held in local.presence.items()},
+        Meta(levels=frozenset(offsets), units=units),
+    )

@@ -1,4 +1,4 @@
-"""What all plots share. They never touch pyplot, so its backend stays as the user set it."""
+"""All plots start from these figures, which leave pyplot and the user's backend untouched."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ class Plot(Figure):
 
 
 def new_figure(width: float, height: float) -> Plot:
-    """An empty figure, sized in inches."""
+    """Return an empty figure, sized in inches."""
     return Plot(figsize=(width, height), dpi=100, layout="constrained")
 
 
-def label(axes: Axes, title: str, x: str, y: str) -> None:
+def label_axes(axes: Axes, title: str, x: str, y: str) -> None:
+    """Set the title and both labels as plain text, and drop the top and right borders."""
     # Names and units come from users' files, where a dollar sign is no formula.
     axes.set_title(title, parse_math=False)
     axes.set_xlabel(x, parse_math=False)
@@ -37,8 +38,8 @@ def label(axes: Axes, title: str, x: str, y: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) -> None:
-    """A legend beside the plot, with names as plain text, even those that start with "_"."""
+def add_legend(figure: Figure, handles: Sequence[Artist], names: Sequence[str]) -> None:
+    """Put a legend beside the plot, with names as plain text, even those that start with "_"."""
     box = figure.legend(
         handles, ["name"] * len(names), loc="outside right center", frameon=False,
         ncols=1 + (len(names) - 1) // 14,

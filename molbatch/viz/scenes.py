@@ -1,4 +1,4 @@
-"""What to draw of one molecule: balls, sticks, arrows and the cell, turned to face the viewer."""
+"""A scene is what is drawn of one molecule: its balls, sticks and arrows, and its cell."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from ase.data import chemical_symbols, covalent_radii
 from ase.data.colors import jmol_colors
 from ase.formula import Formula
 
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.geometry.structures import is_periodic
+from molbatch.keys import BOND_I, BOND_J, CELL, FILLER, NAME, NUMBERS, POSITIONS, Key
 from molbatch.ragged import Batch
 from molbatch.viz.markup import plural
 
@@ -28,14 +29,14 @@ _OBLIQUE = np.array([[0.951, 0.309, 0.0], [-0.08, 0.246, 0.966], [0.298, -0.919,
 
 @dataclass(frozen=True)
 class Scene:
-    """Lengths are in Å, about the centre, with z towards the viewer.
+    """One molecule's shapes, in Å about its centre, and turned so that z points at the viewer.
 
     Attributes:
-        numbers: [n], with 0 for whatever is no element.
-        positions: [n, 3].
-        bonds: [m, 2] atom indices.
-        arrows: [k, 2, 3] tails and tips.
-        edges: [12 or 0, 2, 3] of a periodic cell.
+        numbers: The [n] atomic numbers, with 0 for whatever is no element.
+        positions: The [n, 3] centres of the balls.
+        bonds: The [m, 2] atoms that sticks join.
+        arrows: The [k, 2, 3] tails and tips of the arrows.
+        edges: The [12, 2, 3] ends of a periodic cell's edges, or none.
         faults: What could not be drawn, in words.
     """
 
@@ -47,21 +48,23 @@ class Scene:
     faults: list[str]
 
     def radii(self) -> np.ndarray:
+        """Return the [n] radii of the balls."""
         return _ball_radii(self.numbers)
 
     def colors(self) -> list[str]:
+        """Return Jmol's colour for each atom, as in "#ff0d0d"."""
         rows = jmol_colors[np.where(self.numbers < len(jmol_colors), self.numbers, 0)]
         return ["#" + bytes((255 * row).round().astype(np.uint8)).hex() for row in rows]
 
 
 def has_geometry(one: Batch) -> bool:
-    """Whether a batch of one molecule has numbers and [n, 3] positions."""
+    """Return whether a batch of one molecule has numbers and [n, 3] positions."""
     held = all(key in one.fields and one.present(key).all() for key in (NUMBERS, POSITIONS))
     return held and one.fields[POSITIONS].shape[1:] == (3,) and one.fields[NUMBERS].ndim == 1
 
 
 def scene_of(one: Batch, arrows: Key | None = None, scale: float = 1.0) -> Scene:
-    """The scene of a batch of one molecule, with the field `arrows` times `scale` as arrows."""
+    """Return the scene of a batch of one molecule. Arrows are the field `arrows` times `scale`."""
     positions = one.column(POSITIONS).double().numpy()
     placed = np.isfinite(positions).all(1)
     lost = int((~placed).sum())
@@ -74,8 +77,8 @@ def scene_of(one: Batch, arrows: Key | None = None, scale: float = 1.0) -> Scene
     if gaps.min(initial=np.inf) < _HIDDEN:
         i, j = sorted(np.flatnonzero(placed)[bonds[gaps.argmin()]])
         faults.append(f"atoms {i} and {j} are {gaps.min():.2f} Å apart")
-    if cell is None and placed.all() and ("bonds", "i") in one.fields and one.rows("bonds"):
-        bonds = torch.stack([one.column(("bonds", end)) for end in "ij"], 1).numpy()
+    if cell is None and placed.all() and BOND_I in one.fields and one.rows("bonds"):
+        bonds = torch.stack([one.column(BOND_I), one.column(BOND_J)], 1).numpy()
     segments = np.zeros((0, 2, 3))
     if arrows is not None and one.present(arrows).all():
         vectors = scale * one.column(arrows).double().numpy()[placed]
@@ -97,11 +100,11 @@ def scene_of(one: Batch, arrows: Key | None = None, scale: float = 1.0) -> Scene
 
 
 def title_of(one: Batch, position: int) -> str:
-    """A molecule's position and its name, or else its formula."""
-    if ("filler",) in one.fields and one.column("filler").all():
+    """Return a molecule's position and its name, or else its formula."""
+    if FILLER in one.fields and one.column(FILLER).all():
         return f"{position}: filler"
-    if ("name",) in one.fields and one.present("name").all():
-        return f"{position}: {one.fields['name',].tolist()[0]}"
+    if NAME in one.fields and one.present(NAME).all():
+        return f"{position}: {one.fields[NAME].tolist()[0]}"
     if not has_geometry(one):
         return str(position)
     symbols = Counter(chemical_symbols[number] for number in _numbers(one))
@@ -118,14 +121,14 @@ def _ball_radii(numbers: np.ndarray) -> np.ndarray:
 
 
 def _periodic_cell(one: Batch) -> np.ndarray | None:
-    if ("cell",) not in one.fields or ("pbc",) not in one.fields or not one.column("pbc").any():
+    if CELL not in one.fields or not is_periodic(one).any():
         return None
-    cell = one.column("cell")[0].double().numpy()
+    cell = one.column(CELL)[0].double().numpy()
     return cell if cell.shape == (3, 3) and np.isfinite(cell).all() else None
 
 
 def _close_pairs(numbers: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """[m, 2] atoms near enough for a covalent bond. None crosses a wall of the cell."""
+    """Return the [m, 2] atoms near enough for a covalent bond, never across a cell's wall."""
     reach = _BOND_STRETCH * covalent_radii[numbers]
     pairs = [
         (i, j)
@@ -136,7 +139,7 @@ def _close_pairs(numbers: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 def _widest_view(centred: np.ndarray) -> np.ndarray:
-    """[3, 3] rotation to the principal axes, tilted so that no atom hides right behind another."""
+    """Return the [3, 3] rotation to the principal axes, tilted so that no atom hides another."""
     axes = np.linalg.eigh(centred.T @ centred / max(len(centred), 1))[1][:, ::-1].copy()
     # A reflection would show the other enantiomer.
     axes[:, 2] = np.cross(axes[:, 0], axes[:, 1])

@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 import molbatch as mb
 from molbatch.cli import app
-from molbatch.data.inspection import inspect
 
 FORCES, POSITIONS = ("atoms", "forces"), ("atoms", "positions")
 
@@ -42,7 +41,7 @@ def clean():
 
 
 def faults(data, against=None, **options):
-    return {one.check: one.frames for one in inspect(data, against, **options).findings}
+    return {one.check: one.frames for one in mb.inspect(data, against, **options).findings}
 
 
 def scaled(batch, key, factor, chosen=slice(None)):
@@ -54,7 +53,7 @@ def scaled(batch, key, factor, chosen=slice(None)):
 
 def test_the_overview_counts_only_what_is_there():
     batch = molecules(30)
-    result = inspect(batch)
+    result = mb.inspect(batch)
     fields = {one.key: one for one in result.fields}
     forces = batch[FORCES][~batch[FORCES].isnan()]
     assert (fields[FORCES].min, fields[FORCES].max) == (forces.min(), forces.max())
@@ -70,7 +69,7 @@ def test_signs_and_units_of_forces(clean, periodic):
     assert faults(batch) == {}
     flipped = faults(scaled(batch, FORCES, -1))
     assert flipped.keys() == {"force_sign"} and len(flipped["force_sign"]) > 15
-    (finding,) = inspect(scaled(batch, "energy", 1 / units.Hartree)).findings
+    (finding,) = mb.inspect(scaled(batch, "energy", 1 / units.Hartree)).findings
     assert finding.check == "force_unit" and "energies look like hartree" in finding.message
 
 
@@ -129,9 +128,9 @@ def test_duplicates_are_found_however_they_are_placed(periodic):
     ion, nudged = copy.copy(), copy.copy()
     ion.info["charge"] = 1
     nudged.positions[0] += 0.005
-    (finding,) = inspect([*originals, ion, copy, nudged, copy]).findings
+    (finding,) = mb.inspect([*originals, ion, copy, nudged, copy]).findings
     assert (finding.check, finding.frames, finding.same_as) == ("duplicate", [9, 11], [5, 5])
-    (finding,) = inspect([nudged, copy], against=originals).findings
+    (finding,) = mb.inspect([nudged, copy], against=originals).findings
     assert (finding.check, finding.frames, finding.same_as) == ("shared", [1], [5])
 
 

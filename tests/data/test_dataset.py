@@ -9,7 +9,6 @@ from hypothesis import given, strategies as st
 from store_support import everything, molecules, plain
 
 import molbatch as mb
-from molbatch.ragged import Batch, join
 
 Dataset = mb.Dataset
 FORCES = ("atoms", "forces")
@@ -65,7 +64,7 @@ def test_mistakes_are_explained(make):
         lambda: data[:2].append(data),
         lambda: data.shard(2, 2),
         lambda: Dataset(data, energy_key="e"),
-        lambda: Dataset(Batch(2, {("x",): torch.ones(1)}, {})),
+        lambda: Dataset(mb.Batch(2, {("x",): torch.ones(1)}, {})),
     ):
         with pytest.raises(mb.MolbatchError):
             mistake()
@@ -151,7 +150,7 @@ def test_composed_views_follow_appends(sizes):
 
 def test_a_mixture_has_the_fields_of_all_its_sources(make):
     other = plain([7, 8], charge=torch.tensor([0.5, 1.5]))
-    both, expected = make(molecules(6)) + make(other), join([molecules(6), other])
+    both, expected = make(molecules(6)) + make(other), mb.cat([molecules(6), other])
     for positions in ([7, 1, 6, 3, 5], [6], [1]):
         assert mb.equal(both.gather(positions), expected[positions])
         assert both.gather(positions).presence.keys() == both.gather([]).presence.keys()

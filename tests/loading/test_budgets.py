@@ -7,7 +7,7 @@ from loading_support import dataset, flat, ids, molecules
 
 import molbatch as mb
 from molbatch import ragged
-from molbatch.data.loader import Center, RandomRotation, building, schedule
+from molbatch.data.loader import builder, schedule
 
 DATA = dataset(periodic_every=4)
 MOST_PAIRS = int(mb.neighbors(DATA.gather(range(60)), 3.0).counts("pairs").max())
@@ -125,7 +125,9 @@ def test_a_molecule_over_a_budget_is_named_before_the_first_batch(budget):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16])
-@pytest.mark.parametrize("transforms", [None, [RandomRotation()], [Center(), RandomRotation()]])
+@pytest.mark.parametrize(
+    "transforms", [None, [mb.RandomRotation()], [mb.Center(), mb.RandomRotation()]]
+)
 def test_max_pairs_holds_when_rounding_moves_a_shell_across_the_cutoff(dtype, transforms):
     crystal = bulk("Po", "sc", a=2.7).repeat(2)
     crystal.positions += 30.1
@@ -143,9 +145,9 @@ def test_max_pairs_counts_stored_pairs():
 
 def test_pair_counts_are_kept_with_the_store_until_data_or_cutoff_change(tmp_path, monkeypatch):
     path = DATA.save(tmp_path / "data.store").path
-    counted, count_pairs = [], building.count_pairs
+    counted, count_pairs = [], builder.count_pairs
     monkeypatch.setattr(
-        building, "count_pairs", lambda b, *rest: counted.append(len(b)) or count_pairs(b, *rest)
+        builder, "count_pairs", lambda b, *rest: counted.append(len(b)) or count_pairs(b, *rest)
     )
 
     def counts_anew(cutoff):
@@ -189,7 +191,7 @@ def test_constant_steps_survive_shuffles_that_never_fit(monkeypatch):
         ({"fields": ["forces"]}, r"Did you mean \('atoms', 'forces'\)"),
         ({"dtype": torch.int32}, "float dtype"),
         ({"transforms": "rotate"}, "not a transform"),
-        ({"transforms": [Center]}, r"Center\(\)"),
+        ({"transforms": [mb.Center]}, r"Center\(\)"),
         ({"rank": 2, "world_size": 2}, "below world_size"),
         ({"world_size": 2}, "needs a rank"),
         ({"device": "gpu"}, "not a device"),

@@ -7,7 +7,6 @@ import torch
 from loading_support import dataset, flat, ids, molecules
 
 import molbatch as mb
-from molbatch.data.loader import RandomRotation
 
 DATA = dataset()
 
@@ -116,7 +115,7 @@ def through_a_file(state):
     ],
 )
 def test_resuming_gives_the_very_batches_of_an_unbroken_run(options):
-    options = {"max_atoms": 50, "transforms": RandomRotation(), "cutoff": 3.0, **options}
+    options = {"max_atoms": 50, "transforms": mb.RandomRotation(), "cutoff": 3.0, **options}
     unbroken = loader_of(seed=5, **options)
     first, second = list(unbroken), list(unbroken)
     loader, seen = loader_of(seed=5, **options), []

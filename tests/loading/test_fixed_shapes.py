@@ -3,8 +3,6 @@ import torch
 from loading_support import dataset, molecules
 
 import molbatch as mb
-from molbatch.data.loader import RandomRotation
-from molbatch.geometry.neighbors import pair_vectors
 
 DATA = dataset(30, periodic_every=4)
 BUDGETS = [{"batch_size": 7}, {"max_atoms": 60}, {"max_pairs": 700}, {"max_padded_atoms": 90}]
@@ -38,7 +36,7 @@ def test_all_batches_have_one_shape_and_filler_holds_no_label(layout, budget):
             for key in ("energy", ("atoms", "forces"), "stress", "name"):
                 assert not batch.present(key)[filler].any()
             assert set(batch["atoms", "numbers"].tolist()) == set(real["atoms", "numbers"].tolist())
-            assert (pair_vectors(batch[filler]).norm(dim=1) > 3.0).all()
+            assert (mb.pair_vectors(batch[filler]).norm(dim=1) > 3.0).all()
             assert mb.neighbors(batch[filler], 10.0).rows("pairs") == 0
             seen += index[~filler].tolist()
     assert len(found) == 1
@@ -63,7 +61,7 @@ def test_a_spare_rank_and_other_levels_are_filled_too(layout):
         "cutoff": 3.0,
         "fixed_shapes": True,
         "layout": layout,
-        "transforms": RandomRotation(),
+        "transforms": mb.RandomRotation(),
     }
     batches = [next(iter(mb.Loader(source, 4, rank=r, world_size=3, **options))) for r in range(3)]
     assert len(set(map(shapes, batches))) == 1

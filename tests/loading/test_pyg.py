@@ -3,7 +3,6 @@ import torch
 from loading_support import molecules
 
 import molbatch as mb
-from molbatch.geometry.neighbors import pair_vectors
 
 pyg = pytest.importorskip("torch_geometric")
 
@@ -38,7 +37,7 @@ def test_pygs_messages_flow_to_the_receiver():
     source, target = graphs.edge_index
     shifts = (graphs.shift.unsqueeze(1) @ graphs.cell[graphs.batch[target]]).squeeze(1)
     torch.testing.assert_close(
-        graphs.pos[source] - graphs.pos[target] + shifts, pair_vectors(batch)
+        graphs.pos[source] - graphs.pos[target] + shifts, mb.pair_vectors(batch)
     )
 
 

@@ -7,7 +7,6 @@ from ase.calculators.emt import EMT
 from loading_support import dataset
 
 import molbatch as mb
-from molbatch.data.loader import Center, RandomRotation
 
 
 def labelled(atoms):
@@ -26,7 +25,7 @@ def test_moved_labels_are_those_of_the_moved_structure():
     cluster = Atoms("Cu3", [[5, 0, 0], [7.4, 0, 0], [6, 2, 0.5]])
     data = mb.Dataset(mb.stack([labelled(crystal), labelled(cluster)]))
     before = data["atoms", "positions"]
-    (batch,) = mb.Loader(data, transforms=[Center(), RandomRotation()])
+    (batch,) = mb.Loader(data, transforms=[mb.Center(), mb.RandomRotation()])
     assert mb.reduce(batch, ("atoms", "positions"), "mean").abs().max() < 1e-12
     assert not torch.allclose(batch["cell"], data["cell"], atol=0.1)
     assert torch.equal(before, data["atoms", "positions"])
@@ -47,7 +46,7 @@ def test_moved_labels_are_those_of_the_moved_structure():
 def test_rotations_are_proper_uniform_and_new_each_epoch():
     one = {"atoms": {"positions": torch.zeros(1, 3)}, "cell": torch.eye(3, dtype=torch.float64)}
     data = mb.Dataset([one])[[0] * 4000]
-    loader = mb.Loader(data, 2000, transforms=RandomRotation())
+    loader = mb.Loader(data, 2000, transforms=mb.RandomRotation())
     first, second = (torch.cat([batch["cell"] for batch in loader]) for _ in range(2))
     torch.testing.assert_close(first.det(), torch.ones(4000, dtype=torch.float64))
     assert first.mean(0).abs().max() < 0.04
@@ -59,14 +58,14 @@ def test_other_fields_turn_only_when_declared():
     batch = mb.neighbors(dataset(4, periodic_every=2).gather(range(4)), 3.0)
     batch["atoms", "spins"], batch["dipole"] = batch["atoms", "forces"], batch["energy"]
     with pytest.warns(mb.MolbatchWarning, match="spins"):
-        turned = RandomRotation()(batch)
+        turned = mb.RandomRotation()(batch)
     for key in (("atoms", "spins"), "dipole", ("pairs", "shift")):
         assert torch.equal(turned[key], batch[key])
-    turned = RandomRotation(vectors=[("atoms", "spins")])(batch)
+    turned = mb.RandomRotation(vectors=[("atoms", "spins")])(batch)
     assert torch.equal(turned["atoms", "spins"], turned["atoms", "forces"])
     batch["stress"] = torch.zeros(4, 6)
     with pytest.raises(mb.MolbatchError, match="Cannot rotate 'stress'"):
-        RandomRotation(invariant=[("atoms", "spins")])(batch)
+        mb.RandomRotation(invariant=[("atoms", "spins")])(batch)
 
 
 def test_own_transforms_are_seeded_and_come_before_the_pairs():

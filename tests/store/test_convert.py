@@ -14,7 +14,6 @@ from typer.testing import CliRunner
 import molbatch as mb
 from molbatch.cli import app
 from molbatch.data import convert as converting, workers
-from molbatch.data.convert import convert
 from molbatch.store import Store
 
 FILES, FRAMES = 3, 30
@@ -72,37 +71,37 @@ def test_the_command_records_sources_options_and_units(folder):
 
 @pytest.mark.parametrize("name", ["out.xyz", "out.parquet"])
 def test_other_formats(folder, name):
-    convert("in", "a.store")
-    assert convert("a.store", name).molecules == 90
+    mb.convert("in", "a.store")
+    assert mb.convert("a.store", name).molecules == 90
     assert mb.Dataset(name)["energy"].tolist() == list(range(90))
     for options in ({}, {"append": True}):
         with pytest.raises(mb.MolbatchError):
-            convert("in", name, **options)
+            mb.convert("in", name, **options)
 
 
 def test_a_destination_among_the_sources_is_not_read(folder):
     for _ in range(2):
-        assert convert("in", "in/all.store", overwrite=True).molecules == 90
+        assert mb.convert("in", "in/all.store", overwrite=True).molecules == 90
 
 
 def test_workers_and_dask_write_the_same_bytes(folder):
     distributed = pytest.importorskip("distributed")
-    convert("in", "one.store")
-    convert("in", "two.store", workers=2)
+    mb.convert("in", "one.store")
+    mb.convert("in", "two.store", workers=2)
     assert contents(folder / "two.store") == contents(folder / "one.store")
     with distributed.LocalCluster(
         n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, local_directory=folder / "dask",
     ) as cluster:  # fmt: skip
         address = cluster.scheduler_address
-        convert("in", "dask.store", scheduler=address)
+        mb.convert("in", "dask.store", scheduler=address)
         assert contents(folder / "dask.store") == contents(folder / "one.store")
-        convert("in", "dask.xyz", scheduler=address)
-        convert("in", "one.xyz")
+        mb.convert("in", "dask.xyz", scheduler=address)
+        mb.convert("in", "one.xyz")
         assert (folder / "dask.xyz").read_text() == (folder / "one.xyz").read_text()
         (folder / "in/1.xyz").write_text("2\n\nH 0 0 0\n")
         with pytest.raises(mb.MolbatchError, match=r"1\.xyz, record 1"):
-            convert("in", "bad.store", scheduler=address)
+            mb.convert("in", "bad.store", scheduler=address)
         assert not (folder / "bad.store").exists()
 
 
@@ -114,7 +113,7 @@ def test_a_scheduler_that_does_not_answer(folder, monkeypatch):
     with socket.socket() as own:  # Bound and not listening, so that the port is ours and refuses.
         own.bind(("127.0.0.1", 0))
         with pytest.raises(mb.MolbatchError, match="Cannot reach"):
-            convert("in", "a.store", scheduler=f"tcp://127.0.0.1:{own.getsockname()[1]}")
+            mb.convert("in", "a.store", scheduler=f"tcp://127.0.0.1:{own.getsockname()[1]}")
 
 
 def test_a_killed_conversion_is_plainly_unfinished_and_resumes(folder, monkeypatch):
@@ -134,23 +133,23 @@ converting.convert("in", "a.store")
         mb.Dataset("a.store")
     next((folder / "a.store").glob("_unfinished/*/00000000-*.arrow")).write_bytes(b"torn")
     names = watch(monkeypatch)
-    convert("in", "a.store")
+    mb.convert("in", "a.store")
     assert names == ["0.xyz", "2.xyz"]
-    convert("in", "unbroken.store")
+    mb.convert("in", "unbroken.store")
     assert contents(folder / "a.store") == contents(folder / "unbroken.store")
 
 
 @pytest.mark.parametrize("changed", [False, True])
 def test_a_full_disk_leaves_the_old_store_whole(folder, monkeypatch, recwarn, changed):
-    convert("in/0.xyz", "a.store")
+    mb.convert("in/0.xyz", "a.store")
     watch(monkeypatch, fail_at="2.xyz")
     with pytest.raises(mb.MolbatchError, match=r"No space left.*resume"):
-        convert("in", "a.store", overwrite=True)
+        mb.convert("in", "a.store", overwrite=True)
     assert mb.Dataset("a.store")["energy"].tolist() == list(range(30))
     if changed:
         (folder / "in/0.xyz").write_text((folder / "in/1.xyz").read_text())
     names = watch(monkeypatch)
-    convert("in", "a.store", overwrite=True)
+    mb.convert("in", "a.store", overwrite=True)
     assert len(names) == (3 if changed else 1)
     assert any("cannot be resumed" in str(notice.message) for notice in recwarn) == changed
     assert mb.equal(everything(mb.Dataset("a.store")), mb.read("in"))
@@ -159,10 +158,10 @@ def test_a_full_disk_leaves_the_old_store_whole(folder, monkeypatch, recwarn, ch
 def test_a_bad_record_leaves_nothing_and_a_skipped_one_is_recorded(folder):
     (folder / "in/3.xyz").write_text("1\nenergy=1\nH 0 0 zero\n")
     with pytest.raises(mb.MolbatchError, match=r"3\.xyz"):
-        convert("in", "a.store")
+        mb.convert("in", "a.store")
     assert os.listdir(folder) == ["in"]
     with pytest.warns(mb.MolbatchWarning, match=r"3\.xyz"):
-        convert("in", "a.store", on_error="skip")
+        mb.convert("in", "a.store", on_error="skip")
     copied = mb.Dataset("a.store")[:5].save("b.store")
     copied.append(copied[:2])
     assert [bad["record"] for bad in copied.report.skipped] == [1]

@@ -4,9 +4,8 @@ from ase.build import molecule
 from viz_support import AWKWARD, Page, named
 
 import molbatch as mb
-from molbatch.data.inspection import inspect
 
-HOLDERS = {"lazy": lambda x: x, "packed": mb.pack, "dataset": mb.Dataset, "audit": inspect}
+HOLDERS = {"lazy": lambda x: x, "packed": mb.pack, "dataset": mb.Dataset, "audit": mb.inspect}
 each_holder = pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
 
 
@@ -85,11 +84,11 @@ def test_a_stack_that_cannot_pack_shows_its_text():
 def test_an_audit_draws_the_frames_at_fault():
     crushed = molecule("NH3")
     crushed.positions[1] = crushed.positions[0] + 0.05
-    page = Page(inspect(mb.stack([molecule("H2O"), crushed, molecule("CH4")])))
+    page = Page(mb.inspect(mb.stack([molecule("H2O"), crushed, molecule("CH4")])))
     assert page.says("overlap in 1 frame: 1") and "1: H3N" in page.lines
     assert "atoms 0 and 1 are 0.09 Å apart" in page.lines
     assert [len(balls) for balls in page.shapes("circle")] == [4]
-    assert Page(inspect(named("H2O", "CH4"))).says("nothing found")
+    assert Page(mb.inspect(named("H2O", "CH4"))).says("nothing found")
 
 
 def test_molecules_without_positions_are_drawn_as_formulas(tmp_path):

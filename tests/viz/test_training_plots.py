@@ -6,13 +6,11 @@ import pytest
 from training_support import partly_labelled, tiny_model
 
 import molbatch as mb
-from molbatch import MolbatchError
-from molbatch.viz import learning_curves, parity_plot
 
 
 def test_parity_plot_draws_the_values_and_keeps_text_as_text():
     name = r"cost $\nonsense{$"
-    figure = parity_plot({name: ([1, 2], [1.5, 4])}, {name: "$^$"}, {name: "$_$"})
+    figure = mb.viz.parity_plot({name: ([1, 2], [1.5, 4])}, {name: "$^$"}, {name: "$_$"})
     figure.savefig(io.BytesIO())  # As mathtext, each of these would fail to parse.
     (axes,) = figure.axes
     np.testing.assert_array_equal(axes.lines[0].get_xydata(), [[1, 1.5], [2, 4]])
@@ -24,7 +22,7 @@ def test_parity_plot_draws_the_values_and_keeps_text_as_text():
 def test_parity_plot_of_predictions_shows_the_labelled_rows():
     molecules = partly_labelled()
     predicted = mb.predict(tiny_model(), mb.stack(molecules))
-    panels = {axes.get_title(): axes for axes in parity_plot(predicted).axes}
+    panels = {axes.get_title(): axes for axes in mb.viz.parity_plot(predicted).axes}
     assert set(panels) == {"energy", "forces", "stress"}
     held = mb.present(predicted, "energy")
     x, y = panels["energy"].lines[0].get_data()
@@ -47,7 +45,7 @@ def test_learning_curves_have_a_panel_for_each_error(tmp_path):
     ]
     text = "".join(json.dumps(line) + "\n" for line in history)
     (tmp_path / "metrics.jsonl").write_text(text + '{"step": 2')
-    figure = learning_curves(tmp_path)
+    figure = mb.viz.learning_curves(tmp_path)
     figure.savefig(io.BytesIO())
     loss, forces = figure.axes
     assert [list(line.get_ydata()) for line in loss.lines] == [[1, 0.1], [2, 0.2]]
@@ -56,7 +54,7 @@ def test_learning_curves_have_a_panel_for_each_error(tmp_path):
 
 
 def test_bad_input_is_refused():
-    with pytest.raises(MolbatchError, match="one shape"):
-        parity_plot({"energy": ([1, 2], [1])})
-    with pytest.raises(MolbatchError, match="nothing to plot"):
-        learning_curves([])
+    with pytest.raises(mb.MolbatchError, match="one shape"):
+        mb.viz.parity_plot({"energy": ([1, 2], [1])})
+    with pytest.raises(mb.MolbatchError, match="nothing to plot"):
+        mb.viz.learning_curves([])

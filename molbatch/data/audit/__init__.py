@@ -1,6 +1,6 @@
-"""Checks that name the frames at fault. docs/datasets.md gives each one's evidence."""
+"""The audit's checks name the frames at fault. docs/datasets.md gives each one's evidence."""
 
-from molbatch.data.audit.findings import Finding
-from molbatch.data.audit.running import audit
+from molbatch.data.audit.audit import find_faults
+from molbatch.data.audit.finding import Finding
 
-__all__ = ["Finding", "audit"]
+__all__ = ["Finding", "find_faults"]

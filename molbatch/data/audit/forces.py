@@ -1,4 +1,4 @@
-"""Forces against energies: between close frames, the energy falls by the work that forces do."""
+"""This check tests that, between close frames, the energy falls by the work of the forces."""
 
 from __future__ import annotations
 
@@ -9,27 +9,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.data.audit.findings import ONE_EV_IN, Finding, found, periodic_vectors
-from molbatch.keys import ENERGY, FORCES, NUMBERS, POSITIONS
+from molbatch.data.audit.contacts import periodic_vectors
+from molbatch.data.audit.energies import ONE_EV_IN
+from molbatch.data.audit.finding import Finding, report_frames
+from molbatch.keys import DEFAULT_STATE, ENERGY, FORCES, NUMBERS, POSITIONS
 from molbatch.ragged import Batch
 
-CLOSE = 0.3  # Å that the atom which moves furthest may move.
+CLOSE = 0.3  # Two frames are close if no atom moves more than this many Å.
 _COMPARED_AT_ONCE = 1024
-_LANDMARKS = 24
-_BAND = 1.25
-_RUN = 6
+_LANDMARKS = 24  # About this many atoms decide which frame is nearest.
+_BAND = 1.25  # Ratios within this factor of each other agree.
+_RUN = 6  # This many wrong ratios in a row are no chance.
 
 
 def work_ratios(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For frames and their nearest others, the energy change that the forces predict over the
-    true one. It is 1 for right labels (exactly so for a harmonic surface) and -1 for gradients."""
+    """Yield [m] frames, their nearest others, and the predicted over the true change in energy.
+
+    The forces make the prediction. The ratio is 1 for right labels, exactly so on a harmonic
+    surface, and -1 for gradients.
+    """
     vectors = periodic_vectors(batch)
-    for members in _same_atoms(batch, vectors):
-        group = batch.only([ENERGY, POSITIONS, FORCES]).take(members)
+    for frames in _group_same_atoms(batch, vectors):
+        group = batch.only([ENERGY, POSITIONS, FORCES]).take(frames)
         positions, forces = (
-            group.column(key).double().reshape(len(members), -1, 3) for key in (POSITIONS, FORCES)
+            group.column(key).double().reshape(len(frames), -1, 3) for key in (POSITIONS, FORCES)
         )
-        cell = vectors[members[0]]
+        cell = vectors[frames[0]]
         compare = _periodic_steps if cell.any() else _free_steps
         first, second, steps, mean_forces = compare(positions, forces, cell)
         energies = group.column(ENERGY).double()
@@ -41,13 +46,14 @@ def work_ratios(batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
             energies[first].float() == energies[first]
         )
         useful = (furthest < CLOSE) & (furthest > 1e-4) & (change.abs() > noise) & (predicted != 0)
-        yield members[first[useful]], members[second[useful]], (predicted / change)[useful]
+        yield frames[first[useful]], frames[second[useful]], (predicted / change)[useful]
 
 
-def _same_atoms(batch: Batch, vectors: Tensor) -> Iterator[Tensor]:
+def _group_same_atoms(batch: Batch, vectors: Tensor) -> Iterator[Tensor]:
+    """Yield the positions in the batch of frames that share atoms, cell, charge and spin."""
     numbers = batch.column(NUMBERS).numpy()
     states = [vectors.reshape(-1, 9).numpy()]
-    for key in (("charge",), ("multiplicity",)):
+    for key in DEFAULT_STATE:
         if isinstance(column := batch.fields.get(key), Tensor):
             states.append(column.double().nan_to_num().reshape(batch.size, -1).numpy())
     state = np.concatenate(states, 1)
@@ -55,14 +61,14 @@ def _same_atoms(batch: Batch, vectors: Tensor) -> Iterator[Tensor]:
     for n, (start, end) in enumerate(pairwise(batch.offsets["atoms"].tolist())):
         if end - start > 1:
             groups.setdefault((numbers[start:end].tobytes(), state[n].tobytes()), []).append(n)
-    for members in groups.values():
-        if len(members) > 1:
-            blocks = torch.tensor(members).split(_COMPARED_AT_ONCE)
+    for frames in groups.values():
+        if len(frames) > 1:
+            blocks = torch.tensor(frames).split(_COMPARED_AT_ONCE)
             yield from (block for block in blocks if len(block) > 1)
 
 
-def _nearest(features: Tensor) -> tuple[Tensor, Tensor]:
-    """Each frame and the nearest that is not the same, every such pair once."""
+def _nearest_pairs(features: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each frame and the nearest that is not the same, with every such pair once."""
     features = features - features.mean(0)
     distances = torch.cdist(features, features)
     distances[distances < 1e-4] = torch.inf
@@ -76,8 +82,9 @@ def _landmarks(positions: Tensor) -> Tensor:
 
 
 def _free_steps(positions: Tensor, forces: Tensor, _: Tensor) -> tuple[Tensor, ...]:
+    """Return [m] pairs of near frames, and the [m, n, 3] steps and mean forces between them."""
     marks = _landmarks(positions)
-    first, second = _nearest((marks.unsqueeze(1) - marks.unsqueeze(2)).norm(dim=3).flatten(1))
+    first, second = _nearest_pairs((marks.unsqueeze(1) - marks.unsqueeze(2)).norm(dim=3).flatten(1))
     centred = positions - positions.mean(1, keepdim=True)
     # Kabsch's superposition. A mirror image has the same energy, so reflections may stay.
     left, _, right = torch.linalg.svd(centred[second].mT @ centred[first])
@@ -87,18 +94,19 @@ def _free_steps(positions: Tensor, forces: Tensor, _: Tensor) -> tuple[Tensor, .
 
 
 def _periodic_steps(positions: Tensor, forces: Tensor, cell: Tensor) -> tuple[Tensor, ...]:
+    """Return the same as `_free_steps` for frames in one cell, by the nearest images."""
     inverse = torch.linalg.pinv(cell)
 
-    def unwrapped(steps: Tensor) -> Tensor:
+    def unwrap(steps: Tensor) -> Tensor:
         return steps - (steps @ inverse).round() @ cell
 
-    first, second = _nearest(_landmarks(unwrapped(positions - positions[0])).flatten(1))
-    steps = unwrapped(positions[second] - positions[first])
+    first, second = _nearest_pairs(_landmarks(unwrap(positions - positions[0])).flatten(1))
+    steps = unwrap(positions[second] - positions[first])
     return first, second, steps, (forces[first] + forces[second]) / 2
 
 
-def contradictions(first: np.ndarray, second: np.ndarray, ratios: np.ndarray) -> list[Finding]:
-    """Findings for ratios that keep to a wrong value, in most of the set or in a stretch of it."""
+def find_contradictions(first: np.ndarray, second: np.ndarray, ratios: np.ndarray) -> list[Finding]:
+    """Report work ratios that keep to a wrong value, in most of the set or in a stretch of it."""
     order = np.argsort(first, kind="stable")
     pairs, ratios = np.stack([first, second], 1)[order], ratios[order]
     evidence = f"of {len(ratios)} pairs of close frames"
@@ -109,25 +117,25 @@ def contradictions(first: np.ndarray, second: np.ndarray, ratios: np.ndarray) ->
         scales[f"the energies look like {unit} beside forces in eV/Å"] = 1 / factor
     # Units whose factors lie near each other are told apart by the closer.
     sizes = np.log(np.abs(ratios))
-    wrong_size = _persistent(np.abs(sizes) > np.log(3))
+    wrong_size = _drop_chance_matches(np.abs(sizes) > np.log(3))
     typical = np.median(sizes[wrong_size]) if wrong_size.any() else 0.0
     cause, scale = min(scales.items(), key=lambda item: abs(np.log(item[1]) - typical))
     if cause:
-        matching = _persistent(np.abs(sizes - typical) < np.log(_BAND))
+        matching = _drop_chance_matches(np.abs(sizes - typical) < np.log(_BAND))
         cause = cause if abs(np.log(scale) - typical) < np.log(1.08) else "their units differ"
-        findings += found(
+        findings += report_frames(
             "force_unit",
             pairs[matching].ravel(),
             f"In {matching.sum()} {evidence}, the forces predict {np.exp(typical):.3g} times the "
             f"change in energy: {cause}. Check energy_unit and length_unit.",
         )
     misfit = np.minimum(np.abs(sizes), np.abs(sizes - typical))
-    reversed_ = _persistent((misfit < np.log(_BAND)) & (ratios < 0))
+    reversed_ = _drop_chance_matches((misfit < np.log(_BAND)) & (ratios < 0))
     # Frames that are less close get the size only roughly right, but the sign still tells.
     against, along = ((misfit < np.log(2)) & (sign * ratios > 0) for sign in (-1, 1))
     if against.sum() >= max(5, 4 * along.sum(), 0.3 * len(ratios)):
         reversed_ = against
-    return findings + found(
+    return findings + report_frames(
         "force_sign",
         pairs[reversed_].ravel(),
         f"In {reversed_.sum()} {evidence}, the energy rises where the forces say that it falls, "
@@ -136,8 +144,8 @@ def contradictions(first: np.ndarray, second: np.ndarray, ratios: np.ndarray) ->
     )
 
 
-def _persistent(matches: np.ndarray) -> np.ndarray:
-    """The matches, if they are the rule; else those in unbroken runs. One alone can be chance."""
+def _drop_chance_matches(matches: np.ndarray) -> np.ndarray:
+    """Return the [m] matches if they are the rule, and else only those in long unbroken runs."""
     if matches.sum() >= max(0.6 * len(matches), 2):
         return matches
     runs = np.cumsum(~matches)

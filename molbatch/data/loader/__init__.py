@@ -1,8 +1,6 @@
-"""Batches for training and evaluation, and bridges to torch's DataLoader and to PyG."""
+"""The loader cuts a dataset into batches for training and evaluation."""
 
-from molbatch.data.bridges import from_pyg, to_pyg
-from molbatch.data.loader.collating import collate
 from molbatch.data.loader.loader import Loader
 from molbatch.data.loader.transforms import Center, RandomRotation
 
-__all__ = ["Center", "Loader", "RandomRotation", "collate", "from_pyg", "to_pyg"]
+__all__ = ["Center", "Loader", "RandomRotation"]

@@ -1,21 +1,22 @@
-"""The budgets that a user sets, held against the data."""
+"""The budgets that a user sets for a batch are held against the data here."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from molbatch.data.dataset import frame_numbers
-from molbatch.data.loader.building import Builder
-from molbatch.data.loader.checks import whole_number
-from molbatch.data.loader.filling import Capacity, capacity_of, padded_width
+from molbatch.checks import check_whole
+from molbatch.data.loader.builder import Builder
+from molbatch.data.loader.filler import Capacity, capacity_of, padded_width
 from molbatch.data.loader.packing import UNLIMITED, Budget, Sizes
 from molbatch.errors import MolbatchError
+from molbatch.geometry.structures import identify
 from molbatch.ragged import Batch
 
 DEFAULT_BATCH_SIZE = 32
+# Saved loader states hold the limits under these names, which are in the order of the fields.
+LIMIT_NAMES = ("batch_size", "max_atoms", "max_pairs", "max_padded_atoms")
 
 
 class Limits(NamedTuple):
@@ -27,14 +28,15 @@ class Limits(NamedTuple):
     max_padded_atoms: int | None
 
     @classmethod
-    def of(cls, *values: Any) -> Limits:
+    def of(cls, *values: object) -> Limits:
+        """Check a user's four limits. With none set, batches have the default size."""
         if all(value is None for value in values):
             return cls(DEFAULT_BATCH_SIZE, None, None, None)
-        named = zip(cls._fields, values, strict=True)
-        return cls(*(None if v is None else whole_number(name, v, 1) for name, v in named))
+        named = zip(LIMIT_NAMES, values, strict=True)
+        return cls(*(None if v is None else check_whole(name, v) for name, v in named))
 
     def sizes(self, builder: Builder, needed: bool) -> Sizes:
-        """The sizes of the molecules as they are now. One that is over a budget is an error.
+        """Return the sizes of the molecules as they are now, and refuse one over a budget.
 
         They are left as zeros, unread, unless a budget or the caller needs them.
         """
@@ -44,13 +46,16 @@ class Limits(NamedTuple):
         if self.max_pairs and "pairs" not in builder.levels():
             raise MolbatchError("max_pairs needs pairs to count. Give the loader a cutoff.")
         sizes = Sizes(builder.counts("atoms"), builder.counts("pairs") if self.max_pairs else none)
-        for name, level in zip(self._fields[1:], ("atoms", "pairs", "atoms"), strict=True):
-            limit, counts = getattr(self, name), getattr(sizes, level)
+        for name, limit, level in zip(
+            LIMIT_NAMES[1:], self[1:], ("atoms", "pairs", "atoms"), strict=True
+        ):
+            counts = getattr(sizes, level)
             if limit is not None and counts.max() > limit:
-                raise _over_budget(builder, counts, level, name, limit)
+                raise _over_budget_error(builder, counts, level, name, limit)
         return sizes
 
     def budget(self, builder: Builder, sizes: Sizes, fixed_width: bool) -> Budget:
+        """Return the limits for packing. At a fixed width, padded atoms limit the molecules."""
         budget = Budget(*(min(limit or UNLIMITED, UNLIMITED) for limit in self))
         if not (fixed_width and self.max_padded_atoms and len(sizes.atoms)):
             return budget
@@ -64,6 +69,7 @@ class Limits(NamedTuple):
         return budget._replace(molecules=molecules, slots=UNLIMITED)
 
     def capacity(self, builder: Builder, padded: bool) -> Capacity:
+        """Return the fixed shapes that hold any batch within these limits."""
         counts = {level: builder.counts(level) for level in builder.levels()}
         budget = self.budget(builder, Sizes(counts["atoms"], counts["atoms"][:0]), padded)
         limits = {"atoms": min(budget.atoms, budget.slots), "pairs": budget.pairs}
@@ -75,7 +81,7 @@ class Limits(NamedTuple):
         width = int(batch.counts().max()) if batch.size and self.max_padded_atoms else 0
         pairs = batch.rows("pairs") if "pairs" in batch.offsets else 0
         held = batch.size, batch.rows() if self.max_atoms else 0, pairs, batch.size * width
-        for name, limit, amount in zip(self._fields, self, held, strict=True):
+        for name, limit, amount in zip(LIMIT_NAMES, self, held, strict=True):
             if limit is not None and amount > limit:
                 raise MolbatchError(
                     f"A transform took a batch to {amount}, over {name}={limit}. Budgets are "
@@ -84,14 +90,13 @@ class Limits(NamedTuple):
                 )
 
 
-def _over_budget(
+def _over_budget_error(
     builder: Builder, counts: np.ndarray, level: str, budget: str, limit: int
 ) -> MolbatchError:
     position, over = int(counts.argmax()), int((counts > limit).sum())
-    name = builder.data.gather(torch.tensor([position])).get("name", [None])[0]
+    number, name = identify(builder.gather_one(position), 0)
     named = f" ({name})" if isinstance(name, str) else ""
     others = f", as are {over - 1} more" if over > 1 else ""
-    number = int(frame_numbers(builder.data)[position])
     return MolbatchError(
         f"Molecule {number}{named} has {counts[position]} {level}, which is over "
         f"{budget}={limit}{others}. Raise {budget} to at least {counts[position]}, or load a view "

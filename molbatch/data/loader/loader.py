@@ -1,33 +1,60 @@
-"""The loader: its settings, its place in the epochs, and the pass over the data."""
+"""`Loader` holds the settings and the place in the epochs, and makes the pass over the data."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Literal
+from typing import Any, Generic, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
+from torch import distributed
 
+from molbatch.checks import check_whole
 from molbatch.data.dataset import Dataset
-from molbatch.data.loader.budgets import Limits
-from molbatch.data.loader.building import Builder, Transform
-from molbatch.data.loader.checks import checked_device, checked_ranks, whole_number
-from molbatch.data.loader.feeding import in_background, sender_to
-from molbatch.data.loader.filling import Capacity, fill, pad_to_capacity
+from molbatch.data.loader.budgets import LIMIT_NAMES, Limits
+from molbatch.data.loader.builder import Builder, Transform
+from molbatch.data.loader.filler import Capacity, add_filler, pad_to_capacity
+from molbatch.data.loader.prefetch import map_in_background, sender_to
 from molbatch.data.loader.schedule import Schedule
-from molbatch.data.loader.state import Place, restored, saved
+from molbatch.data.loader.state import Place, restore_state, save_state
+from molbatch.data.opening import Data, as_dataset
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import NUMBERS
-from molbatch.ragged import Batch, KeyLike, as_layout
+from molbatch.ragged import Batch, KeyLike, Molecules, as_layout
 from molbatch.ragged.padded import choose_widths, to_padded
 
 LAYOUTS = ("packed", "padded", "nested", "lazy")
 
+_Layout = TypeVar("_Layout", bound=Molecules, covariant=True)
 
-class Loader:
-    """Batches of molecules, each built by one gather a field. Each molecule comes once an epoch.
+
+class _LoaderKeywords(TypedDict, total=False):
+    """The keywords of `Loader` other than `layout`, for its overloads."""
+
+    max_atoms: int | None
+    max_pairs: int | None
+    max_padded_atoms: int | None
+    cutoff: float | None
+    shuffle: bool
+    seed: int
+    by_size: bool | None
+    fields: Iterable[KeyLike] | None
+    dtype: torch.dtype | None
+    transforms: Transform | Sequence[Transform] | None
+    with_index: bool
+    fixed_shapes: bool
+    steps_per_epoch: int | Literal["auto"] | None
+    rank: int | None
+    world_size: int | None
+    device: torch.device | str | int | None
+    prefetch: int | None
+
+
+class Loader(Generic[_Layout]):
+    """A loader yields batches of molecules, and each molecule once an epoch.
 
     Args:
         data: A `Dataset`, or anything that one can be made from.
@@ -54,9 +81,27 @@ class Loader:
         prefetch: Batches built ahead on a background thread: by default 2 with a `device`, else 0.
     """
 
+    @overload
+    def __init__(
+        self: Loader[Batch],
+        data: Data,
+        batch_size: int | None = None,
+        *,
+        layout: Literal["packed"] = "packed",
+        **options: Unpack[_LoaderKeywords],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Loader[TensorDictBase],
+        data: Data,
+        batch_size: int | None = None,
+        *,
+        layout: Literal["padded", "nested", "lazy"],
+        **options: Unpack[_LoaderKeywords],
+    ) -> None: ...
     def __init__(
         self,
-        data: Any,
+        data: Data,
         batch_size: int | None = None,
         *,
         max_atoms: int | None = None,
@@ -78,54 +123,55 @@ class Loader:
         device: torch.device | str | int | None = None,
         prefetch: int | None = None,
     ) -> None:
-        if layout not in LAYOUTS[: 2 if fixed_shapes else 4]:
-            choices = ", ".join(LAYOUTS) if layout not in LAYOUTS else "packed or padded"
-            note = " with fixed_shapes" if layout in LAYOUTS else ""
-            raise MolbatchError(f"The layout cannot be {layout!r}{note}. Choose {choices}.")
+        if layout not in LAYOUTS:
+            raise MolbatchError(f"The layout cannot be {layout!r}. Choose {', '.join(LAYOUTS)}.")
+        if fixed_shapes and layout not in ("packed", "padded"):
+            raise MolbatchError(
+                f"The layout cannot be {layout!r} with fixed_shapes. Choose packed or padded."
+            )
         if steps_per_epoch not in (None, "auto"):
-            steps_per_epoch = whole_number("steps_per_epoch, unless 'auto',", steps_per_epoch, 1)
+            steps_per_epoch = check_whole("steps_per_epoch, unless 'auto',", steps_per_epoch)
         if by_size is None:
             by_size = shuffle and layout == "padded" and not fixed_shapes
         self._limits = Limits.of(batch_size, max_atoms, max_pairs, max_padded_atoms)
         self._shuffle, self._by_size = bool(shuffle), bool(by_size)
-        self._seed = whole_number("seed", seed, 0)
+        self._seed = check_whole("seed", seed, 0)
         self._layout, self._fixed_shapes = layout, fixed_shapes
         self._steps_per_epoch = steps_per_epoch
         self._ranks = rank, world_size
-        self._device = checked_device(device)
-        default_prefetch = 0 if device is None else 2
-        self._prefetch = whole_number(
-            "prefetch", default_prefetch if prefetch is None else prefetch, 0
-        )
+        self._device = check_device(device)
+        if prefetch is None:
+            prefetch = 0 if device is None else 2
+        self._prefetch = check_whole("prefetch", prefetch, 0)
         self._place = Place(epoch=0)
-        dataset = data if isinstance(data, Dataset) else Dataset(data)
-        self._builder = Builder(dataset, fields, transforms, dtype, cutoff, with_index)
+        self._builder = Builder(as_dataset(data), fields, transforms, dtype, cutoff, with_index)
         self._builder.keys()
         self._schedule()  # Mistakes show now, and not at the first batch.
 
     @property
     def dataset(self) -> Dataset:
+        """Return the dataset that the batches come from."""
         return self._builder.data
 
     @property
     def epoch(self) -> int:
-        """The epoch under way. It advances as its last batch is handed out."""
+        """Return the epoch under way. It advances as its last batch is handed out."""
         return self._place.epoch
 
     def __len__(self) -> int:
-        """The number of batches that the coming pass gives this rank.
+        """Return the number of batches that the coming pass gives this rank.
 
         With `steps_per_epoch` it is the whole epoch's even after a state is loaded: a framework
         that asks once counts the steps already taken itself, and would cut every later epoch short.
         """
         schedule = self._schedule()
-        epoch, step = self._place.coming(self._extent(schedule))
+        epoch, step = self._place.next_start(self._extent(schedule))
         return schedule.steps(epoch) - (0 if self._steps_per_epoch else step)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[_Layout]:
         schedule, keys = self._schedule(), self._builder.keys()
         extent = self._extent(schedule)
-        epoch, start = self._place.coming(extent)
+        epoch, start = self._place.next_start(extent)
         if self._place.resuming and not start:
             warnings.warn(
                 f"The data or the number of ranks changed after the state was loaded, so the rest "
@@ -139,8 +185,8 @@ class Loader:
             place.advance(last=True)
             return
         # Appending to a part of a concatenation would shift the positions that were just planned.
-        data, send = Dataset(self.dataset._source.pinned()), sender_to(self._device)
-        capacity, element = self._capacity(), self._first_element()
+        data, send = Dataset(self.dataset._source.snapshot()), sender_to(self._device)
+        capacity, element = self._capacity(), self._filler_element()
 
         def work(job: tuple[int, tuple[np.ndarray, bool]]) -> tuple[Callable[[], Any], bool]:
             step, (positions, last) = job
@@ -150,12 +196,12 @@ class Loader:
             if self._builder.transforms:
                 self._limits.require_within(batch)
             if capacity is not None:
-                batch = fill(batch, capacity, element)
-            lay_out, receive = self._laying_out(batch, capacity), send(batch)
+                batch = add_filler(batch, capacity, element)
+            lay_out, receive = self._layout_function(batch, capacity), send(batch)
             return lambda: lay_out(receive()), last
 
         jobs = enumerate(schedule.batches(epoch, start), start)
-        with closing(in_background(work, jobs, self._prefetch)) as results:
+        with closing(map_in_background(work, jobs, self._prefetch)) as results:
             for finish, last in results:
                 batch = finish()
                 place.advance(last)
@@ -163,29 +209,29 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make this the coming pass. A state just loaded for the same epoch keeps its place."""
-        epoch = whole_number("epoch", epoch, 0)
+        epoch = check_whole("epoch", epoch, 0)
         if not (self._place.resuming and self._place.epoch == epoch):
             self._place = Place(epoch)
 
-    def shard(self, rank: int, world_size: int) -> Loader:
-        """From the coming pass on, give only this rank's batches. Returns this same loader."""
-        self._ranks = checked_ranks(rank, world_size)
+    def shard(self, rank: int, world_size: int) -> Self:
+        """Give only this rank's batches from the coming pass on, and return this same loader."""
+        self._ranks = _check_ranks(rank, world_size)
         return self
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, as plain values. All ranks have the same."""
-        return saved(self._place, self._seed, self.dataset, self._settings())
+        """Return the place after the last batch handed out, as plain values. All ranks agree."""
+        return save_state(self._place, self._seed, self.dataset, self._settings())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the coming pass continue from a `state_dict`, with that run's seed."""
-        extent = len(self.dataset), checked_ranks(*self._ranks)[1]
-        self._place, self._seed = restored(state, self.dataset, self._settings(), extent)
+        extent = len(self.dataset), _check_ranks(*self._ranks)[1]
+        self._place, self._seed = restore_state(state, self.dataset, self._settings(), extent)
 
     def _settings(self) -> dict[str, Any]:
-        """All that decides, beside the data, the seed and the ranks, what is in which batch."""
+        """Return all that decides the batches besides data, seed and ranks, by its stored name."""
         counts_pairs = self._limits.max_pairs is not None
         return {
-            **self._limits._asdict(),
+            **dict(zip(LIMIT_NAMES, self._limits, strict=True)),
             "shuffle": self._shuffle,
             "by_size": self._by_size,
             "steps_per_epoch": self._steps_per_epoch,
@@ -199,7 +245,7 @@ class Loader:
         return self._fixed_shapes and self._layout == "padded"
 
     def _schedule(self) -> Schedule:
-        rank, world_size = checked_ranks(*self._ranks)
+        rank, world_size = _check_ranks(*self._ranks)
         sizes = self._limits.sizes(self._builder, needed=self._by_size or world_size > 1)
         budget = self._limits.budget(self._builder, sizes, self._fixed_width)
         return Schedule(
@@ -216,19 +262,57 @@ class Loader:
             return None
         return self._limits.capacity(self._builder, self._layout == "padded")
 
-    def _first_element(self) -> int:
+    def _filler_element(self) -> int:
+        """Return an atomic number of the data, for the filler of a batch that has no atoms."""
         if not self._fixed_shapes:
             return 0
         largest = self.dataset.gather(self.dataset.counts().argmax().reshape(1))
         return int(largest[NUMBERS][0]) if NUMBERS in largest and largest.rows() else 0
 
-    def _laying_out(self, batch: Batch, capacity: Capacity | None) -> Callable[[Batch], Any]:
-        """The step from packed to the layout. Widths are read now, so that no GPU must wait."""
+    def _layout_function(self, batch: Batch, capacity: Capacity | None) -> Callable[[Batch], Any]:
+        """Return the step from packed to the layout. Widths are read now, so no GPU must wait."""
+        if self._layout == "packed":
+            return lambda moved: moved
         if self._layout != "padded":
-            return lambda moved: (
-                moved if self._layout == "packed" else as_layout(moved, self._layout)
-            )
+            return lambda moved: as_layout(moved, self._layout)
         if capacity is not None:
             return lambda moved: pad_to_capacity(moved, capacity)
         widths = choose_widths(batch, {}, 1)
         return lambda moved: to_padded(moved, widths)
+
+
+def _check_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return the rank and world size, taking those not given from `torch.distributed`."""
+    joined = distributed.is_available() and distributed.is_initialized()
+    if world_size is None:
+        world_size = distributed.get_world_size() if joined else 1
+    world_size = check_whole("world_size", world_size)
+    if rank is None:
+        if world_size > 1 and not joined:
+            raise MolbatchError(
+                f"world_size={world_size} needs a rank too, as torch.distributed is not running."
+            )
+        rank = distributed.get_rank() if world_size > 1 else 0
+    if check_whole("rank", rank, 0) >= world_size:
+        raise MolbatchError(f"rank={rank} must be below world_size, which is {world_size}.")
+    return int(rank), world_size
+
+
+def check_device(device: torch.device | str | int | None) -> torch.device | None:
+    """Return a user's device as a `torch.device` that this torch can use. None stays None."""
+    if device is None:
+        return None
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise MolbatchError(f"{device!r} is not a device. Use one such as 'cuda:0'.") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise MolbatchError(
+            f"Cannot load to {device}: torch sees {torch.cuda.device_count()} GPUs. Choose one "
+            "that is there, or device='cpu'."
+        )
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise MolbatchError(f"This torch cannot use the device {device}. Try 'cpu'.") from error
+    return device

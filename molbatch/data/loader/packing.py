@@ -1,4 +1,4 @@
-"""Which molecules go into which batch, and which rank takes it. Only sizes are looked at."""
+"""Packing decides from sizes alone which molecules share a batch, and which rank takes it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Budget(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """[N] int32 atoms of each molecule, and pairs likewise, or empty if they are not counted."""
+    """Each molecule's [N] int32 atoms and pairs. `pairs` is empty if they are not counted."""
 
     atoms: np.ndarray
     pairs: np.ndarray
@@ -50,7 +50,7 @@ class Packing(NamedTuple):
 def pack_epoch(
     sizes: Sizes, budget: Budget, rng: np.random.Generator | None, by_size: bool
 ) -> Packing:
-    """Every molecule once, in random order if there is an `rng`."""
+    """Pack every molecule once, in random order if there is an `rng`."""
     total = len(sizes.atoms)
     order: np.ndarray = np.arange(total, dtype=np.int32 if total < 2**31 else np.int64)
     if rng is not None:
@@ -70,14 +70,14 @@ def pack_epoch(
         pairs = sizes.pairs[order] if len(sizes.pairs) else sizes.pairs
         lookahead = 0 if rng is None or by_size else LOOKAHEAD
         bounds = _fill_batches(order, sizes.atoms[order], pairs, *budget, lookahead)
-    return Packing(order, _with_less_padding(sizes.atoms[order], bounds) if by_size else bounds)
+    return Packing(order, _cut_wasteful_batches(sizes.atoms[order], bounds) if by_size else bounds)
 
 
-def _with_less_padding(atoms: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+def _cut_wasteful_batches(atoms: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     """Cut the batches that span too many sizes, as those of a small or long-tailed dataset do."""
 
     def best_cut(start: int, end: int) -> tuple[int, int, int, int]:
-        """The change in slots from the best cut of a batch, its start, that cut, and its end."""
+        """Return the change in slots from a batch's best cut, its start, the cut and its end."""
         own, before = atoms[start:end], np.arange(end - start)
         left = np.append(0, np.maximum.accumulate(own)[:-1])
         right = np.maximum.accumulate(own[::-1])[::-1]
@@ -110,7 +110,7 @@ def _fill_batches(
     max_slots: int,
     lookahead: int,
 ) -> np.ndarray:
-    """The bounds of batches filled one after another. Reorders the three arrays alike."""
+    """Fill batch after batch and return their bounds. The three arrays are reordered alike."""
     bounds = np.zeros(len(order) + 1, np.int64)
     batches = end = 0
     while end < len(order):
@@ -137,8 +137,8 @@ def _fill_batches(
     return bounds[: batches + 1].copy()
 
 
-def with_batches(packing: Packing, wanted: int) -> Packing:
-    """The same molecules in `wanted` batches, by splitting the fullest and then adding empty ones.
+def split_batches(packing: Packing, wanted: int) -> Packing:
+    """Return `wanted` batches, made by splitting the fullest and then adding empty ones.
 
     A part of a batch is within every budget that the whole was.
     """
@@ -159,10 +159,10 @@ def with_batches(packing: Packing, wanted: int) -> Packing:
     return Packing(packing.order, np.sort(np.concatenate([packing.bounds, *cuts, empty])))
 
 
-def deal(
+def deal_to_ranks(
     packing: Packing, sizes: Sizes, world_size: int, rng: np.random.Generator | None
 ) -> np.ndarray:
-    """[steps, world_size] batch that each rank takes at each step."""
+    """Return the [steps, world_size] batch that each rank takes at each step."""
     batches = np.arange(packing.batches) if rng is None else rng.permutation(packing.batches)
     if world_size == 1:
         return batches.reshape(-1, 1)

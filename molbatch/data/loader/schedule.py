@@ -1,4 +1,4 @@
-"""One rank's batches in any epoch: a pure function of the sizes, the settings and the seed."""
+"""A rank's batches in any epoch are a pure function of the sizes, the settings and the seed."""
 
 from __future__ import annotations
 
@@ -14,20 +14,23 @@ from molbatch.data.loader.packing import (
     Budget,
     Packing,
     Sizes,
-    deal,
+    deal_to_ranks,
     pack_epoch,
-    with_batches,
+    split_batches,
 )
 
 # Shuffles that a sweep may try before it falls back on a packing that is known to fit.
 ATTEMPTS = 8
-_PACK, _DEAL, _TRANSFORM = range(3)
+# These keys of the random streams decide which batches a seed gives.
+_PACK, _DEAL, _TRANSFORM = 0, 1, 2
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """A sweep hands out each molecule once. An epoch is one sweep, or `steps_per_epoch` steps of
-    an endless run of sweeps, which then all have one length so that any step is found directly.
+    """The batches that one rank takes in each epoch.
+
+    A sweep hands out each molecule once. An epoch is one sweep, or `steps_per_epoch` steps of an
+    endless run of sweeps, which then all have one length so that any step is found directly.
     """
 
     sizes: Sizes
@@ -40,6 +43,7 @@ class Schedule:
     steps_per_epoch: int | Literal["auto"] | None
 
     def steps(self, epoch: int) -> int:
+        """Return the number of batches that each rank takes in an epoch."""
         if len(self.sizes.atoms) == 0:
             return 0
         if isinstance(self.steps_per_epoch, int):
@@ -49,7 +53,7 @@ class Schedule:
         return self._steps_for(self._pack(epoch).batches)
 
     def batches(self, epoch: int, start: int) -> Iterator[tuple[np.ndarray, bool]]:
-        """The molecules of each step from `start` on, and whether that step is the epoch's last."""
+        """Yield the molecules of each step from `start` on, and whether it is the epoch's last."""
         if self.steps_per_epoch is None:
             packing = self._pack(epoch)
             steps = self._steps_for(packing.batches)
@@ -66,6 +70,7 @@ class Schedule:
             yield packing.order[slice(*sweep[place])], step == steps - 1
 
     def transform_seed(self, epoch: int, step: int) -> int:
+        """Return the seed for the transforms of this rank's batch at one step."""
         return int(self._rng(_TRANSFORM, epoch, step, self.rank).integers(2**63))
 
     @property
@@ -78,6 +83,7 @@ class Schedule:
 
     @cached_property
     def _constant_steps(self) -> int:
+        """Return a number of steps that nearly every shuffle fits in."""
         if self._only_counts_molecules:
             return self._steps_for(-(-len(self.sizes.atoms) // self.budget.molecules))
         batches = self._pack(0).batches
@@ -103,10 +109,10 @@ class Schedule:
         return self._pack(0)
 
     def _own_batches(self, packing: Packing, steps: int, sweep: int) -> np.ndarray:
-        """[steps, 2] where each of this rank's batches starts and ends in `packing.order`."""
-        packing = with_batches(packing, steps * self.world_size)
+        """Return [steps, 2] where this rank's batches start and end in `packing.order`."""
+        packing = split_batches(packing, steps * self.world_size)
         # Batches cut straight from a shuffle are in random order already, with the short one last.
         in_order = self._only_counts_molecules and self.world_size == 1
         rng = self._rng(_DEAL, sweep) if self.shuffle and not in_order else None
-        own = deal(packing, self.sizes, self.world_size, rng)[:, self.rank]
+        own = deal_to_ranks(packing, self.sizes, self.world_size, rng)[:, self.rank]
         return np.stack([packing.bounds[own], packing.bounds[own + 1]], 1)

@@ -1,16 +1,14 @@
-"""A loader's place in its epochs, and that place as a state to save."""
+"""A loader's place in its epochs is saved as a state, from which another loader can resume."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from molbatch.data.loader.checks import whole_number
+from molbatch.checks import check_version, check_whole
+from molbatch.data.dataset import Dataset
 from molbatch.errors import MolbatchError
-
-if TYPE_CHECKING:
-    from molbatch.data.dataset import Dataset
 
 # A change to which molecules a seed puts in which batch needs a new version too.
 VERSION = 1
@@ -20,7 +18,7 @@ _START_AFRESH = "To go on regardless, skip the state and call set_epoch."
 
 @dataclass
 class Place:
-    """How far a loader has come.
+    """A place says how far a loader has come.
 
     Attributes:
         epoch: The epoch under way.
@@ -34,18 +32,20 @@ class Place:
     extent: tuple[int, int] = (0, 0)
     resuming: bool = False
 
-    def coming(self, extent: tuple[int, int]) -> tuple[int, int]:
-        """The epoch and step at which the next pass begins."""
+    def next_start(self, extent: tuple[int, int]) -> tuple[int, int]:
+        """Return the epoch and step at which the next pass begins."""
         if self.step == 0 or (self.resuming and extent == self.extent):
             return self.epoch, self.step
         return self.epoch + 1, 0
 
     def advance(self, last: bool) -> None:
+        """Count a batch as handed out. After the `last` of an epoch, the next epoch begins."""
         self.epoch, self.step = (self.epoch + 1, 0) if last else (self.epoch, self.step + 1)
         self.resuming = False
 
 
-def saved(place: Place, seed: int, data: Dataset, settings: dict[str, Any]) -> dict[str, Any]:
+def save_state(place: Place, seed: int, data: Dataset, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a state of plain values. Its keys, and those of `settings`, are a stored format."""
     molecules, world_size = place.extent if place.step else (len(data), 0)
     return {
         "version": VERSION,
@@ -59,16 +59,13 @@ def saved(place: Place, seed: int, data: Dataset, settings: dict[str, Any]) -> d
     }
 
 
-def restored(
+def restore_state(
     state: Mapping[str, Any], data: Dataset, settings: dict[str, Any], extent: tuple[int, int]
 ) -> tuple[Place, int]:
-    """The place and seed in a state, if this loader would give the same batches from there."""
+    """Return a state's place and seed, if this loader would give the same batches from there."""
     version = state.get("version") if isinstance(state, Mapping) else None
-    if isinstance(version, int) and version > VERSION:
-        raise MolbatchError(
-            f"This loader state has version {version}, and this molbatch reads up to {VERSION}. "
-            "Upgrade molbatch."
-        )
+    if isinstance(version, int):
+        check_version("This loader state", version, VERSION)
     if version != VERSION or not state.keys() >= _ENTRIES:
         raise MolbatchError("This is not a loader's state. Pass the result of loader.state_dict().")
     if state["molecules"] != extent[0] or state["data"] != data.fingerprint():
@@ -76,7 +73,7 @@ def restored(
             f"This loader state is from other data: {state['molecules']} molecules that differ in "
             f"content or order from the {extent[0]} here. {_START_AFRESH}"
         )
-    epoch, step, seed = (whole_number(name, state[name], 0) for name in ("epoch", "step", "seed"))
+    epoch, step, seed = (check_whole(name, state[name], 0) for name in ("epoch", "step", "seed"))
     before, now = dict(state["settings"]), dict(settings)
     if step:
         before["world_size"], now["world_size"] = state["world_size"], extent[1]

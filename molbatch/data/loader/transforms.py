@@ -1,29 +1,28 @@
-"""Per-batch transforms. Each takes any layout and gives a new one of the same."""
+"""Transforms move the structures of a batch rigidly. Each returns the layout that it is given."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.keys import POSITIONS, Key
-from molbatch.ragged import KeyLike, as_keys, like, pack, reduce, show_key
+from molbatch.keys import CHARGE, DIPOLE, PAIR_SHIFT, POSITIONS, Key
+from molbatch.ragged import KeyLike, SameLayout, as_keys, like, pack, reduce, show_key
 
 VECTORS = ("positions", "forces", "velocities", "momenta", "dipole", "cell")
 TENSORS = ("stress", "virial", "polarizability", "quadrupole")
 
 
 class Center:
-    """Moves each structure's centroid to the origin.
+    """This transform moves each structure's centroid to the origin.
 
     The dipole of an ion depends on the origin, so it moves by the charge times the step.
     """
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: SameLayout) -> SameLayout:
         batch = pack(x)
         positions = batch.column(POSITIONS)
         centroids = reduce(batch, positions.double(), "mean")
@@ -31,17 +30,17 @@ class Center:
         centroids = centroids.nan_to_num(0.0, 0.0, 0.0)
         moved = positions - centroids.index_select(0, batch.batch_ids())
         fields: dict[Key, Tensor] = {POSITIONS: moved.to(positions.dtype)}
-        for key in (("dipole",), ("predicted_dipole",)):
-            if key in batch.fields and ("charge",) in batch.fields:
+        for key in (DIPOLE, ("predicted_dipole",)):
+            if key in batch.fields and CHARGE in batch.fields:
                 dipole = batch.column(key)
                 if dipole.shape[1:] == (3,):
-                    charge = batch.column("charge").double().nan_to_num().reshape(-1, 1)
+                    charge = batch.column(CHARGE).double().nan_to_num().reshape(-1, 1)
                     fields[key] = (dipole - charge * centroids).to(dipole.dtype)
         return like(batch.with_fields(fields, presence=batch.presence), x)
 
 
 class RandomRotation:
-    """Turns each structure about the origin by its own uniformly random rotation.
+    """This transform turns each structure about the origin by its own uniformly random rotation.
 
     Positions, forces, velocities, momenta, dipole and cell turn as vectors; stress, virial,
     polarizability and quadrupole as 3×3 tensors; their "predicted_" forms likewise.
@@ -59,10 +58,10 @@ class RandomRotation:
         tensors: Iterable[KeyLike] = (),
         invariant: Iterable[KeyLike] = (),
     ) -> None:
-        groups = enumerate([[("pairs", "shift"), *as_keys(invariant)], vectors, tensors])
+        groups = enumerate([[PAIR_SHIFT, *as_keys(invariant)], vectors, tensors])
         self._ranks = {key: rank for rank, keys in groups for key in as_keys(keys)}
 
-    def __call__(self, x: Any, generator: torch.Generator | None = None) -> Any:
+    def __call__(self, x: SameLayout, generator: torch.Generator | None = None) -> SameLayout:
         batch = pack(x)
         rotations = _random_rotations(batch.size, generator).to(batch.device)
         fields = {}
@@ -70,10 +69,11 @@ class RandomRotation:
             if isinstance(column, Tensor) and (rank := self._rank_of(key, column)):
                 level = batch.level_of(key)
                 own = rotations.index_select(0, batch.batch_ids(level)) if level else rotations
-                fields[key] = _turned(column, own, rank)
+                fields[key] = _rotate(column, own, rank)
         return like(batch.with_fields(fields, presence=batch.presence), x)
 
     def _rank_of(self, key: Key, column: Tensor) -> int:
+        """Return 1 for a field of vectors, 2 for one of 3×3 tensors, and 0 for one that stays."""
         name = key[-1].removeprefix("predicted_")
         rank = self._ranks.get(key, 1 if name in VECTORS else 2 if name in TENSORS else None)
         if column.ndim == 1 and key not in self._ranks:
@@ -94,7 +94,7 @@ class RandomRotation:
 
 
 def _random_rotations(count: int, generator: torch.Generator | None) -> Tensor:
-    """[count, 3, 3] from unit quaternions, which are uniform when drawn from a Gaussian."""
+    """Return [count, 3, 3] uniformly random rotations, from normalised Gaussian quaternions."""
     quaternions = torch.randn(count, 4, dtype=torch.float64, generator=generator)
     w, x, y, z = (quaternions / quaternions.norm(dim=1, keepdim=True)).unbind(1)
     zero = torch.zeros_like(w)
@@ -102,7 +102,7 @@ def _random_rotations(count: int, generator: torch.Generator | None) -> Tensor:
     return torch.eye(3, dtype=torch.float64) + 2 * w.view(-1, 1, 1) * cross + 2 * cross @ cross
 
 
-def _turned(column: Tensor, rotations: Tensor, rank: int) -> Tensor:
+def _rotate(column: Tensor, rotations: Tensor, rank: int) -> Tensor:
     values = column.double()
     if rank == 1:
         values = torch.einsum("nab,n...b->n...a", rotations, values)

@@ -1,4 +1,4 @@
-"""Filler that brings every batch to the same shapes."""
+"""Filler molecules bring every batch to the same shapes."""
 
 from __future__ import annotations
 
@@ -12,17 +12,26 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.keys import DATASET_INDEX, FILLER, NUMBERS, POSITIONS, Key
+from molbatch.keys import (
+    DATASET_INDEX,
+    FILLER,
+    GEOMETRY_KEYS,
+    NUMBERS,
+    PAIR_J,
+    PAIR_SHIFT,
+    POSITIONS,
+    Key,
+)
 from molbatch.ragged import Batch, Column, blank_rows, offsets_of
 from molbatch.ragged.padded import to_padded
 
 # Filler atoms are at least this far apart, in Å, in case a model builds pairs of its own.
 SPACING = 20.0
-_HELD_BY_FILLER = (NUMBERS, POSITIONS, ("cell",), ("pbc",), ("pairs", "shift"), DATASET_INDEX)
+_HELD_BY_FILLER = (NUMBERS, *GEOMETRY_KEYS, PAIR_SHIFT, DATASET_INDEX)
 
 
 class Capacity(NamedTuple):
-    """The fixed shapes: molecules, and each level's rows in all (packed) or a molecule (padded)."""
+    """The fixed shapes. A level's `rows` are a molecule's if padded, and else the batch's."""
 
     molecules: int
     rows: dict[str, int]
@@ -32,10 +41,10 @@ class Capacity(NamedTuple):
 def capacity_of(
     counts: Mapping[str, np.ndarray], molecules: int, limits: Mapping[str, int], padded: bool
 ) -> Capacity:
-    """Shapes that hold any batch within the budgets, whatever the shuffle.
+    """Return shapes that hold any batch within the budgets, whatever the shuffle.
 
     Args:
-        counts: [N] rows of each molecule, by level.
+        counts: The [N] rows of each molecule, by level.
         molecules: The most real molecules in a batch.
         limits: The most real rows in a batch, for the levels that have a budget.
         padded: Whether the shapes are for the padded layout.
@@ -58,12 +67,12 @@ def capacity_of(
 
 
 def padded_width(counts: Mapping[str, np.ndarray]) -> int:
-    """The fixed width of "atoms". Pairs need a spare slot for their padding to point at."""
+    """Return the fixed width of "atoms", with a spare slot for padded pairs to point at."""
     return int(counts["atoms"].max(initial=1)) + ("pairs" in counts)
 
 
-def fill(batch: Batch, capacity: Capacity, element: int) -> Batch:
-    """The batch and then filler molecules, which hold geometry and nothing else.
+def add_filler(batch: Batch, capacity: Capacity, element: int) -> Batch:
+    """Return the batch followed by filler molecules, which hold geometry and nothing else.
 
     Packed, the first filler molecule takes all spare rows. Padded, each has one atom.
     `element` is for the filler of a batch that has no atoms of its own.
@@ -93,12 +102,12 @@ def fill(batch: Batch, capacity: Capacity, element: int) -> Batch:
 
 
 def pad_to_capacity(batch: Batch, capacity: Capacity) -> TensorDict:
-    """A filled batch, padded so that even the masked pairs are longer than the cutoff."""
+    """Pad a batch that has its filler, so that even masked pairs are longer than the cutoff."""
     padded = to_padded(batch, {level: capacity.rows[level] for level in batch.offsets})
-    if ("pairs", "j") in batch.fields and POSITIONS in batch.fields:
+    if PAIR_J in batch.fields and POSITIONS in batch.fields:
         positions = padded[POSITIONS]
         positions[:, -1] = positions[:, 0] + _spacing(batch)
-        padded["pairs", "j"].masked_fill_(~padded["pairs", "mask"], positions.shape[1] - 1)
+        padded[PAIR_J].masked_fill_(~padded["pairs", "mask"], positions.shape[1] - 1)
     return padded
 
 
@@ -120,7 +129,7 @@ def _filler_rows(batch: Batch, key: Key, rows: int, element: int) -> Column:
     if key in batch.index_keys():
         # From the first filler atom to the second. Both are new, so the dtype may need widening.
         return torch.full(shape, batch.rows("atoms") + (key[-1] != "i"))
-    if key in (DATASET_INDEX, ("pairs", "shift")):
+    if key in (DATASET_INDEX, PAIR_SHIFT):
         return column.new_full(shape, -1 if key == DATASET_INDEX else 0)
     return blank_rows(key, column, rows)
 

@@ -1,4 +1,4 @@
-"""Plots of what a collection holds: its sizes, its elements, and what padding it would waste."""
+"""These plots show what data holds: its sizes, its elements, and what padding would waste."""
 
 from __future__ import annotations
 
@@ -16,24 +16,24 @@ from tensordict import TensorDictBase
 
 from molbatch import ragged
 from molbatch.data.dataset import Dataset
+from molbatch.data.opening import Data, Indexable, as_dataset, gather_molecules, open_in_place
 from molbatch.errors import MolbatchError
-from molbatch.keys import NUMBERS
+from molbatch.keys import FILLER, NUMBERS
 from molbatch.nn.preparation import symbol_of
-from molbatch.viz.choosing import Collection
-from molbatch.viz.figures import BLUE, COLORS, label, legend, new_figure
+from molbatch.viz.figures import BLUE, COLORS, add_legend, label_axes, new_figure
 
 _MOST_BINS = 60
 _PADDING_COLOR = "#f6d5b5"
 
 
-def size_distribution(x: Any, level: str = "atoms") -> Figure:
-    """A histogram of the rows that molecules have in a level.
+def size_distribution(x: Data | Mapping[str, Data], level: str = "atoms") -> Figure:
+    """Plot a histogram of the rows that molecules have in a level.
 
     Args:
         x: Any layout or dataset; or a dict of them by name, such as a split, to compare shares.
         level: What to count: "atoms", "pairs", "bonds" or a level of your own.
     """
-    sizes = {name: _counts(part, level) for name, part in _by_name(x).items()}
+    sizes = {name: _level_counts(part, level) for name, part in _parts_by_name(x).items()}
     _require_molecules({name: len(counts) for name, counts in sizes.items()})
     figure = new_figure(6.4, 3.0)
     axes = figure.add_subplot()
@@ -42,25 +42,25 @@ def size_distribution(x: Any, level: str = "atoms") -> Figure:
         [(name, counts)] = sizes.items()
         draw_histogram(axes, counts, edges)
         title = f"{len(counts):,} molecules, mean {counts.mean():.1f} {level}"
-        label(axes, f"{name}: {title}" if name else title, level, "molecules")
+        label_axes(axes, f"{name}: {title}" if name else title, level, "molecules")
         return figure
     shares = [np.histogram(counts, edges)[0] / len(counts) for counts in sizes.values()]
     _draw_side_by_side(axes, edges, shares)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    label(axes, "", level, "share of molecules")
+    label_axes(axes, "", level, "share of molecules")
     names = [f"{name} ({len(counts):,})" for name, counts in sizes.items()]
-    legend(figure, [bars[0] for bars in axes.containers], names)
+    add_legend(figure, [bars[0] for bars in axes.containers], names)
     return figure
 
 
-def element_distribution(x: Any) -> Figure:
-    """How many atoms there are of each element, and what share of the molecules hold it.
+def element_distribution(x: Data | Mapping[str, Data]) -> Figure:
+    """Plot how many atoms there are of each element, and the share of molecules that hold it.
 
     Args:
         x: Any layout or dataset; or a dict of them by name, such as a split, to compare them.
     """
-    parts = {name: Collection(part) for name, part in _by_name(x).items()}
+    parts = {name: open_in_place(part) for name, part in _parts_by_name(x).items()}
     _require_molecules({name: len(part) for name, part in parts.items()})
     tallies = {name: _tally_elements(part) for name, part in parts.items()}
     numbers = sorted({number for tally in tallies.values() for number in tally})
@@ -79,25 +79,25 @@ def element_distribution(x: Any) -> Figure:
     top.yaxis.set_major_formatter(lambda value, _: f"{value:,.0f}")
     bottom.set_xticks(range(len(numbers)), [symbol_of(number) for number in numbers])
     bottom.yaxis.set_major_formatter(PercentFormatter(1))
-    label(top, "", "", "atoms")
-    label(bottom, "", "", "molecules with it")
+    label_axes(top, "", "", "atoms")
+    label_axes(bottom, "", "", "molecules with it")
     if any(parts):
-        legend(figure, [bars[0] for bars in top.containers], list(parts))
+        add_legend(figure, [bars[0] for bars in top.containers], list(parts))
     return figure
 
 
-def padding_mask(x: Any, level: str = "atoms") -> Figure:
-    """A level's [B, N] mask, with the share of it that is padding.
+def padding_mask(x: Data, level: str = "atoms") -> Figure:
+    """Draw a level's [B, N] mask, and give the share of it that is padding.
 
     A padded batch is drawn at its own width, and anything else as `mb.pad` would pad it. The
     filler molecules of a loader with fixed shapes count as padding.
     """
-    counts = _counts(x, level)
+    counts = _level_counts(x, level)
     _require_molecules({"": len(counts)})
     width = int(counts.max())
     if isinstance(x, ragged.Batch | TensorDictBase):
         width = ragged.mask(x, level).shape[1]
-        filler = Collection(x).gather(range(len(counts)), ["filler"]).get("filler")
+        filler = gather_molecules(open_in_place(x), range(len(counts)), [FILLER]).get(FILLER)
         if filler is not None:
             counts = np.where(filler.numpy(), 0, counts)
     if width == 0:
@@ -107,7 +107,7 @@ def padding_mask(x: Any, level: str = "atoms") -> Figure:
     figure = new_figure(6.4, min(1.3 + 0.25 * len(counts), 4.2))
     axes = figure.add_subplot()
     # No screen has more pixels than this; the title is exact regardless.
-    rows, columns = (_thinned(length, 2000) for length in (len(counts), width))
+    rows, columns = (_spread_positions(length, 2000) for length in (len(counts), width))
     axes.imshow(
         columns < counts[rows, None], cmap=ListedColormap([_PADDING_COLOR, BLUE]), vmin=0, vmax=1,
         aspect="auto", interpolation="nearest", extent=(-0.5, width - 0.5, len(counts) - 0.5, -0.5),
@@ -119,19 +119,20 @@ def padding_mask(x: Any, level: str = "atoms") -> Figure:
     axes.grid(which="minor", color="white", linewidth=0.8)
     axes.tick_params(which="minor", length=0)
     title = f"{wasted / cells:.0%} padding: {wasted:,} of {len(counts):,} × {width:,} entries"
-    label(axes, title, level, "molecule")
-    legend(figure, [Patch(color=BLUE), Patch(color=_PADDING_COLOR)], ["real", "padding"])
+    label_axes(axes, title, level, "molecule")
+    add_legend(figure, [Patch(color=BLUE), Patch(color=_PADDING_COLOR)], ["real", "padding"])
     return figure
 
 
 def bin_edges(counts: np.ndarray, most: int = _MOST_BINS) -> np.ndarray:
-    """Edges between whole numbers, with equally many in each bin, so that none stands out."""
+    """Return at most `most` bins' edges, with equally many whole numbers in each bin."""
     low, high = int(counts.min()), int(counts.max())
     step = -(-(high - low + 1) // most)
     return np.arange(low, high + step + 1, step) - 0.5
 
 
 def draw_histogram(axes: Axes, counts: np.ndarray, edges: np.ndarray) -> None:
+    """Draw a bar for each bin of the [N] counts, on axes with whole-number ticks."""
     heights = np.histogram(counts, edges)[0]
     axes.bar((edges[:-1] + edges[1:]) / 2, heights, 0.88 * np.diff(edges), color=BLUE)
     axes.set_xlim(edges[0] - 1, edges[-1] + 1)
@@ -140,7 +141,7 @@ def draw_histogram(axes: Axes, counts: np.ndarray, edges: np.ndarray) -> None:
 
 
 def _draw_side_by_side(axes: Axes, edges: np.ndarray, series: Iterable[np.ndarray]) -> None:
-    """In each bin, a bar for each series."""
+    """Draw a bar for each series in each bin."""
     series = list(series)
     widths = np.diff(edges)
     for place, heights in enumerate(series):
@@ -148,8 +149,8 @@ def _draw_side_by_side(axes: Axes, edges: np.ndarray, series: Iterable[np.ndarra
         axes.bar(at, heights, 0.8 * widths / len(series), color=COLORS[place % len(COLORS)])
 
 
-def _by_name(x: Any) -> dict[str, Any]:
-    """A dict of collections as it is, and anything else, a molecule's dict too, without a name."""
+def _parts_by_name(x: Any) -> dict[str, Data]:
+    """Return a dict of batches or datasets as it is, and anything else under an empty name."""
     named = isinstance(x, Mapping) and not isinstance(x, TensorDictBase) and len(x) > 0
     kinds = Dataset | ragged.Batch | TensorDictBase
     if named and "atoms" not in x and all(isinstance(part, kinds) for part in x.values()):
@@ -157,10 +158,10 @@ def _by_name(x: Any) -> dict[str, Any]:
     return {"": x}
 
 
-def _counts(x: Any, level: str) -> np.ndarray:
+def _level_counts(x: Data, level: str) -> np.ndarray:
     if isinstance(x, ragged.Batch | TensorDictBase):
         return ragged.counts(x, level).numpy(force=True)
-    return Dataset(x).counts(level).numpy()
+    return as_dataset(x).counts(level).numpy()
 
 
 def _require_molecules(lengths: Mapping[str, int]) -> None:
@@ -170,17 +171,17 @@ def _require_molecules(lengths: Mapping[str, int]) -> None:
             raise MolbatchError(f"There is nothing to plot: {subject} no molecules.")
 
 
-def _tally_elements(collection: Collection) -> dict[int, np.ndarray]:
-    """For each atomic number, its atoms and the molecules that hold it."""
-    if isinstance(collection.held, Dataset):
-        chunks = collection.held.chunks(keys=[NUMBERS])
+def _tally_elements(molecules: Indexable) -> dict[int, np.ndarray]:
+    """Return, for each atomic number, the count of its atoms and of the molecules with it."""
+    if isinstance(molecules, Dataset):
+        chunks = molecules.chunks(keys=[NUMBERS])
     else:
-        chunks = iter([collection.gather(range(len(collection)), [NUMBERS])])
+        chunks = iter([gather_molecules(molecules, range(len(molecules)), [NUMBERS])])
     tally: dict[int, np.ndarray] = {}
     for chunk in chunks:
         if NUMBERS not in chunk.fields:
             continue
-        known = chunk.present(NUMBERS)[chunk.batch_ids()]
+        known = chunk.present_rows(NUMBERS)
         numbers, ids = chunk.column(NUMBERS)[known], chunk.batch_ids()[known]
         for number in numbers.unique().tolist():
             holders = ids[numbers == number]
@@ -189,5 +190,5 @@ def _tally_elements(collection: Collection) -> dict[int, np.ndarray]:
     return tally
 
 
-def _thinned(length: int, most: int) -> np.ndarray:
+def _spread_positions(length: int, most: int) -> np.ndarray:
     return np.linspace(0, length - 1, min(length, most)).round().astype(int)

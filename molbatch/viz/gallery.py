@@ -1,30 +1,28 @@
-"""mb.show: molecules as a grid of pictures."""
+"""`show` draws molecules as a gallery of captioned pictures."""
 
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
-from numbers import Real
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
+from molbatch.checks import check_positive, check_whole
+from molbatch.data.opening import Data, gather_molecules, open_in_place
 from molbatch.errors import MolbatchError
-from molbatch.keys import NUMBERS, POSITIONS, Key
-from molbatch.paths import replacing
+from molbatch.keys import CHARGE, FORCES, GEOMETRY_KEYS, NAME, NUMBERS, POSITIONS, UNITS, Key
+from molbatch.paths import PathLike, replacing
 from molbatch.ragged import Batch, KeyLike, as_key, as_keys, missing_field, show_key
 from molbatch.viz import markup
-from molbatch.viz.choosing import Collection
-from molbatch.viz.formulas import structural_formula
-from molbatch.viz.interactive import interactive_picture
+from molbatch.viz.pictures import interactive_picture, still_picture, structural_formula
 from molbatch.viz.scenes import has_geometry, scene_of, title_of
-from molbatch.viz.still import still_picture
 
 VIEWS = ("3d", "still", "2d")
-_FORCES = (("atoms", "forces"), ("atoms", "predicted_forces"))
-_LONGEST_ARROW = 1.2
+_FORCES = (FORCES, ("atoms", "predicted_forces"))
+_DRAWN_KEYS = (NUMBERS, *GEOMETRY_KEYS, ("bonds",), CHARGE, NAME)
+_LONGEST_ARROW = 1.2  # Å
 
 
 class Gallery:
@@ -40,7 +38,7 @@ class Gallery:
     def _repr_html_(self) -> str:
         return self._html
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write one HTML file."""
         head = '<!doctype html><meta charset="utf-8"><title>Molecules</title>'
         with replacing(path) as temporary:
@@ -49,7 +47,7 @@ class Gallery:
 
 
 def show(
-    x: Any,
+    x: Data,
     view: Literal["3d", "still", "2d"] = "3d",
     *,
     arrows: KeyLike | bool = True,
@@ -62,7 +60,7 @@ def show(
     """Draw molecules, each over its position and its name or formula.
 
     Args:
-        x: Any layout, a dataset, or anything else that `mb.Dataset` takes.
+        x: Data layout, a dataset, or anything else that `mb.Dataset` takes.
         view: "3d" can be turned with the mouse, given py3Dmol; "still" is the same picture without
             a script; "2d" is RDKit's structural formula.
         arrows: A per-atom field of [n, 3] vectors, or False. By default the forces, or else the
@@ -75,47 +73,40 @@ def show(
     """
     if view not in VIEWS:
         raise MolbatchError(f"There is no view {view!r}. Use one of {VIEWS}.")
-    for name, value in {"limit": limit, "size": size}.items():
-        if not isinstance(value, int) or value < 1:
-            raise MolbatchError(f"`{name}` must be a positive whole number, not {value!r}.")
-    collection = Collection(x)
-    count = min(limit, len(collection))
-    batch = drawable(collection, range(count), [*as_keys(labels), *_arrow_candidates(arrows)])
+    limit, size = check_whole("limit", limit), check_whole("size", size)
+    molecules = open_in_place(x)
+    count = min(limit, len(molecules))
+    needed = [*_DRAWN_KEYS, *as_keys(labels), *_arrow_candidates(arrows)]
+    try:
+        batch = gather_molecules(molecules, range(count))
+    except MolbatchError:  # Some other field of a lazy stack has no packed form.
+        batch = gather_molecules(molecules, range(count), needed)
     for key in (NUMBERS,) if "bonds" in batch.offsets else (NUMBERS, POSITIONS):
         if count and key not in batch.fields:
             raise missing_field(key, batch.fields)
-    keys = [_checked_label(batch, key) for key in as_keys(labels)] if count else []
+    keys = [_check_label(batch, key) for key in as_keys(labels)] if count else []
     field = _arrow_field(batch, arrows) if count and view != "2d" else None
     notes = []
-    if count < len(collection):
-        notes.append(f"The first {count} of {len(collection):,} molecules; limit= shows more.")
+    if count < len(molecules):
+        notes.append(f"The first {count} of {len(molecules):,} molecules; limit= shows more.")
     elif count == 0:
         notes.append("No molecules.")
-    scale = 1.0 if field is None else _checked_scale(batch.column(field), arrow_scale)
+    scale = 1.0 if field is None else _arrow_scale(batch.column(field), arrow_scale)
     if field is not None:
-        unit = batch.meta.units.get(field, "eV/Å" if field in _FORCES else "")
+        unit = batch.meta.units.get(field, UNITS[FORCES] if field in _FORCES else "")
         notes.append(f"Arrows: {field[-1]}, 1 Å for {f'{1 / scale:.3g} {unit}'.strip()}.")
     if view == "2d" and not batch.present("bonds").all():
         notes.append("Bonds that the data lacks are inferred from the positions and the charge.")
     if view == "3d" and find_spec("py3Dmol") is None:
         view = "still"
         notes.append("To turn the molecules with the mouse, pip install py3Dmol.")
-    pictures = cards(
+    pictures = draw_cards(
         batch, range(count), view, size, labels=keys, arrows=field, scale=scale, script=script
     )
     return Gallery(f"<div>{pictures}{markup.note(' '.join(notes))}</div>", count)
 
 
-def drawable(collection: Collection, positions: Iterable[int], more: Sequence[Key] = ()) -> Batch:
-    """The molecules at these positions, with just what a picture needs if the rest cannot pack."""
-    try:
-        return collection.gather(positions)
-    except MolbatchError:
-        needed = [NUMBERS, POSITIONS, "bonds", "cell", "pbc", "charge", "name"]
-        return collection.gather(positions, [*needed, *more])
-
-
-def cards(
+def draw_cards(
     batch: Batch,
     positions: Iterable[int],
     view: str,
@@ -127,7 +118,7 @@ def cards(
     script: str | None = None,
     most_atoms: float = math.inf,
 ) -> str:
-    """A captioned picture of each molecule of a batch, numbered by `positions`."""
+    """Return the HTML of a captioned picture for each molecule, numbered by `positions`."""
     parts = []
     for place, position in enumerate(positions):
         one = batch[place : place + 1]
@@ -175,17 +166,16 @@ def _arrow_field(batch: Batch, arrows: KeyLike | bool) -> Key | None:
     return candidates[0]
 
 
-def _checked_scale(vectors: Tensor, scale: float | None) -> float:
-    if scale is None:
-        lengths = vectors.double().norm(dim=1).numpy()
-        longest = lengths.max(initial=0, where=lengths < math.inf)
-        return _LONGEST_ARROW / longest if longest > 0 else 1.0
-    if not isinstance(scale, Real) or not 0 < float(scale) < math.inf:
-        raise MolbatchError(f"`arrow_scale` must be a positive number, not {scale!r}.")
-    return float(scale)
+def _arrow_scale(vectors: Tensor, scale: float | None) -> float:
+    """Return the Å drawn for each unit of [n, 3] vectors: the user's, or one that fits them."""
+    if scale is not None:
+        return check_positive("arrow_scale", scale)
+    lengths = vectors.double().norm(dim=1).numpy()
+    longest = lengths.max(initial=0, where=lengths < math.inf)
+    return _LONGEST_ARROW / longest if longest > 0 else 1.0
 
 
-def _checked_label(batch: Batch, key: Key) -> Key:
+def _check_label(batch: Batch, key: Key) -> Key:
     if key not in batch.fields:
         raise missing_field(key, batch.fields)
     if level := batch.level_of(key):

@@ -1,4 +1,4 @@
-"""Building batches in the background, and copying them to a device."""
+"""Batches are built ahead on a background thread, and copied to a device from there."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ Result = TypeVar("Result")
 ALIGNMENT = 64
 
 
-def in_background(
+def map_in_background(
     work: Callable[[Job], Result], jobs: Iterator[Job], ahead: int
 ) -> Generator[Result, None, None]:
-    """`map(work, jobs)` on one thread that runs `ahead` jobs in advance, or on none for 0.
+    """Yield `map(work, jobs)` from one thread that runs `ahead` jobs in advance, if any.
 
     An error is raised at its job's turn. The thread ends when the generator does, or is dropped.
     """
@@ -48,24 +48,24 @@ class Staging:
         self.buffer = torch.empty(0, dtype=torch.uint8)
 
     def copy(self, batch: Batch, device: torch.device) -> Batch:
-        """The batch in new memory on the device. The last copy from here must have finished."""
+        """Return the batch in new memory on the device. The last copy must have finished."""
         tensors = [*batch.fields.values(), *batch.offsets.values(), *batch.presence.values()]
         needed = sum(t.nbytes + ALIGNMENT for t in tensors if isinstance(t, Tensor))
         if needed > len(self.buffer):
             self.buffer = torch.empty(needed * 3 // 2, dtype=torch.uint8, pin_memory=self._pinned)
         used = 0
 
-        def through_buffer(tensor: Tensor) -> Tensor:
+        def copy_through_buffer(tensor: Tensor) -> Tensor:
             nonlocal used
             staged = self.buffer[used : used + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
             used += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
             return staged.copy_(tensor.detach()).to(device, non_blocking=True, copy=True)
 
-        return batch.map_tensors(through_buffer)
+        return batch.map_tensors(copy_through_buffer)
 
 
 class CudaFeeder:
-    """Copies batches to a GPU on a stream of its own, through two pinned buffers in turn."""
+    """This copies batches to a GPU on a stream of its own, through two pinned buffers in turn."""
 
     def __init__(self, device: torch.device) -> None:
         # The current device belongs to the calling thread, so it is settled here.
@@ -98,7 +98,7 @@ class CudaFeeder:
 
 
 def sender_to(device: torch.device | None) -> Callable[[Batch], Callable[[], Batch]]:
-    """The way to get batches to a device, in the two halves of `CudaFeeder.send`."""
+    """Return the function that sends batches to a device, in two halves as `CudaFeeder.send`."""
     if device is not None and device.type == "cuda":
         return CudaFeeder(device).send
     return lambda batch: lambda: batch if device is None else batch.to(device)

@@ -6,7 +6,7 @@ import torch
 from loading_support import dataset
 
 import molbatch as mb
-from molbatch.data.loader.feeding import Staging
+from molbatch.data.loader.prefetch import Staging
 
 DATA = dataset(periodic_every=4)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
