@@ -13,12 +13,13 @@ from torch import Tensor
 
 from molbatch import ragged
 from molbatch.errors import MolbatchError
-from molbatch.keys import ENERGY, FORCES, NUMBERS, STRESS, Key
+from molbatch.keys import ENERGY, FORCES, NUMBERS, POSITIONS, STRESS, Key
 from molbatch.nn import specimens
 from molbatch.nn.inputs import PaddedInputs, pad_inputs
 from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import prepare
 from molbatch.nn.specimens import Specimen
+from molbatch.nn.targets import make_targets
 from molbatch.ragged import Batch, show_key
 
 # As fractions of the largest value compared. Finite differences are the less exact.
@@ -28,7 +29,7 @@ Answer = dict[Key, Tensor]
 
 
 def check_model(model: Potential, skip: Iterable[str] = ()) -> list[str]:
-    """Test a float64 copy of a model. Gives the names of the checks passed, or raises.
+    """Test a float64 copy of a model. Return the names of the checks passed, or raise.
 
     The checks are "rotation", "reflection", "translation", "permutation", "forces", "stress",
     "company", "layouts", "padding", "supercell", "fragments", "cutoff" and "gradients". Those that
@@ -81,31 +82,32 @@ class _Trial:
         for weight in self.model.parameters():
             if not weight.any():
                 weight.data.copy_(torch.tensor(self.rng.normal(0, 0.1, weight.shape)))
-        general = specimens.general(model.elements, self.rng)
+        general = specimens.draw_asymmetric(model.elements, self.rng)
         self.neutral = [s for s in general if model.supports_periodic or not any(s.pbc)]
         state: dict[str, Any] = {
             "charge": -1 * model.uses_charge,
             "multiplicity": 1 + model.uses_multiplicity,
         }
         self.specimens = [replace(self.neutral[0], **state), *self.neutral[1:]]
+        self.targets = make_targets(model.targets, model.units)
         self.answers = self.ask(self.specimens)
 
     def batch(self, chosen: Sequence[Specimen]) -> Batch:
         return specimens.as_batch(chosen, self.model.device)
 
     def ask(self, chosen: Sequence[Specimen]) -> list[Answer]:
-        """Each structure's predictions, computed alone."""
-        return [_answers(self.model(self.batch([specimen])))[0] for specimen in chosen]
+        """Return each structure's predictions, computed alone."""
+        return [_split_answers(self.model(self.batch([specimen])))[0] for specimen in chosen]
 
     def expect_same(self, found: Sequence[Answer], when: str) -> None:
         for specimen, got, answer in zip(self.specimens, found, self.answers, strict=True):
             _compare(got, answer, f"{specimen.name} {when}")
 
     def is_vector(self, key: Key) -> bool:
-        return key == FORCES or self.model.targets.get(key[0]) == "dipole"
+        return any(target.key == key and target.shape == (3,) for target in self.targets)
 
 
-def _answers(predicted: object) -> list[Answer]:
+def _split_answers(predicted: object) -> list[Answer]:
     batch = ragged.pack(predicted).to("cpu")
     alone = [batch.take(torch.tensor([position])) for position in range(batch.size)]
     return [{key: one.column(key) for key in one.fields if one.present(key)[0]} for one in alone]
@@ -118,7 +120,7 @@ def _compare(found: Answer, expected: Answer, where: str, tolerance: float = _EX
             raise _Failure(f"{show_key(key)} is off by {error:.1e} in {size:.1e}, for {where}.")
 
 
-def _turned(trial: _Trial, determinant: int) -> None:
+def _rotation(trial: _Trial, determinant: int) -> None:
     matrix = np.linalg.qr(trial.rng.normal(size=(3, 3)))[0]
     matrix *= determinant * np.sign(np.linalg.det(matrix))
     turn = torch.tensor(matrix)
@@ -150,16 +152,16 @@ def _translation(trial: _Trial) -> None:
 
 
 def _permutation(trial: _Trial) -> None:
-    def rolled(s: Specimen) -> Specimen:
+    def roll(s: Specimen) -> Specimen:
         return replace(s, numbers=np.roll(s.numbers, 1), positions=np.roll(s.positions, 1, 0))
 
-    found = trial.ask([rolled(specimen) for specimen in trial.specimens])
+    found = trial.ask([roll(specimen) for specimen in trial.specimens])
     back = [{k: v.roll(-1, 0) if k[0] == "atoms" else v for k, v in a.items()} for a in found]
     trial.expect_same(back, "with its atoms in another order")
 
 
 def _slopes(trial: _Trial, moves: Sequence[Callable[[float], Specimen]]) -> Tensor:
-    """The energy's central difference along each move."""
+    """Return the energy's central difference along each move."""
     with torch.no_grad():
         batches = [trial.batch([move(step)]) for move in moves for step in (_STEP, -_STEP)]
         energies = torch.cat([trial.model(batch, forces=False)[ENERGY] for batch in batches]).cpu()
@@ -176,7 +178,7 @@ def _forces(trial: _Trial) -> None:
 
 
 def _stress(trial: _Trial) -> None:
-    def strained(s: Specimen, strain: np.ndarray) -> Specimen:
+    def apply_strain(s: Specimen, strain: np.ndarray) -> Specimen:
         return replace(
             s, positions=s.positions + s.positions @ strain, cell=s.cell + s.cell @ strain
         )
@@ -185,7 +187,7 @@ def _stress(trial: _Trial) -> None:
         if any(s.pbc):
             strains = trial.rng.normal(size=(3, 3, 3))
             strains = strains + strains.transpose(0, 2, 1)
-            moves = [lambda h, s=s, e=e: strained(s, h * e) for e in strains]
+            moves = [lambda h, s=s, e=e: apply_strain(s, h * e) for e in strains]
             expected = {STRESS: _slopes(trial, moves) / abs(np.linalg.det(s.cell))}
             found = {STRESS: (torch.tensor(strains) * answer[STRESS]).sum((1, 2))}
             _compare(found, expected, f"{s.name}, against finite differences", _NUMERICAL)
@@ -193,14 +195,14 @@ def _stress(trial: _Trial) -> None:
 
 def _company(trial: _Trial) -> None:
     batch = trial.batch(trial.specimens)
-    trial.expect_same(_answers(trial.model(batch)), "in a batch with others")
+    trial.expect_same(_split_answers(trial.model(batch)), "in a batch with others")
 
 
 def _layouts(trial: _Trial) -> None:
     batch = trial.batch(trial.specimens)
-    packed = _answers(trial.model(batch))
+    packed = _split_answers(trial.model(batch))
     for layout in ("lazy", "nested", "padded"):
-        found = _answers(trial.model(ragged.as_layout(batch, layout)))
+        found = _split_answers(trial.model(ragged.as_layout(batch, layout)))
         for specimen, got, expected in zip(trial.specimens, found, packed, strict=True):
             _compare(got, expected, f"{specimen.name} in the {layout} layout")
 
@@ -209,12 +211,14 @@ def _padding(trial: _Trial) -> None:
     model, batch = trial.model, trial.batch(trial.specimens)
     padded = ragged.pad(batch, value=torch.nan, to=13)
     padded[NUMBERS][~padded["atoms", "mask"]] = 999
-    for got, expected in zip(_answers(model(padded)), _answers(model(batch)), strict=True):
+    for got, expected in zip(
+        _split_answers(model(padded)), _split_answers(model(batch)), strict=True
+    ):
         _compare(got, expected, "a wider padded batch with garbage in its padding")
     if model.form != "padded":
         return
 
-    def spoiled(values: Tensor, real: Tensor, low: float, high: float) -> Tensor:
+    def spoil(values: Tensor, real: Tensor, low: float, high: float) -> Tensor:
         garbage = torch.tensor(trial.rng.uniform(low, high, values.shape)).to(values)
         return torch.where(
             real.view(real.shape + (1,) * (values.ndim - real.ndim)), values, garbage
@@ -223,10 +227,10 @@ def _padding(trial: _Trial) -> None:
     inputs = prepare(model, batch, trust_pairs=False).inputs
     tight, wide = (pad_inputs(inputs, model.cutoff, spare)[0] for spare in (0, 3))
     wide = wide._replace(
-        species=spoiled(wide.species, wide.mask, 0, len(model.elements)),
-        positions=spoiled(wide.positions, wide.mask, -3, 3),
-        j=spoiled(wide.j, wide.pair_mask, 0, wide.mask.shape[1]),
-        vectors=spoiled(wide.vectors, wide.pair_mask, -2, 2),
+        species=spoil(wide.species, wide.mask, 0, len(model.elements)),
+        positions=spoil(wide.positions, wide.mask, -3, 3),
+        j=spoil(wide.j, wide.pair_mask, 0, wide.mask.shape[1]),
+        vectors=spoil(wide.vectors, wide.pair_mask, -2, 2),
     )
 
     def real_rows(padded: PaddedInputs) -> Answer:
@@ -236,44 +240,46 @@ def _padding(trial: _Trial) -> None:
     _compare(real_rows(wide), real_rows(tight), "wider inputs with garbage outside the masks")
 
 
-def _joined(trial: _Trial, first: Answer, second: Answer) -> Answer:
-    """The answers for two parts as one structure, wherever they follow from the parts."""
+def _join_answers(trial: _Trial, first: Answer, second: Answer) -> Answer:
+    """Return the answers for two parts as one structure, wherever they follow from the parts."""
     per_atom = {key: torch.cat([first[key], second[key]]) for key in first if key[0] == "atoms"}
-    sums = [(name,) for name, kind in trial.model.targets.items() if kind == "sum"]
+    sums = [target.key for target in trial.targets if target.extensive]
     return per_atom | {key: first[key] + second[key] for key in sums}
 
 
-def _pair_of(first: Specimen, second: Specimen, step: np.ndarray) -> Specimen:
+def _combine(first: Specimen, second: Specimen, step: np.ndarray) -> Specimen:
     positions = np.concatenate([first.positions, second.positions + step])
     return replace(first, numbers=np.append(first.numbers, second.numbers), positions=positions)
 
 
 def _supercell(trial: _Trial) -> None:
     for s in (s for s in trial.neutral if any(s.pbc)):
-        doubled = replace(_pair_of(s, s, s.cell[0]), cell=s.cell * [[2], [1], [1]])
+        doubled = replace(_combine(s, s, s.cell[0]), cell=s.cell * [[2], [1], [1]])
         one, two = trial.ask([s, doubled])
-        _compare(two, one | _joined(trial, one, one), f"{s.name} doubled")
+        _compare(two, one | _join_answers(trial, one, one), f"{s.name} doubled")
 
 
 def _fragments(trial: _Trial) -> None:
     first, second = trial.neutral[:2]
-    apart = _pair_of(first, second, np.array([10 + 3 * trial.model.cutoff, 0, 0]))
+    apart = _combine(first, second, np.array([10 + 3 * trial.model.reach, 0, 0]))
     one, other, both = trial.ask([first, second, apart])
-    _compare(both, _joined(trial, one, other), "two molecules far apart, against each alone")
+    _compare(both, _join_answers(trial, one, other), "two molecules far apart, against each alone")
 
 
 def _cutoff(trial: _Trial) -> None:
     numbers = trial.rng.choice(trial.model.elements, 4)
-    inside, outside = (specimens.facing(numbers, trial.model.cutoff + d) for d in (-1e-9, 1e-9))
+    inside, outside = (
+        specimens.build_facing(numbers, trial.model.cutoff + d) for d in (-1e-9, 1e-9)
+    )
     for specimen, near, far in zip(inside, trial.ask(inside), trial.ask(outside), strict=True):
         _compare(near, far, f"{specimen.name} as they cross the cutoff", _NUMERICAL)
 
 
 def _gradients(trial: _Trial) -> None:
-    for specimen in specimens.awkward(trial.model.elements, trial.model.cutoff):
+    for specimen in specimens.build_degenerate(trial.model.elements, trial.model.cutoff):
         batch = trial.batch([specimen])
         # Positions that require a gradient keep the graph, without train mode's dropout.
-        batch.column(("atoms", "positions")).requires_grad_()
+        batch.column(POSITIONS).requires_grad_()
         predicted = trial.model(batch)
         loss = torch.stack([(predicted[key] - 1).square().sum() for key in predicted.fields]).sum()
         if not loss.isfinite():
@@ -287,8 +293,8 @@ def _gradients(trial: _Trial) -> None:
 
 
 _CHECKS: dict[str, Callable[[_Trial], None]] = {
-    "rotation": lambda trial: _turned(trial, 1),
-    "reflection": lambda trial: _turned(trial, -1),
+    "rotation": lambda trial: _rotation(trial, 1),
+    "reflection": lambda trial: _rotation(trial, -1),
     "translation": _translation,
     "permutation": _permutation,
     "forces": _forces,

@@ -11,11 +11,12 @@ from typing import Any, TypeAlias
 import torch
 
 from molbatch.errors import MolbatchError
-from molbatch.nn.files import load_model
+from molbatch.nn.loading import load_model
 from molbatch.nn.potential import Potential
+from molbatch.paths import PathLike
 from molbatch.ragged import Batch
 
-Model: TypeAlias = Potential | str | os.PathLike[str]
+Model: TypeAlias = Potential | PathLike
 Models: TypeAlias = Model | Sequence[Model]
 SPREAD = "_std"
 
@@ -32,7 +33,7 @@ class Committee:
         given: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
         if not given or not all(isinstance(m, Potential | str | os.PathLike) for m in given):
             raise MolbatchError("Give a model, the path of a model file, or a list of those.")
-        self.members = [m if isinstance(m, Potential) else _loaded(m, device) for m in given]
+        self.members = [m if isinstance(m, Potential) else _load_to(m, device) for m in given]
         first = self.members[0]
         for place, member in enumerate(self.members):
             if (member.targets, member.units) != (first.targets, first.units):
@@ -42,19 +43,19 @@ class Committee:
                     f"{member.targets} {member.units}."
                 )
         self.targets = first.targets
-        self.cutoff = max(member.cutoff for member in self.members)
+        self.cutoff = max(member.reach for member in self.members)
 
     def __call__(
         self, batch: Batch, forces: bool | None = None, stress: bool | None = None
     ) -> Batch:
-        """Predictions on the batch's device; each spread is a standard deviation, as NumPy's.
+        """Return predictions on the batch's device. A spread is NumPy's standard deviation.
 
         Any pairs in the batch are trusted, so leave out those that came from a user.
         """
         results = []
         for member in self.members:
             moved = batch if batch.device == member.device else batch.to(member.device)
-            with torch.no_grad(), evaluating(member):
+            with torch.no_grad(), eval_mode(member):
                 result = member(moved, forces=forces, stress=stress, reuse_pairs=True)
             results.append(result if moved is batch else result.to(batch.device))
         first = results[0]
@@ -73,7 +74,7 @@ class Committee:
         return first.with_fields(fields, presence=presence, meta=replace(first.meta, units=units))
 
 
-def _loaded(path: str | os.PathLike[str], device: torch.device | str | None) -> Potential:
+def _load_to(path: PathLike, device: torch.device | str | None) -> Potential:
     model = load_model(path)
     try:
         return model.to(device or "cpu")
@@ -82,8 +83,8 @@ def _loaded(path: str | os.PathLike[str], device: torch.device | str | None) -> 
 
 
 @contextmanager
-def evaluating(model: Potential) -> Iterator[None]:
-    """Eval mode for a while. Each part then goes back to its own mode."""
+def eval_mode(model: Potential) -> Iterator[None]:
+    """Put a model in eval mode for a while. Each part then goes back to its own mode."""
     training = [module for module in model.modules() if module.training] if model.training else []
     # Module.__setattr__ would take a tenth of the time of a call on one small molecule.
     for module in training:
@@ -93,3 +94,6 @@ def evaluating(model: Potential) -> Iterator[None]:
     finally:
         for module in training:
             vars(module)["training"] = True
+
+
+evaluating = eval_mode  # SHIM

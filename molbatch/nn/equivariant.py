@@ -1,8 +1,7 @@
-"""Operations on features that turn with the molecule.
+"""Operations on features that rotate with the molecule.
 
 Features are [M, n, C]: for each of n atoms and C channels, the M coefficients of a function on the
-sphere (see `sphere.py`). Each operation is written twice: in torch, which is the reference and
-serves any device, and as a formula for one channel, from which a fused CPU loop is made.
+sphere, in the spherical harmonics up to some degree l (see `harmonics.py`).
 """
 
 from __future__ import annotations
@@ -17,227 +16,201 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.nn.fusion import Operand, Program, run
-from molbatch.nn.harmonics import HIGHEST_RANK, gaunt, grid, harmonics, members, ranks_up_to
-from molbatch.nn.pairs import Pairs
-from molbatch.nn.scaling import ExactBuffers
+from molbatch.nn.fusion import Operand
+from molbatch.nn.harmonics import MAX_DEGREE, components, degrees_up_to, gaunt, grid, harmonics
+from molbatch.nn.operations import Operation, Pairs
+from molbatch.ragged import segment_sum
 
-_DIRECTIONS = Operand(members(HIGHEST_RANK).stop - 1, shared=True)
+_HARMONICS = Operand(components(MAX_DEGREE).stop - 1, shared=True)
 
 
-def expand(pairs: Pairs, cutoff: float, radial: int) -> tuple[Tensor, ...]:
-    """Each pair's [P, 15] harmonics, [P, radial] waves in distance, and [P, 1] envelope.
+class PairBasis(Operation):
+    """Expands [P, 3] vectors into [P, 15] harmonics, a [P, radial] Bessel basis and an envelope.
 
-    With t the distance over the cutoff, wave n is sin(nπt) / 2nt, and the envelope (1 - t²)².
+    The vectors are in units of the cutoff. With t their length, Bessel function n is
+    sin(nπt) / 2nt, and the [P, 1] envelope is (1 - t²)².
     """
-    vectors = pairs.vectors / cutoff
-    if pairs.half is not None:
-        return tuple(run(_expansion(radial), vectors))
-    t = vectors.norm(dim=1, keepdim=True)
-    orders = torch.arange(1, radial + 1, dtype=t.dtype, device=t.device)
-    waves = torch.sin(t * (orders * math.pi)) / (t * (2 * orders))
-    return torch.stack(harmonics(*(vectors / t).unbind(1)), dim=1), waves, (1 - t * t).relu() ** 2
 
+    def __init__(self, radial: int) -> None:
+        outputs = [_HARMONICS, Operand(radial, shared=True), Operand(shared=True)]
+        super().__init__([Operand(3, shared=True)], outputs)
+        self.radial = radial
 
-@functools.cache
-def _expansion(radial: int) -> Program:
-    def formula(vector: Any) -> Any:
+    def plain(self, vectors: Tensor) -> list[Tensor]:
+        t = vectors.norm(dim=1, keepdim=True)
+        orders = torch.arange(1, self.radial + 1, dtype=t.dtype, device=t.device)
+        bessel = torch.sin(t * (orders * math.pi)) / (t * (2 * orders))
+        angular = torch.stack(harmonics(*(vectors / t).unbind(1)), dim=1)
+        return [angular, bessel, (1 - t * t).relu() ** 2]
+
+    def formula(self, vector: Any) -> list[Any]:
         square: Any = sum(part * part for part in vector)
         inverse, room = square.rsqrt(), (1 - square).relu()
         angle = square * inverse * math.pi
-        waves = [0, angle.sin() * inverse]
-        while len(waves) <= radial:
-            waves.append(2 * angle.cos() * waves[-1] - waves[-2])
-        scaled = [waves[n] * (0.5 / n) for n in range(1, radial + 1)]
-        return harmonics(*(part * inverse for part in vector)), scaled, [room * room]
-
-    outputs = [_DIRECTIONS, Operand(radial, shared=True), Operand(shared=True)]
-    return Program.of(formula, [Operand(3, shared=True)], outputs)
+        sines = [0, angle.sin() * inverse]
+        while len(sines) <= self.radial:
+            sines.append(2 * angle.cos() * sines[-1] - sines[-2])
+        bessel = [sines[n] * (0.5 / n) for n in range(1, self.radial + 1)]
+        return [harmonics(*(part * inverse for part in vector)), bessel, [room * room]]
 
 
-class Convolution(ExactBuffers):
-    """Sums over neighbours of their features times the direction's harmonics, as in NequIP.
+class Convolution(Operation):
+    """Sums the neighbours' features times the harmonics of their directions, as in NequIP.
 
-    A path couples one rank of the sender's with one of the direction's into one of the result's,
-    and has a filter of its own.
+    It takes [P, paths * C] filters, [P, 15] harmonics and features, and gives features. A path
+    couples one degree of the sender with one of the direction into one of the result, and has a
+    filter of its own.
 
     Args:
-        sent: The highest rank of the senders' features.
-        summed: The highest rank of the direction and of the result.
+        sent: The highest degree of the senders' features.
+        summed: The highest degree of the direction and of the result.
     """
 
     couplings: Tensor
     path_of_row: Tensor
-    into_members: Tensor
+    into_components: Tensor
 
     def __init__(self, sent: int, summed: int) -> None:
-        super().__init__()
-        self.sent, self.summed = sent, summed
-        paths = _paths(sent, summed)
-        self.paths = len(paths)
-        rows = [(number, m) for number, (*_, rank) in enumerate(paths) for m in members(rank)]
+        triples = product(range(sent + 1), range(summed + 1), range(summed + 1))
+        paths = [
+            (a, b, c) for a, b, c in triples if abs(a - b) <= c <= a + b and (a + b + c) % 2 == 0
+        ]
+        senders, sums = (Operand(planes=components(d).stop, on_atoms=True) for d in (sent, summed))
+        super().__init__([Operand(len(paths)), _HARMONICS, senders], [sums])
+        self.paths, self.size = paths, sums.planes
+        rows = [(number, m) for number, (*_, c) in enumerate(paths) for m in components(c)]
         couplings = np.stack([_coupling(*paths[k])[:, :, m] for k, m in rows])
-        self.keep("couplings", couplings[:, : members(sent).stop].transpose(2, 0, 1))
+        self.keep("couplings", couplings[:, : senders.planes].transpose(2, 0, 1))
         self.keep("path_of_row", np.array([number for number, _ in rows]))
-        self.keep("into_members", np.eye(members(summed).stop)[:, [m for _, m in rows]])
+        self.keep("into_components", np.eye(sums.planes)[:, [m for _, m in rows]])
 
-    def forward(
-        self, features: Tensor, filters: Tensor, directions: Tensor, pairs: Pairs
-    ) -> Tensor:
-        """From features, [P, paths * C] filters and [P, 15] harmonics, to features."""
+    def plain(
+        self, filters: Tensor, angular: Tensor, features: Tensor, pairs: Pairs
+    ) -> list[Tensor]:
         _, atoms, channels = features.shape
-        if pairs.half is not None:
-            program = _convolution(self.sent, self.summed)
-            operands = filters, directions, features
-            return run(program, *operands, channels=channels, pairs=pairs.half)[0]
-        couplings = self.couplings.to(directions.dtype)
-        by_pair = torch.addmm(couplings[0].flatten(), directions, couplings[1:].flatten(1))
+        couplings = self.couplings.to(angular.dtype)
+        by_pair = torch.addmm(couplings[0].flatten(), angular, couplings[1:].flatten(1))
         senders = features.transpose(0, 1).index_select(0, pairs.j)
         rows = by_pair.unflatten(1, couplings.shape[1:]) @ senders
         rows = rows * filters.unflatten(1, (-1, channels)).index_select(1, self.path_of_row)
-        sums = rows.new_zeros(atoms, *rows.shape[1:]).index_add(0, pairs.i, rows)
-        return (self.into_members.to(sums.dtype) @ sums).transpose(0, 1)
+        sums = segment_sum(rows, pairs.i, atoms)
+        return [(self.into_components.to(sums.dtype) @ sums).transpose(0, 1)]
 
+    def formula(self, filters: Any, angular: Any, features: Any) -> list[Any]:
+        basis, (at_i, at_j) = [1.0, *angular], features
+        return [[self._message(filters, basis, at_j, 1), self._message(filters, basis, at_i, -1)]]
 
-def _paths(sent: int, summed: int) -> list[tuple[int, ...]]:
-    """The ranks of sender, direction and result whose product is not zero."""
-    triples = product(range(sent + 1), range(summed + 1), range(summed + 1))
-    return [(a, b, c) for a, b, c in triples if abs(a - b) <= c <= a + b and (a + b + c) % 2 == 0]
-
-
-@functools.cache
-def _coupling(*ranks: int) -> np.ndarray:
-    """[16, 16, 16] one path's part of `gaunt`, scaled to keep features at a mean square of 1."""
-    block, coupling = np.ix_(*map(members, ranks)), np.zeros_like(gaunt())
-    coupling[block] = gaunt()[block]
-    return coupling * math.sqrt(len(members(ranks[2])) / np.square(coupling).sum())
-
-
-@functools.cache
-def _convolution(sent: int, summed: int) -> Program:
-    paths = _paths(sent, summed)
-
-    def received(filters: Any, basis: Any, sender: Any, sign: int) -> list[Any]:
-        sums: list[Any] = [0] * members(summed).stop
-        for weight, (a, b, c) in zip(filters, paths, strict=True):
-            # The harmonics of odd rank change sign with the direction.
+    def _message(self, filters: Any, basis: Any, sender: Any, sign: int) -> list[Any]:
+        sums: list[Any] = [0] * self.size
+        for weight, (a, b, c) in zip(filters, self.paths, strict=True):
+            # The harmonics of odd degree change sign with the direction.
             coupling, weight = _coupling(a, b, c), weight * sign**b
             # The filter multiplies whichever side has fewer entries.
             before, after = (weight, 1) if a <= c else (1, weight)
-            for m in members(c):
+            for m in components(c):
                 sums[m] += after * sum(
-                    sender[k] * before * _combination(coupling[k, :, m], basis)
-                    for k in members(a)
+                    sender[k] * before * _combine(coupling[k, :, m], basis)
+                    for k in components(a)
                     if coupling[k, :, m].any()
                 )
         return sums
 
-    def formula(filters: Any, directions: Any, features: Any) -> Any:
-        basis, (at_i, at_j) = [1.0, *directions], features
-        return [[received(filters, basis, at_j, 1), received(filters, basis, at_i, -1)]]
 
-    senders, sums = (Operand(planes=members(r).stop, on_atoms=True) for r in (sent, summed))
-    return Program.of(formula, [Operand(len(paths)), _DIRECTIONS, senders], [sums])
-
-
-def _combination(weights: np.ndarray, terms: list[Any]) -> Any:
-    return sum(float(weights[k]) * terms[k] for k in np.flatnonzero(weights))
+@functools.cache
+def _coupling(*degrees: int) -> np.ndarray:
+    """Return one path's [16, 16, 16] part of `gaunt`, scaled to keep a mean square of 1."""
+    block, coupling = np.ix_(*map(components, degrees)), np.zeros_like(gaunt())
+    coupling[block] = gaunt()[block]
+    return coupling * math.sqrt(len(components(degrees[2])) / np.square(coupling).sum())
 
 
-class Products(ExactBuffers):
-    """From two functions a and b on the sphere, their product q, and invariants to third order.
+def _combine(weights: np.ndarray, entries: list[Any]) -> Any:
+    return sum(float(weights[k]) * entries[k] for k in np.flatnonzero(weights))
 
-    The invariants are the mean of a, and rank by rank the scalar products of a with b and with q.
+
+class Products(Operation):
+    """Multiplies two functions a and b on the sphere into q, and takes invariants to third order.
+
+    The input is [M, n, 2C], with a beside b. The first output is [n, invariants * C]: the mean of
+    a, and degree by degree the scalar products of a with b and with q. If any degrees are passed
+    on, the second is a beside q, as [M', n, 2C] without degree 0.
 
     Args:
-        rank: The highest rank of a, b and q.
-        passed: The highest rank of a and q to return.
+        degree: The highest degree of a, b and q.
+        passed: The highest degree of a and q to pass on.
     """
 
     to_grid: Tensor
     from_grid: Tensor
-    by_rank: Tensor
+    per_degree: Tensor
 
-    def __init__(self, rank: int, passed: int) -> None:
-        super().__init__()
-        self.rank, self.passed, self.invariants = rank, passed, 2 * rank + 2
-        (values, shares), ranks = grid(), np.array(ranks_up_to(rank))
-        values = values[:, : len(ranks)]
-        self.keep("to_grid", values)
-        self.keep("from_grid", values.T * shares / math.sqrt(len(ranks)))
-        self.keep("by_rank", (np.arange(rank + 1)[:, None] == ranks) / np.sqrt(2 * ranks + 1))
+    def __init__(self, degree: int, passed: int) -> None:
+        size, kept = components(degree).stop, range(1, components(passed).stop)
+        outputs = [Operand(2 * degree + 2), Operand(2, planes=len(kept))]
+        super().__init__([Operand(2, planes=size)], outputs if passed else outputs[:1])
+        self.degree, self.size, self.kept, self.invariants = degree, size, kept, outputs[0].width
+        (values, shares), degrees = grid(), np.array(degrees_up_to(degree))
+        self.keep("to_grid", values[:, :size])
+        self.keep("from_grid", values[:, :size].T * shares / math.sqrt(size))
+        of_degree = np.arange(degree + 1)[:, None] == degrees
+        self.keep("per_degree", of_degree / np.sqrt(2 * degrees + 1))
 
-    def forward(self, both: Tensor, fused: bool) -> tuple[Tensor, ...]:
-        """From [M, n, 2C] a beside b, to [n, invariants * C] and, if any are passed, a beside q.
-
-        Those are [M', n, 2C], without rank 0.
-        """
-        _, atoms, width = both.shape
-        if fused:
-            return tuple(run(_products(self.rank, self.passed), both, channels=width // 2))
+    def plain(self, both: Tensor) -> list[Tensor]:
+        shape = both.shape[1], both.shape[2] // 2
         a, b = (half.flatten(1) for half in both.chunk(2, dim=2))
         mean = a[:1]
         # Products of products would explode on crowded atoms; this bounds them smoothly.
         bound = (1 + (a * a + b * b).mean(0) / 2).rsqrt()
         a, b = a * bound, b * bound
-        to_grid, from_grid, by_rank = (
-            table.to(both.dtype) for table in (self.to_grid, self.from_grid, self.by_rank)
+        to_grid, from_grid, per_degree = (
+            table.to(both.dtype) for table in (self.to_grid, self.from_grid, self.per_degree)
         )
         q = from_grid @ ((to_grid @ a) * (to_grid @ b))
-        invariants = torch.cat([mean, by_rank[1:] @ (a * b), by_rank @ (a * q)])
-        invariants = invariants.unflatten(1, (atoms, width // 2)).transpose(0, 1).flatten(1)
-        if not self.passed:
-            return (invariants,)
-        kept = [f[1 : members(self.passed).stop].unflatten(1, (atoms, width // 2)) for f in (a, q)]
-        return invariants, torch.cat(kept, dim=2)
+        invariants = torch.cat([mean, per_degree[1:] @ (a * b), per_degree @ (a * q)])
+        invariants = invariants.unflatten(1, shape).transpose(0, 1).flatten(1)
+        if not self.kept:
+            return [invariants]
+        passed = [f[1 : self.kept.stop].unflatten(1, shape) for f in (a, q)]
+        return [invariants, torch.cat(passed, dim=2)]
 
-
-@functools.cache
-def _products(rank: int, passed: int) -> Program:
-    size, kept = members(rank).stop, range(1, members(passed).stop)
-
-    def coefficient(a: Any, b: Any, m: int) -> Any:
-        table, alike = gaunt()[:size, :size, m], defaultdict[float, Any](int)
-        for first, second in zip(*table.nonzero(), strict=True):
-            alike[float(table[first, second])] += a[first] * b[second]
-        return sum(products * (weight / math.sqrt(size)) for weight, products in alike.items())
-
-    def by_rank(u: Any, v: Any) -> list[Any]:
-        ranks = map(members, range(rank + 1))
-        return [sum(u[m] * v[m] for m in alike) * len(alike) ** -0.5 for alike in ranks]
-
-    def formula(both: Any) -> Any:
+    def formula(self, both: Any) -> list[Any]:
         squares: Any = sum(entry * entry for entry in both)
         bound = (1 + squares * (1 / len(both))).rsqrt()
         a, b = ([entry * bound for entry in both[half::2]] for half in (0, 1))
-        q = [coefficient(a, b, m) for m in range(size)]
-        invariants = [both[0], *by_rank(a, b)[1:], *by_rank(a, q)]
-        return [invariants, [f[m] for m in kept for f in (a, q)]][: 1 + bool(passed)]
+        q = [self._coefficient(a, b, m) for m in range(self.size)]
+        invariants = [both[0], *self._scalar_products(a, b)[1:], *self._scalar_products(a, q)]
+        passed = [f[m] for m in self.kept for f in (a, q)]
+        return [invariants, passed] if passed else [invariants]
 
-    outputs = [Operand(2 * rank + 2), Operand(2, planes=len(kept))]
-    return Program.of(formula, [Operand(2, planes=size)], outputs[: 1 + bool(passed)])
+    def _coefficient(self, a: Any, b: Any, m: int) -> Any:
+        table, alike = gaunt()[: self.size, : self.size, m], defaultdict[float, Any](int)
+        for first, second in zip(*table.nonzero(), strict=True):
+            alike[float(table[first, second])] += a[first] * b[second]
+        return sum(terms * (weight / math.sqrt(self.size)) for weight, terms in alike.items())
+
+    def _scalar_products(self, u: Any, v: Any) -> list[Any]:
+        blocks = map(components, range(self.degree + 1))
+        return [sum(u[m] * v[m] for m in block) * len(block) ** -0.5 for block in blocks]
 
 
-def gate(gates: Tensor, both: Tensor, rank: int, fused: bool) -> Tensor:
-    """Features from [n, (1 + 2 rank) * C] scalars and what `Products` passes on.
+class Gate(Operation):
+    """Makes features from [n, (1 + 2 * degree) * C] scalars and what `Products` passes on.
 
-    The first C scalars are rank 0. Each higher rank is a and q, each times its own scalars.
+    The first C scalars are degree 0. Each higher degree is a plus q, each times its own scalars.
     """
-    channels = both.shape[2] // 2
-    if fused:
-        return run(_gating(rank), gates, both, channels=channels)[0]
-    scalars, *by_rank = gates.split([channels] + [2 * channels] * rank, dim=1)
-    gated = both * torch.stack([by_rank[r - 1] for r in ranks_up_to(rank)[1:]])
-    return torch.cat([scalars.unsqueeze(0), gated[:, :, :channels] + gated[:, :, channels:]])
 
+    def __init__(self, degree: int) -> None:
+        degrees = degrees_up_to(degree)
+        inputs = [Operand(1 + 2 * degree), Operand(2, planes=len(degrees) - 1)]
+        super().__init__(inputs, [Operand(planes=len(degrees))])
+        self.degrees = degrees[1:]
 
-@functools.cache
-def _gating(rank: int) -> Program:
-    ranks = ranks_up_to(rank)
+    def plain(self, gates: Tensor, both: Tensor) -> list[Tensor]:
+        channels = both.shape[2] // 2
+        scalars, *per_degree = gates.split([channels] + [2 * channels] * self.degrees[-1], dim=1)
+        gated = both * torch.stack([per_degree[d - 1] for d in self.degrees])
+        return [torch.cat([scalars.unsqueeze(0), gated[:, :, :channels] + gated[:, :, channels:]])]
 
-    def formula(gates: Any, both: Any) -> Any:
-        entries = zip(both[::2], both[1::2], ranks[1:], strict=True)
-        return [[gates[0], *(a * gates[2 * r - 1] + q * gates[2 * r] for a, q, r in entries)]]
-
-    inputs = [Operand(1 + 2 * rank), Operand(2, planes=len(ranks) - 1)]
-    return Program.of(formula, inputs, [Operand(planes=len(ranks))])
+    def formula(self, gates: Any, both: Any) -> list[Any]:
+        entries = zip(both[::2], both[1::2], self.degrees, strict=True)
+        return [[gates[0], *(a * gates[2 * d - 1] + q * gates[2 * d] for a, q, d in entries)]]

@@ -3,46 +3,48 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor
+from torch import Tensor, nn
 
 from molbatch import __version__
+from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
-from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.potential import Potential
-from molbatch.nn.rebuilding import build
-from molbatch.paths import as_path, replacing
+from molbatch.nn.terms import Term
+from molbatch.paths import PathLike, as_path, replacing
+
+if TYPE_CHECKING:
+    from molbatch.nn.potential import Potential
 
 VERSION = 1
+MODEL_FILE = "model.safetensors"
 _HEADER = "molbatch_model"
-_DTYPES = {str(d): d for d in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
+DTYPES = {str(d): d for d in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 
 
 def describe_model(model: Potential) -> dict[str, Any]:
-    """All that a file holds besides the weights, as plain JSON values."""
-    built_in = {cls: name for name, cls in ARCHITECTURES.items()}
+    """Return all that a file holds besides the weights, as plain JSON values."""
+    built_in = vars(type(model)).get("built_in_name")  # A user's subclass does not inherit it.
     settings = dict(model.settings)
     if "form" in settings:
         settings["form"] = model.form
     return {
         "version": VERSION,
         "molbatch": __version__,
-        "architecture": built_in.get(type(model), type(model).__name__),
-        "built_in": type(model) in built_in,
-        "settings": {name: _plain(model, name, value) for name, value in settings.items()},
+        "architecture": built_in or type(model).__name__,
+        "built_in": built_in is not None,
+        "settings": {name: _as_json(model, name, value) for name, value in settings.items()},
         "dtype": str(model.dtype),
         "units": {"energy": "eV", "length": "Å", **model.units},
-        **_identity(model),
+        **identify_model(model),
     }
 
 
-def save_model(model: Potential, path: str | os.PathLike[str]) -> None:
+def save_model(model: Potential, path: PathLike) -> None:
     header = {_HEADER: json.dumps(describe_model(model))}
     # Copies, since safetensors refuses weights that share memory.
     weights = {key: value.cpu().contiguous().clone() for key, value in model.state_dict().items()}
@@ -50,46 +52,23 @@ def save_model(model: Potential, path: str | os.PathLike[str]) -> None:
         Path(temporary).write_bytes(save(weights, header))
 
 
-def load_model(
-    path: str | os.PathLike[str], architecture: type[Potential] | None = None
-) -> Potential:
-    """The model in a file, on the CPU and in eval mode.
-
-    Args:
-        path: A model file, or the folder of a run.
-        architecture: The class, if the model is your own. A file never makes molbatch import one.
-    """
-    path = as_path(path, "A model file")
-    if path.is_dir():
-        path = path / "model.safetensors"
-    description, weights = _read(path)
-    try:
-        cls = _architecture(path, description, architecture)
-        with torch.inference_mode(False):
-            model = build(cls, description["settings"]).to(_DTYPES[description["dtype"]])
-            model.load_state_dict(weights)
-        for name, built in _identity(model).items():
-            if built != description[name]:
-                raise ValueError(f"the file has {name} {description[name]}, the class {built}")
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
-        raise MolbatchError(
-            f"The model in {path} cannot be rebuilt ({error}). Pass the class that it was saved "
-            "from as architecture=, unchanged since; or the file is damaged."
-        ) from error
-    return model.eval()
-
-
-def _identity(model: Potential) -> dict[str, Any]:
-    """What decides a model's answers without showing in the shapes of its weights."""
+def identify_model(model: Potential) -> dict[str, Any]:
+    """Return what decides a model's answers without showing in the shapes of its weights."""
     return {
         "elements": list(model.elements),
         "cutoff": model.cutoff,
         "targets": [[name, kind] for name, kind in model.targets.items()],
-        "terms": [type(term).__name__ for term in model.terms],
+        "terms": [_identify_term(model, term) for term in model.terms],
     }
 
 
-def _plain(model: Potential, name: str, value: Any) -> Any:
+def _identify_term(model: Potential, term: nn.Module) -> object:
+    if not isinstance(term, Term):
+        return type(term).__name__
+    return [term.name, _as_json(model, term.name, term.settings)] if term.settings else term.name
+
+
+def _as_json(model: Potential, name: str, value: object) -> object:
     try:
         return json.loads(json.dumps(value, default=lambda array: array.tolist()))
     except (AttributeError, TypeError, ValueError):
@@ -99,7 +78,8 @@ def _plain(model: Potential, name: str, value: Any) -> Any:
         ) from None
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_model_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the description and the weights in a file."""
     if not path.is_file():
         raise MolbatchError(f"There is no model file {path}. Training leaves model.safetensors.")
     try:
@@ -112,30 +92,10 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
                 "of a run, or a file from model.save."
             )
         description = json.loads(header)
-        newer = description["version"] > VERSION
+        check_version(f"The model file {path}", description["version"], VERSION)
     except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
         raise MolbatchError(
             f"{path} is damaged or is not a model file ({error}). Use the model.safetensors of a "
             "run, or a file from model.save."
         ) from error
-    if newer:
-        raise MolbatchError(
-            f"{path} is in model format {description['version']}, newer than format {VERSION}, "
-            f"which molbatch {__version__} reads. Upgrade molbatch."
-        )
     return description, weights
-
-
-def _architecture(path: Path, description: dict[str, Any], given: Any) -> type[Potential]:
-    if given is not None:
-        if not (isinstance(given, type) and issubclass(given, Potential)):
-            raise MolbatchError("architecture= takes a class derived from mb.nn.Potential.")
-        return given
-    name = description["architecture"]
-    if description["built_in"] and name in ARCHITECTURES:
-        return ARCHITECTURES[name]
-    upgrade = "Upgrade molbatch, or pass" if description["built_in"] else "Pass"
-    raise MolbatchError(
-        f"{path} holds a model of the architecture {name!r}, which is not among molbatch's own. "
-        f"{upgrade} its class in Python: mb.load_model(path, architecture=YourClass)."
-    )

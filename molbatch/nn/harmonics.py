@@ -1,4 +1,4 @@
-"""Functions on the sphere up to rank 3: an orthonormal basis, and the products of its members."""
+"""Real spherical harmonics up to degree l = 3, and the Gaunt coefficients of their products."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-HIGHEST_RANK = 3
+MAX_DEGREE = 3
 
 
-def members(rank: int) -> range:
-    """The places of a rank's 2l + 1 functions in the basis."""
-    return range(rank * rank, (rank + 1) ** 2)
+def components(degree: int) -> range:
+    """Return the places of a degree's 2l + 1 functions in the basis."""
+    return range(degree * degree, (degree + 1) ** 2)
 
 
-def ranks_up_to(highest: int) -> list[int]:
-    """The rank of each function in the basis, up to that rank."""
-    return [rank for rank in range(highest + 1) for _ in members(rank)]
+def degrees_up_to(highest: int) -> list[int]:
+    """Return the degree of each function in the basis, up to that degree."""
+    return [degree for degree in range(highest + 1) for _ in components(degree)]
 
 
 def harmonics(x: Any, y: Any, z: Any) -> list[Any]:
-    """The 15 real spherical harmonics of ranks 1 to 3 of a unit vector, with mean squares of 1.
+    """Return the 15 harmonics of degrees 1 to 3 of a unit vector, with mean squares of 1.
 
-    The basis is the constant 1 and then these. Those of rank 1 are √3 (x, y, z).
+    The basis is the constant 1 and then these. Those of degree 1 are √3 (x, y, z).
     """
     root = math.sqrt
     cosine, sine, height = x * x - y * y, 2 * x * y, 5 * z * z - 1
@@ -49,7 +49,7 @@ def harmonics(x: Any, y: Any, z: Any) -> list[Any]:
 
 @functools.cache
 def grid() -> tuple[np.ndarray, np.ndarray]:
-    """[G, 16] values of the basis at G points, and the points' [G] shares of the sphere."""
+    """Return the basis's [G, 16] values at G points, and the points' [G] quadrature weights."""
     # Five Gauss-Legendre heights and ten azimuths integrate polynomials up to degree 9 exactly.
     heights, weights = np.polynomial.legendre.leggauss(5)
     z, azimuth = np.repeat(heights, 10), np.tile(np.arange(10) * math.pi / 5, 5)
@@ -60,7 +60,7 @@ def grid() -> tuple[np.ndarray, np.ndarray]:
 
 @functools.cache
 def gaunt() -> np.ndarray:
-    """[16, 16, 16] means of the product of three basis functions. Most are exactly zero."""
+    """Return the [16, 16, 16] means of the product of three harmonics. Most are exactly zero."""
     values, shares = grid()
     # Rounding also makes equal entries equal, so that a formula can share their products.
     return np.einsum("g,ga,gb,gc->abc", shares, values, values, values).round(13)

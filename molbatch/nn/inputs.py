@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from molbatch.ragged import offsets_of
+from molbatch.ragged import offsets_of, segment_sum
 
 
 class PackedInputs(NamedTuple):
@@ -81,32 +81,67 @@ class Padding(NamedTuple):
     pair_mask: Tensor
 
 
+class Structures(NamedTuple):
+    """The inputs of an architecture, and what targets, terms and derivatives need besides.
+
+    Attributes:
+        inputs: In the model's dtype, with all pairs within the model's `reach`.
+        positions: [n, 3] as they were given.
+        cell: [B, 3, 3], which is zero for a molecule; or None if no structure is periodic.
+        periodic: [B] whether any axis is periodic, or None as for `cell`.
+        real: [B] false for filler molecules, or None if there are none.
+        near: The places of the pairs within the architecture's cutoff, or None if all are.
+        padding: For the padded form, if it has been planned already.
+    """
+
+    inputs: PackedInputs
+    positions: Tensor
+    cell: Tensor | None
+    periodic: Tensor | None
+    real: Tensor | None
+    near: Tensor | None = None
+    padding: Padding | None = None
+
+    def sum(self, rows: Tensor) -> Tensor:
+        """Return each molecule's [B, ...] sum of its atoms' [n, ...] rows."""
+        return segment_sum(rows, self.inputs.batch, self.inputs.charge.shape[0])
+
+    def counts(self) -> Tensor:
+        """Return each molecule's [B] number of atoms, but at least 1, to divide by."""
+        return self.sum(torch.ones_like(self.inputs.batch)).clamp(min=1)
+
+
+def select_pairs(inputs: PackedInputs, places: Tensor) -> PackedInputs:
+    """Return the inputs with just the pairs at these places."""
+    return inputs._replace(i=inputs.i[places], j=inputs.j[places], vectors=inputs.vectors[places])
+
+
 def plan_padding(inputs: PackedInputs, cutoff: float, spare: int = 0) -> Padding:
-    """Room for the largest molecule and for the most neighbours, and `spare` more of each."""
+    """Make room for the largest molecule and the most neighbours, and `spare` more of each."""
     size, atoms = inputs.charge.shape[0], inputs.species.shape[0]
     # Filler pairs sit at the cutoff, and could be thousands on one atom.
     near = (inputs.vectors.detach().norm(dim=1) < cutoff).nonzero().squeeze(1)
     near = near[inputs.i[near].argsort(stable=True)]
     i, j = inputs.i[near], inputs.j[near]
-    local, width = _ranks(inputs.batch, size)
-    rank, depth = _ranks(i, atoms)
+    local, width = _places_in_groups(inputs.batch, size)
+    rank, depth = _places_in_groups(i, atoms)
     width, depth = width + spare, depth + spare
     atom_slots = inputs.batch * width + local
     pair_slots = atom_slots[i] * depth + rank
 
-    def taken(slots: Tensor, *shape: int) -> Tensor:
+    def mask_of(slots: Tensor, *shape: int) -> Tensor:
         mask = slots.new_zeros(shape, dtype=torch.bool)
         mask.view(-1).index_fill_(0, slots, True)
         return mask
 
-    masks = taken(atom_slots, size, width), taken(pair_slots, size, width, depth)
+    masks = mask_of(atom_slots, size, width), mask_of(pair_slots, size, width, depth)
     return Padding(near, local[j], atom_slots, pair_slots, *masks)
 
 
 def pad_inputs(
     inputs: PackedInputs, cutoff: float, spare: int = 0, padding: Padding | None = None
 ) -> tuple[PaddedInputs, Tensor]:
-    """The padded form, `spare` wider than needed, and each atom's [n] place in the flat [B * N]."""
+    """Return the padded form, `spare` wider than needed, and each atom's place in [B * N]."""
     plan = padding or plan_padding(inputs, cutoff, spare)
     size, width, depth = plan.pair_mask.shape
 
@@ -133,8 +168,8 @@ def pad_inputs(
     return padded, plan.atom_slots
 
 
-def _ranks(sorted_ids: Tensor, groups: int) -> tuple[Tensor, int]:
-    """Each row's place within its group, and the largest group's size (at least 1)."""
+def _places_in_groups(sorted_ids: Tensor, groups: int) -> tuple[Tensor, int]:
+    """Return each row's place within its group, and the largest group's size (at least 1)."""
     counts = torch.bincount(sorted_ids, minlength=groups)
     rows = torch.arange(sorted_ids.shape[0], device=sorted_ids.device)
     return rows - offsets_of(counts)[sorted_ids], max(int(counts.max()) if groups else 0, 1)

@@ -1,26 +1,24 @@
-"""Small pieces that architectures share."""
+"""The layers that architectures share."""
 
 from __future__ import annotations
 
 import math
-from numbers import Integral
 
 import torch
 from torch import Tensor, nn
 
-from molbatch.errors import MolbatchError
+from molbatch.checks import check_whole
 from molbatch.nn.inputs import PackedInputs, PaddedInputs
 from molbatch.nn.potential import Potential
 
 
-def require_counts(**counts: object) -> None:
+def require_counts(**counts: object) -> None:  # SHIM
     for name, count in counts.items():
-        if not isinstance(count, Integral) or count < 1:
-            raise MolbatchError(f"{name} must be a whole number from 1 up, not {count!r}.")
+        check_whole(name, count)
 
 
 def dense(inputs: int, outputs: int, gain: float = 1.0, bias: bool = True) -> nn.Linear:
-    """A linear layer that starts by multiplying the size of its input by `gain`."""
+    """Return a linear layer that starts by multiplying the size of its input by `gain`."""
     layer = nn.Linear(inputs, outputs, bias=bias)
     nn.init.normal_(layer.weight, std=gain / math.sqrt(inputs))
     if bias:
@@ -29,7 +27,7 @@ def dense(inputs: int, outputs: int, gain: float = 1.0, bias: bool = True) -> nn
 
 
 def cosine_cutoff(distances: Tensor, cutoff: float) -> Tensor:
-    """Falls from 1 to 0 at the cutoff, where its slope is 0 too (Behler and Parrinello, 2007)."""
+    """Return Behler and Parrinello's envelope (2007), which falls smoothly to 0 at the cutoff."""
     return 0.5 * torch.cos(distances.clamp(max=cutoff) * (math.pi / cutoff)) + 0.5
 
 

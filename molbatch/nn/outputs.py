@@ -1,17 +1,20 @@
-"""From an architecture's per-atom outputs to predictions: sums, dipoles, forces and stress."""
+"""From an architecture's per-atom outputs to predictions: targets, forces and stress."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.keys import ENERGIES, FORCES, STRESS, Key
-from molbatch.nn.inputs import PackedInputs, Padding, pad_inputs
-from molbatch.nn.preparation import Structures
+from molbatch.nn.inputs import PackedInputs, Padding, Structures, pad_inputs, select_pairs
+from molbatch.nn.targets import KINDS
+from molbatch.nn.terms import Term
+from molbatch.ragged import segment_sum
+from molbatch.ragged.columns import along_rows
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
@@ -20,73 +23,84 @@ Fields = dict[Key, Tensor]
 Compute = Callable[["Potential", Structures, bool, bool, bool], tuple[Fields, Fields]]
 
 
+class _Gradients(NamedTuple):
+    """The energy's gradient in the pair vectors, and in the positions and cell if it reads them."""
+
+    by_vector: Tensor
+    by_position: Tensor | None = None
+    by_cell: Tensor | None = None
+
+
 def compute(
     model: Potential, structures: Structures, forces: bool, stress: bool, differentiable: bool
 ) -> tuple[Fields, Fields]:
-    """The predictions, and a [B] presence mask for each that some molecules may lack."""
+    """Return the predictions, and a [B] presence mask for each that some molecules may lack."""
     inputs = structures.inputs
-    if forces or stress:
-        inputs.vectors.requires_grad_()
-        inputs.positions.requires_grad_()
-    raw = run_architecture(model, inputs, structures.padding)
+    variables = [inputs.vectors, inputs.positions]
+    if stress and structures.cell is not None and len(model.terms):
+        # Terms may read the cell. Its copy has no part in the vectors, so no gradient counts twice.
+        variables.append(structures.cell.clone())
+        structures = structures._replace(cell=variables[-1])
+    for variable in variables if forces or stress else ():
+        variable.requires_grad_()
+    own = inputs if structures.near is None else select_pairs(inputs, structures.near)
+    raw = _run_architecture(model, own, structures.padding)
+
     fields: Fields = {}
     presence: Fields = {}
     for index, (name, kind) in enumerate(model.targets.items()):
-        scale = model.scaling.scale[index]
-        learnt = raw[name] * scale
-        if kind == "dipole":
-            vectors = raw.get(f"{name}_vectors")
-            fields[name,] = _dipole(
-                structures, learnt, None if vectors is None else vectors * scale
-            )
-            if structures.periodic is not None:
-                presence[name,] = ~structures.periodic
-            continue
+        target, scale = KINDS[kind](name), model.scaling.scale[index]
+        values, vectors = raw[name] * scale, raw.get(f"{name}_vectors") if target.shape else None
         if name == "energy":
             for term in model.terms:
-                learnt = learnt + term(inputs)
+                # Users may append any module of the architecture's inputs.
+                values = values + (
+                    term.energies(structures, raw) if isinstance(term, Term) else term(own)
+                )
             if forces or stress:
-                gradients = _gradients(learnt, inputs, differentiable)
-        values = learnt.double() + model.scaling.offsets(index, inputs.species)
-        if kind == "atom":
-            fields["atoms", name] = values.to(structures.positions.dtype)
-            continue
-        total = _by_molecule(values, inputs)
-        fields[name,] = total if kind == "sum" else total / _counts(inputs)
+                gradients = _differentiate(values, variables, differentiable)
+        values = values.double()
+        if target.has_references:
+            values = values + model.scaling.offsets(index, inputs.species)
+        fields[target.key] = target.pool(
+            values, None if vectors is None else vectors * scale, structures
+        )
+        if target.periodic is not None and structures.periodic is not None:
+            presence[target.key] = structures.periodic == target.periodic
         if name == "energy":
             fields[ENERGIES] = values
+
     if forces:
-        fields[FORCES] = _forces(inputs, *gradients).to(structures.positions.dtype)
+        fields[FORCES] = _forces(inputs, gradients).to(structures.positions.dtype)
     if stress:
-        fields[STRESS], presence[STRESS] = _stress(structures, *gradients)
+        fields[STRESS], presence[STRESS] = _stress(structures, gradients)
     if structures.real is not None:
         presence = {key: presence.get(key, True) & structures.real for key in fields}
     for key, held in presence.items():
         rows = held[inputs.batch] if key[0] == "atoms" else held
-        fields[key] = torch.where(
-            rows.view(-1, *[1] * (fields[key].ndim - 1)), fields[key], torch.nan
-        )
+        fields[key] = torch.where(along_rows(rows, fields[key]), fields[key], torch.nan)
     return fields, presence
 
 
-def run_architecture(
-    model: Potential, inputs: PackedInputs, padding: Padding | None = None
+def _run_architecture(
+    model: Potential, inputs: PackedInputs, padding: Padding | None
 ) -> dict[str, Tensor]:
-    """The architecture's outputs as [n, ...] rows, whichever form it takes."""
+    """Return the architecture's outputs as [n, ...] rows, whichever form it takes."""
     if model.form == "packed":
-        return _checked(model, model.per_atom(inputs), inputs.species.shape)
+        return _check_outputs(model, model.per_atom(inputs), inputs.species.shape)
     padded, slots = pad_inputs(inputs, model.cutoff, padding=padding)
-    raw = _checked(model, model.per_atom(padded), padded.species.shape)
+    raw = _check_outputs(model, model.per_atom(padded), padded.species.shape)
     return {name: grid.flatten(0, 1).index_select(0, slots) for name, grid in raw.items()}
 
 
-def _checked(model: Potential, raw: object, atoms: torch.Size) -> dict[str, Tensor]:
+def _check_outputs(model: Potential, raw: object, atoms: torch.Size) -> dict[str, Tensor]:
     method = f"{type(model).__name__}.per_atom"
     if not isinstance(raw, dict):
         raise MolbatchError(f"{method} must return a dict, such as {{'energy': energies}}.")
-    shapes = dict.fromkeys(model.targets, tuple(atoms))
+    read = [name for term in model.terms if isinstance(term, Term) for name in term.reads]
+    shapes = dict.fromkeys([*model.targets, *read], tuple(atoms))
     for name, kind in model.targets.items():
-        if kind == "dipole" and f"{name}_vectors" in raw:
+        if KINDS[kind].shape and f"{name}_vectors" in raw:
             shapes[f"{name}_vectors"] = (*atoms, 3)
     for name, shape in shapes.items():
         if name not in raw:
@@ -99,40 +113,23 @@ def _checked(model: Potential, raw: object, atoms: torch.Size) -> dict[str, Tens
     return {name: raw[name] for name in shapes}
 
 
-def _by_molecule(values: Tensor, inputs: PackedInputs) -> Tensor:
-    sums = values.new_zeros(inputs.charge.shape[0], *values.shape[1:])
-    return sums.index_add(0, inputs.batch, values)
-
-
-def _counts(inputs: PackedInputs) -> Tensor:
-    return _by_molecule(torch.ones_like(inputs.batch), inputs).clamp(min=1)
-
-
-def _dipole(structures: Structures, charges: Tensor, vectors: Tensor | None) -> Tensor:
-    """[B, 3] about the origin, from point charges that are made to sum to the total charge."""
-    inputs, charges = structures.inputs, charges.double()
-    excess = (_by_molecule(charges, inputs) - inputs.charge) / _counts(inputs)
-    moments = (charges - excess[inputs.batch]).unsqueeze(1) * structures.positions
-    return _by_molecule(moments if vectors is None else moments + vectors, inputs)
-
-
-def _gradients(
-    energies: Tensor, inputs: PackedInputs, differentiable: bool
-) -> tuple[Tensor, Tensor | None]:
-    """The energy's gradient in the pair vectors, and in the positions if it reads them too."""
-    by_vector = by_position = None
-    if energies.requires_grad:
-        by_vector, by_position = torch.autograd.grad(
+def _differentiate(energies: Tensor, variables: list[Tensor], differentiable: bool) -> _Gradients:
+    by_vector, *rest = (
+        torch.autograd.grad(
             energies,
-            (inputs.vectors, inputs.positions),
+            variables,
             torch.ones_like(energies),
             create_graph=differentiable,
             allow_unused=True,
         )
-    return torch.zeros_like(inputs.vectors) if by_vector is None else by_vector, by_position
+        if energies.requires_grad
+        else [None]
+    )
+    return _Gradients(torch.zeros_like(variables[0]) if by_vector is None else by_vector, *rest)
 
 
-def _forces(inputs: PackedInputs, by_vector: Tensor, by_position: Tensor | None) -> Tensor:
+def _forces(inputs: PackedInputs, gradients: _Gradients) -> Tensor:
+    by_vector, by_position, _ = gradients
     start = torch.zeros_like(inputs.positions) if by_position is None else -by_position
     # One flat scatter is several times faster on a CPU than one of rows of three.
     axes = torch.arange(3, device=start.device)
@@ -141,18 +138,19 @@ def _forces(inputs: PackedInputs, by_vector: Tensor, by_position: Tensor | None)
     return start.flatten().scatter_add(0, i, pulls).scatter_add(0, j, -pulls).view_as(start)
 
 
-def _stress(
-    structures: Structures, by_vector: Tensor, by_position: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """[B, 3, 3] derivative of the energy by the strain, over the volume; [B] where it exists."""
+def _stress(structures: Structures, gradients: _Gradients) -> tuple[Tensor, Tensor]:
+    """Return the [B, 3, 3] stress, and [B] whether each structure has a volume and so a stress."""
     inputs, size = structures.inputs, structures.inputs.charge.shape[0]
+    by_vector, by_position, by_cell = gradients
     moments = (inputs.vectors.unsqueeze(2) * by_vector.unsqueeze(1)).double()
-    virial = moments.new_zeros(size, 3, 3).index_add(0, inputs.batch[inputs.i], moments)
+    virial = segment_sum(moments, inputs.batch[inputs.i], size)
     if by_position is not None:
         moments = (inputs.positions.unsqueeze(2) * by_position.unsqueeze(1)).double()
-        virial = virial + _by_molecule(moments, inputs)
+        virial = virial + structures.sum(moments)
     if structures.cell is None:
         return virial, torch.zeros(size, dtype=torch.bool, device=virial.device)
+    if by_cell is not None:
+        virial = virial + structures.cell.double().mT @ by_cell.double()
     a, b, c = structures.cell.double().unbind(1)
     volume = (torch.linalg.cross(a, b) * c).sum(1).abs()
     exists = volume > 1e-9

@@ -1,57 +1,40 @@
-"""The one wrapper: what every model does around its architecture."""
+"""The base class of all models, which does everything around the architecture."""
 
 from __future__ import annotations
 
-import functools
-import inspect
-import math
-import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
-from numbers import Real
-from typing import Any, Literal, Self, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypedDict, overload
 
 import torch
 from ase.data import chemical_symbols
+from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor, nn
 
+from molbatch.checks import check_finite, check_positive
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.keys import UNITS, Key
+from molbatch.keys import CELL, ENERGY, POSITIONS, UNITS, Key
+from molbatch.nn.elements import References, as_elements, as_references, list_symbols, symbol_of
+from molbatch.nn.files import save_model
 from molbatch.nn.outputs import Compute, compute
-from molbatch.nn.preparation import INPUT_KEYS, as_elements, pack_inputs, prepare, symbol_of
+from molbatch.nn.preparation import INPUT_KEYS, pack_inputs, prepare
+from molbatch.nn.rebuilding import grow, record_settings
 from molbatch.nn.scaling import Scaling
-from molbatch.nn.terms import ZBL
-from molbatch.ragged import Batch, Meta, like
-
-TARGET_KINDS = ("sum", "mean", "atom", "dipole")
-_Init = TypeVar("_Init", bound=Callable[..., None])
-_TAKEN_NAMES = ("energies", "forces", "stress", "atoms", "pairs", "bonds", "mask", "batch")
+from molbatch.nn.targets import KINDS, check_kinds
+from molbatch.nn.terms import ZBL, Term
+from molbatch.paths import PathLike
+from molbatch.ragged import Batch, Meta, Molecules, SameLayout, like
 
 
-def _recording_settings(init: _Init) -> _Init:
-    """Make a constructor keep its arguments, defaults included, so that a file can rebuild it."""
-    signature = inspect.signature(init)
+class CommonSettings(TypedDict, total=False):
+    """The keywords of `Potential`, which every architecture passes on."""
 
-    @functools.wraps(init)
-    def recording(self: Potential, *arguments: Any, **named: Any) -> None:
-        with torch.inference_mode(False):
-            init(self, *arguments, **named)
-        bound = signature.bind(self, *arguments, **named)
-        bound.apply_defaults()
-        inherited, self.settings = list(getattr(self, "settings", {}).items()), {}
-        for name, value in list(bound.arguments.items())[1:]:
-            kind = signature.parameters[name].kind
-            if kind is inspect.Parameter.VAR_KEYWORD:
-                self.settings.update(value)
-            elif kind is inspect.Parameter.VAR_POSITIONAL:
-                self.settings.update(inherited[: len(value)])  # Passed on, and named by the parent.
-            else:
-                self.settings[name] = value
-        if "elements" in self.settings:
-            self.settings["elements"] = list(self.elements)
-
-    return cast(_Init, recording)
+    targets: Mapping[str, str] | None
+    energy: bool
+    charge: bool
+    multiplicity: bool
+    zbl: bool
+    units: Mapping[str, str] | None
 
 
 class Potential(nn.Module):
@@ -79,6 +62,8 @@ class Potential(nn.Module):
 
     form: Literal["packed", "padded"] = "packed"
     supports_periodic = True
+    # A built-in architecture sets this: its name in `--model` and in model files.
+    built_in_name: ClassVar[str]
     elements: tuple[int, ...]
     cutoff: float
     targets: dict[str, str]
@@ -95,9 +80,9 @@ class Potential(nn.Module):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__init__" in cls.__dict__:
-            cls.__init__ = _recording_settings(cls.__init__)  # type: ignore[method-assign]
+            cls.__init__ = record_settings(cls.__init__)  # type: ignore[method-assign]
 
-    @_recording_settings
+    @record_settings
     def __init__(
         self,
         elements: Iterable[int | str],
@@ -114,10 +99,8 @@ class Potential(nn.Module):
         self.elements = as_elements(elements)
         if not self.elements:
             raise MolbatchError("A model needs at least one element, as in elements=[1, 6, 8].")
-        if not isinstance(cutoff, Real) or not 0 < float(cutoff) < math.inf:
-            raise MolbatchError(f"The cutoff must be a positive distance in Å, not {cutoff!r}.")
-        self.cutoff = float(cutoff)
-        self.targets = _checked_targets(targets or {}, energy)
+        self.cutoff = check_positive("The cutoff in Å", cutoff)
+        self.targets = check_kinds(targets or {}, energy)
         if zbl and "energy" not in self.targets:
             raise MolbatchError("ZBL adds to the energy, which this model lacks. Drop zbl=True.")
         self.uses_charge, self.uses_multiplicity = bool(charge), bool(multiplicity)
@@ -130,23 +113,58 @@ class Potential(nn.Module):
         self.register_buffer("species_of_number", table, persistent=False)
         self.register_buffer("_like", torch.zeros(()), persistent=False)
 
+    @classmethod
+    def training_defaults(cls, minutes: float | None) -> dict[str, float]:
+        """Return the settings that suit a new model in a run of this length, or of no fixed one.
+
+        They are sizes, which replace the constructor's defaults, and "learning_rate".
+        """
+        return {}
+
     def per_atom(self, inputs: Any) -> dict[str, Tensor]:
-        """Each target for each atom: [n] from `PackedInputs`, or [B, N] from `PaddedInputs`.
+        """Return each target for each atom: [n] for `PackedInputs`, [B, N] for `PaddedInputs`.
 
         Values should be of order one; the wrapper scales them. For a dipole they are point
         charges, and `name + "_vectors"` may add [..., 3] dipoles of the atoms themselves.
         """
         raise MolbatchError(f"{type(self).__name__} must define per_atom(self, inputs).")
 
+    @overload
     def forward(
         self,
-        x: Any,
+        x: list[Any] | tuple[Any, ...],
         *,
         forces: bool | None = None,
         stress: bool | None = None,
         reuse_pairs: bool = False,
-    ) -> Any:
-        """Predictions alone, in the layout of `x`; differentiable in train mode.
+    ) -> LazyStackedTensorDict: ...
+    @overload
+    def forward(
+        self,
+        x: dict[Any, Any],
+        *,
+        forces: bool | None = None,
+        stress: bool | None = None,
+        reuse_pairs: bool = False,
+    ) -> TensorDict: ...
+    @overload
+    def forward(
+        self,
+        x: SameLayout,
+        *,
+        forces: bool | None = None,
+        stress: bool | None = None,
+        reuse_pairs: bool = False,
+    ) -> SameLayout: ...
+    def forward(
+        self,
+        x: Molecules | Sequence[object],
+        *,
+        forces: bool | None = None,
+        stress: bool | None = None,
+        reuse_pairs: bool = False,
+    ) -> Molecules:
+        """Return the predictions alone, in the layout of `x`. Train mode keeps their gradients.
 
         The result has "energy" [B] and ("atoms", "energies") in float64, ("atoms", "forces") in
         the dtype of the positions, "stress" [B, 3, 3] for periodic molecules, and each further
@@ -173,7 +191,7 @@ class Potential(nn.Module):
         source = pack_inputs(x)
         # Leaving inference mode also turns gradients on.
         with torch.inference_mode(False):
-            batch = _outside_inference(source)
+            batch = _copy_out_of_inference(source)
             differentiable = grad_enabled and (self.training or _tracks_geometry(batch))
             with torch.set_grad_enabled(differentiable):
                 structures = prepare(self, batch, trust_pairs=reuse_pairs)
@@ -189,6 +207,9 @@ class Potential(nn.Module):
         units = {key: unit for key in fields if (unit := self._unit_of(key))}
         return like(Batch(batch.size, {**fields}, offsets, presence, Meta(units=units)), x)
 
+    if TYPE_CHECKING:
+        __call__ = forward  # torch declares that a call returns Any.
+
     def compile(
         self, *, dynamic: bool | None = None, disable: bool = False, **options: Any
     ) -> None:
@@ -203,7 +224,7 @@ class Potential(nn.Module):
             disable: Go back to running uncompiled.
             **options: As for `torch.compile`, such as `mode="reduce-overhead"` for CUDA graphs.
         """
-        self._compiled = None if disable else compiled_compute(dynamic is not False, **options)
+        self._compiled = None if disable else compile_compute(dynamic is not False, **options)
 
     @property
     def device(self) -> torch.device:
@@ -214,8 +235,13 @@ class Potential(nn.Module):
         return self._like.dtype
 
     @property
+    def reach(self) -> float:
+        """The distance in Å up to which the architecture or any of its terms needs pairs."""
+        return max([self.cutoff, *(term.cutoff for term in self.terms if isinstance(term, Term))])
+
+    @property
     def average_neighbors(self) -> Tensor:
-        """[] pairs an atom in the training data, by which architectures normalise their sums."""
+        """The mean number of pairs of a training atom, by which architectures divide their sums."""
         return self.scaling.average_neighbors
 
     @property
@@ -224,7 +250,7 @@ class Potential(nn.Module):
         return bool(self.scaling.calibrated)
 
     def references(self, target: str = "energy") -> dict[int, float]:
-        """Each element's reference value of a target, by atomic number."""
+        """Return each element's reference value of a target, by atomic number."""
         values = self.scaling.references[self._target_index(target)].tolist()
         return dict(zip(self.elements, values, strict=True))
 
@@ -232,7 +258,7 @@ class Potential(nn.Module):
         self,
         target: str = "energy",
         *,
-        references: Mapping[Any, float] | None = None,
+        references: References | None = None,
         scale: float | None = None,
         shift: float | None = None,
         average_neighbors: float | None = None,
@@ -242,14 +268,15 @@ class Potential(nn.Module):
         Whatever is not given stays, the references of other elements included. A dipole has only
         a scale, and `average_neighbors` belongs to no target.
         """
-        given = {} if references is None else by_element(references)
+        given = {} if references is None else as_references(references)
         numbers = {"scale": scale, "shift": shift, "average_neighbors": average_neighbors}
         for name, value in numbers.items():
             if value is not None:
-                _finite(name, value)
-        if unknown := [symbol_of(number) for number in given if number not in self.elements]:
+                check_finite(f"The value for {name}", value)
+        if unknown := given.keys() - set(self.elements):
             raise MolbatchError(
-                f"The model has no element {', '.join(unknown)}. Add it with model.with_elements."
+                f"The model has no element {list_symbols(unknown)}. Add it with "
+                "model.with_elements."
             )
         if given or scale is not None or shift is not None:
             index = self._target_index(target)
@@ -264,18 +291,14 @@ class Potential(nn.Module):
         self.scaling.calibrated.fill_(True)
 
     def with_elements(self, elements: Iterable[int | str]) -> Self:
-        """A copy that also takes these elements, for fine-tuning, with the same answers as before.
+        """Return a copy that also takes these elements, with the same answers as before.
 
         New elements come last in `elements`, with fresh weights and references of zero.
         """
-        from molbatch.nn.rebuilding import grow
-
         return grow(self, as_elements([*self.elements, *as_elements(elements)]))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write one safetensors file, which `mb.load_model` reads."""
-        from molbatch.nn.files import save_model
-
         save_model(self, path)
 
     def extra_repr(self) -> str:
@@ -298,14 +321,15 @@ class Potential(nn.Module):
         return list(self.targets).index(target)
 
     def _unit_of(self, key: Key) -> str | None:
-        is_dipole = self.targets.get(key[-1]) == "dipole"
-        return self.units.get(key[-1]) or UNITS.get(key) or ("e·Å" if is_dipole else None)
+        kind = self.targets.get(key[-1])
+        default = UNITS.get(key) if kind is None or key == ENERGY else KINDS[kind].default_unit
+        return self.units.get(key[-1]) or default
 
 
-def compiled_compute(dynamic: bool, **options: Any) -> Compute | None:
-    """A compiling stand-in for `compute`; or None, with a warning, if this torch cannot trace."""
+def compile_compute(dynamic: bool, **options: Any) -> Compute | None:
+    """Return a compiling stand-in for `compute`, or warn and return None if torch cannot trace."""
     try:
-        from molbatch.nn.compile.graphs import Compiled
+        from molbatch.nn.compile.graphs import Compiled  # It relies on torch's private API.
     except ImportError as error:
         warnings.warn(
             f"The model runs uncompiled, since molbatch cannot trace with torch "
@@ -317,52 +341,13 @@ def compiled_compute(dynamic: bool, **options: Any) -> Compute | None:
     return Compiled(dynamic, **options)
 
 
-def by_element(values: Mapping[Any, float]) -> dict[int, float]:
-    """Finite values by atomic number, from values by number or symbol."""
-    if not isinstance(values, Mapping):
-        raise MolbatchError("Give each element its reference, as in {'H': -13.6, 'C': -1029.9}.")
-    table: dict[int, float] = {}
-    for element, value in values.items():
-        (number,) = as_elements([element])
-        if number in table:
-            raise MolbatchError(f"{symbol_of(number)} is given two references. Keep one of them.")
-        table[number] = _finite(symbol_of(number), value)
-    return table
-
-
-def _finite(name: str, value: Any) -> float:
-    with suppress(TypeError, ValueError):
-        if math.isfinite(value):
-            return float(value)
-    raise MolbatchError(f"The value for {name} must be finite, not {value!r}.")
-
-
-def _checked_targets(targets: Mapping[str, str], energy: bool) -> dict[str, str]:
-    if not isinstance(targets, Mapping):
-        raise MolbatchError("Give each target its kind, as in targets={'gap': 'mean'}.")
-    for name, kind in targets.items():
-        if kind not in TARGET_KINDS:
-            raise MolbatchError(
-                f"The target {name!r} has kind {kind!r}. Use one of {TARGET_KINDS}."
-            )
-        if (
-            not isinstance(name, str)
-            or name in _TAKEN_NAMES
-            or (name == "energy" and kind != "sum")
-        ):
-            raise MolbatchError(f"A target cannot be named {name!r}. Rename that field.")
-    if not (targets or energy):
-        raise MolbatchError("With energy=False, a model needs targets, as in {'gap': 'mean'}.")
-    return {"energy": "sum", **targets} if energy else dict(targets)
-
-
 def _tracks_geometry(batch: Batch) -> bool:
-    keys = (("atoms", "positions"), ("cell",))
+    keys = POSITIONS, CELL
     return any(getattr(batch.fields.get(key), "requires_grad", False) for key in keys)
 
 
-def _outside_inference(batch: Batch) -> Batch:
-    """Autograd cannot save a tensor that was made in inference mode, but it can save a copy."""
+def _copy_out_of_inference(batch: Batch) -> Batch:
+    """Copy the tensors that were made in inference mode, since autograd cannot save those."""
     tensors = (*batch.fields.values(), *batch.offsets.values(), *batch.presence.values())
     if not any(isinstance(tensor, Tensor) and tensor.is_inference() for tensor in tensors):
         return batch

@@ -5,37 +5,60 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack, overload
 
 import torch
+from ase import Atoms
+from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor
 
-from molbatch.data.opening import open_molecules
-from molbatch.errors import MolbatchError, MolbatchWarning, StructureError
+from molbatch.checks import check_whole
+from molbatch.data.dataset import Dataset
+from molbatch.data.opening import Data, open_molecules
+from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.completeness import require_complete
-from molbatch.keys import Key
+from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.committee import Committee, Models
-from molbatch.nn.layers import require_counts
 from molbatch.nn.preparation import INPUT_KEYS
-from molbatch.paths import paths_in
-from molbatch.ragged import Batch, join, reduce, show_key
+from molbatch.options import ReadKeywords
+from molbatch.paths import PathLike, paths_in
+from molbatch.ragged import Batch, Molecules, SameLayout, join, reduce, show_key
 
 PREFIX = "predicted_"
 # A CPU is fastest on what fits its cache; a GPU needs more to be busy.
 _ATOMS_ON_CPU, _ATOMS_ON_GPU = 1000, 10_000
 
 
+class _Keywords(ReadKeywords, total=False):
+    forces: bool | None
+    stress: bool | None
+    prefix: str
+    max_atoms: int | None
+
+
+@overload
+def predict(model: Models, data: Dataset, **options: Unpack[_Keywords]) -> Dataset: ...
+@overload
+def predict(
+    model: Models, data: PathLike | list[Any] | tuple[Any, ...], **options: Unpack[_Keywords]
+) -> LazyStackedTensorDict: ...
+@overload
+def predict(
+    model: Models, data: Atoms | dict[Any, Any], **options: Unpack[_Keywords]
+) -> TensorDict: ...
+@overload
+def predict(model: Models, data: SameLayout, **options: Unpack[_Keywords]) -> SameLayout: ...
 def predict(
     model: Models,
-    data: Any,
+    data: Data,
     *,
     forces: bool | None = None,
     stress: bool | None = None,
     prefix: str = PREFIX,
     max_atoms: int | None = None,
-    **reading: Any,
-) -> Any:
-    """`data` with "predicted_energy", ("atoms", "predicted_forces") and so on added.
+    **reading: Unpack[ReadKeywords],
+) -> Molecules | Dataset:
+    """Return `data` with "predicted_energy", ("atoms", "predicted_forces") and so on added.
 
     Args:
         model: A model or the path of one. Several give their mean, and their standard deviation
@@ -69,27 +92,21 @@ def predict_chunks(
     prefix: str = PREFIX,
     max_atoms: int | None = None,
 ) -> Iterator[Batch]:
-    """Each chunk with its predictions added, as for `predict`. Every process gets every chunk."""
+    """Yield each chunk with its predictions added, as `predict` does."""
     max_atoms = atom_budget(committee, max_atoms)
     if not isinstance(prefix, str):
         raise MolbatchError(f"The prefix must be text, such as {PREFIX!r}, not {prefix!r}.")
     done = 0
     for chunk in chunks:
-        require_complete(
-            chunk.with_fields({("dataset_index",): torch.arange(done, done + chunk.size)})
-        )
+        numbers = torch.arange(done, done + chunk.size, device=chunk.device)
+        numbered, done = chunk.with_fields({DATASET_INDEX: numbers}), done + chunk.size
+        require_complete(numbered)
         warn_of_unread_state(chunk)
-        inputs = chunk.only(INPUT_KEYS).without(["dataset_index"])
-        results = []
-        for part in within_budget(inputs, max_atoms) if chunk.size else [inputs]:
-            try:
-                result = committee(part, forces, stress)
-            except StructureError as error:
-                raise error.at(done + error.position) from None
-            _require_new(chunk, result, prefix)
-            results.append(result)
-            done += part.size
-        yield _beside(chunk, join(results), prefix)
+        inputs, results = numbered.only(INPUT_KEYS), []
+        for part in split_by_atoms(inputs, max_atoms) if chunk.size else [inputs]:
+            results.append(committee(part, forces, stress))
+            _require_new(chunk, results[-1], prefix)
+        yield _add_predictions(chunk, join(results), prefix)
 
 
 def warn_of_unread_state(batch: Batch) -> None:
@@ -117,49 +134,51 @@ def _holds_numbers(batch: Batch, key: Key) -> bool:
 
 
 def atom_budget(committee: Committee, max_atoms: int | None) -> int:
-    """The most atoms to compute at once: `max_atoms`, or what suits the models' device."""
+    """Return the most atoms to compute at once: `max_atoms`, or what suits the device."""
     if max_atoms is None:
         return _ATOMS_ON_CPU if committee.members[0].device.type == "cpu" else _ATOMS_ON_GPU
-    require_counts(max_atoms=max_atoms)
-    return max_atoms
+    return check_whole("max_atoms", max_atoms)
 
 
-def fitting(offsets: Tensor, start: int, room: int) -> int:
-    """Where the molecules from `start` on that fit in `room` atoms end."""
+def end_of_fit(offsets: Tensor, start: int, room: int) -> int:
+    """Return where the molecules from `start` on that fit in `room` atoms end."""
     return max(int(torch.searchsorted(offsets, offsets[start] + room, right=True)) - 1, start)
 
 
-def within_budget(batch: Batch, max_atoms: int) -> Iterator[Batch]:
-    """Consecutive molecules, at most `max_atoms` at a time. A larger one goes alone."""
+def split_by_atoms(batch: Batch, max_atoms: int) -> Iterator[Batch]:
+    """Yield consecutive molecules, at most `max_atoms` at a time. A larger one goes alone."""
     start = 0
     while start < batch.size:
-        stop = max(fitting(batch.level_offsets("atoms"), start, max_atoms), start + 1)
+        stop = max(end_of_fit(batch.level_offsets("atoms"), start, max_atoms), start + 1)
         yield batch.take(torch.arange(start, stop, device=batch.device))
         start = stop
 
 
-def _renamed(key: Key, prefix: str) -> Key:
+def _add_prefix(key: Key, prefix: str) -> Key:
     return (*key[:-1], prefix + key[-1])
 
 
 def _require_new(chunk: Batch, result: Batch, prefix: str) -> None:
     for key in result.fields:
-        if _renamed(key, prefix) in chunk:
+        if _add_prefix(key, prefix) in chunk:
             raise MolbatchError(
-                f"The data already has {show_key(_renamed(key, prefix))}, and predictions never "
+                f"The data already has {show_key(_add_prefix(key, prefix))}, and predictions never "
                 "replace a field. Choose another prefix, as in prefix='new_' (--prefix new_)."
             )
 
 
-def _beside(chunk: Batch, result: Batch, prefix: str) -> Batch:
-    units = {_renamed(key, prefix): unit for key, unit in result.meta.units.items()}
+def _add_predictions(chunk: Batch, result: Batch, prefix: str) -> Batch:
+    units = {_add_prefix(key, prefix): unit for key, unit in result.meta.units.items()}
     return chunk.with_fields(
-        {_renamed(key, prefix): column for key, column in result.fields.items()},
+        {_add_prefix(key, prefix): column for key, column in result.fields.items()},
         offsets={} if "atoms" in chunk.offsets else result.offsets,
         presence={
-            _renamed(key, prefix): held
+            _add_prefix(key, prefix): held
             for key, held in result.presence.items()
             if key in result.fields
         },
         meta=replace(chunk.meta, units={**chunk.meta.units, **units}),
     )
+
+
+within_budget, fitting = split_by_atoms, end_of_fit  # SHIM

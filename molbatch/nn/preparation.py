@@ -2,72 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
-from ase.data import atomic_numbers, chemical_symbols
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.geometry.neighbors import neighbors
-from molbatch.geometry.structures import structure_error
-from molbatch.keys import NUMBERS, PAIR_KEYS, POSITIONS
-from molbatch.nn.inputs import PackedInputs, Padding
-from molbatch.ragged import Batch, layout_of, pack, unbind
+from molbatch.geometry.structures import is_periodic, structure_error
+from molbatch.keys import (
+    CELL,
+    CHARGE,
+    DATASET_INDEX,
+    DEFAULT_STATE as DEFAULTS,
+    FILLER,
+    MULTIPLICITY,
+    NAME,
+    NUMBERS,
+    PAIR_I,
+    PAIR_J,
+    PAIR_SHIFT,
+    PBC,
+    POSITIONS,
+    Key,
+)
+from molbatch.nn.elements import (
+    as_elements,  # noqa: F401  # SHIM
+    symbol_of,
+)
+from molbatch.nn.inputs import PackedInputs, Structures, select_pairs
+from molbatch.ragged import Batch, Molecules, layout_of, pack, unbind
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
 
-DEFAULT_STATE = {"charge": 0, "multiplicity": 1}
-# Every field that a model reads, apart from pairs; the last two only name a structure in errors.
-INPUT_KEYS = (
-    NUMBERS, POSITIONS, ("cell",), ("pbc",), ("charge",), ("multiplicity",), ("filler",),
-    ("name",), ("dataset_index",),
-)  # fmt: skip
+
+# These are the fields that a model reads, apart from pairs. The name is only for messages.
+STRUCTURE_KEYS = (NUMBERS, POSITIONS, CELL, PBC, CHARGE, MULTIPLICITY, NAME)
+INPUT_KEYS = (*STRUCTURE_KEYS, FILLER, DATASET_INDEX)
+# Partial charges that were summed to a total leave some rounding.
+STATE_TOLERANCE = 1e-3
+DEFAULT_STATE = {"charge": 0, "multiplicity": 1}  # SHIM
 
 
-class Structures(NamedTuple):
-    """The inputs of an architecture, and what the wrapper needs besides.
-
-    Attributes:
-        inputs: In the model's dtype.
-        positions: [n, 3] as they were given.
-        cell: [B, 3, 3], or None if no molecule has one.
-        periodic: [B] whether any axis is periodic, or None if no molecule has a cell.
-        real: [B] false for filler molecules, or None if there are none.
-        padding: For the padded form, if it has been planned already.
-    """
-
-    inputs: PackedInputs
-    positions: Tensor
-    cell: Tensor | None
-    periodic: Tensor | None
-    real: Tensor | None
-    padding: Padding | None = None
-
-
-def as_elements(elements: Iterable[int | str]) -> tuple[int, ...]:
-    """Atomic numbers from numbers or symbols, in the order given and without repeats."""
-    numbers = []
-    given = elements.tolist() if hasattr(elements, "tolist") else elements
-    # Letter by letter, "CO" would pass for two elements.
-    for element in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
-        number = atomic_numbers.get(element, 0) if isinstance(element, str) else element
-        if number not in range(1, len(chemical_symbols)):
-            raise MolbatchError(
-                f"{element!r} is not an element. Give atomic numbers or symbols, as in [1, 'C']."
-            )
-        numbers.append(int(number))
-    return tuple(dict.fromkeys(numbers))
-
-
-def symbol_of(number: int) -> str:
-    return chemical_symbols[number] if 0 < number < len(chemical_symbols) else f"number {number}"
-
-
-def pack_inputs(x: Any) -> Batch:
-    """Any layout packed. Lazy molecules may hold further fields that could not be."""
+def pack_inputs(x: Molecules | Sequence[object]) -> Batch:
+    """Pack any layout, leaving out further fields of lazy molecules that cannot be packed."""
     try:
         return pack(x)
     except MolbatchError:
@@ -79,24 +59,26 @@ def pack_inputs(x: Any) -> Batch:
 def prepare(model: Potential, batch: Batch, trust_pairs: bool) -> Structures:
     """Check a batch against a model, find its pairs unless it holds them, and take the vectors."""
     if batch.size == 0:
-        batch = _no_molecules(model)
+        batch = _empty_batch(model)
     _require_geometry(model, batch)
-    species = _species(model, batch)
-    charge, multiplicity = (_state(model, batch, name) for name in DEFAULT_STATE)
-    real = ~batch.column("filler") if ("filler",) in batch.fields else None
-    known = batch.meta.cutoff if trust_pairs and PAIR_KEYS[0] in batch.fields else None
+    species = _find_species(model, batch)
+    charge = _read_state(model, batch, CHARGE, model.uses_charge)
+    multiplicity = _read_state(model, batch, MULTIPLICITY, model.uses_multiplicity)
+    real = ~batch.column(FILLER) if FILLER in batch.fields else None
+
+    reach = model.reach
+    known = batch.meta.cutoff if trust_pairs and PAIR_I in batch.fields else None
     paired = batch
-    if known is None or known < model.cutoff:
-        paired, known = _with_pairs(batch, model.cutoff, real), model.cutoff
+    if known is None or known < reach:
+        paired, known = _find_pairs(batch, reach, real), reach
     positions, ids = batch.column(POSITIONS), batch.batch_ids()
-    i, j = paired.column(PAIR_KEYS[0]).long(), paired.column(PAIR_KEYS[1]).long()
+    i, j = paired.column(PAIR_I).long(), paired.column(PAIR_J).long()
 
     # Differences are taken in the input's precision, which may be finer than the model's.
     vectors = positions.index_select(0, j) - positions.index_select(0, i)
     cell = periodic = None
-    if ("cell",) in batch.fields and ("pbc",) in batch.fields:
-        cell = batch.column("cell").to(positions.dtype)
-        periodic = batch.column("pbc").reshape(batch.size, -1).bool().any(1)
+    if CELL in batch.fields and PBC in batch.fields:
+        cell, periodic = batch.column(CELL).to(positions.dtype), is_periodic(batch)
         if not model.supports_periodic and periodic.any():
             fault = (
                 f"is periodic, which {type(model).__name__} does not support. Use another model."
@@ -108,39 +90,42 @@ def prepare(model: Potential, batch: Batch, trust_pairs: bool) -> Structures:
             # A molecule's cell means nothing, and may hold anything.
             cell = torch.where(periodic[:, None, None], cell, 0.0)
             cells = cell.index_select(0, ids.index_select(0, i))
-            vectors = vectors + (paired.column(PAIR_KEYS[2]).unsqueeze(2) * cells).sum(1)
+            vectors = vectors + (paired.column(PAIR_SHIFT).unsqueeze(2) * cells).sum(1)
     vectors = vectors.to(model.dtype)
     if real is not None:
-        at_cutoff = vectors.new_tensor([model.cutoff, 0.0, 0.0])
-        vectors = torch.where(real[ids[i]].unsqueeze(1), vectors, at_cutoff)
+        out_of_reach = vectors.new_tensor([reach, 0.0, 0.0])
+        vectors = torch.where(real[ids[i]].unsqueeze(1), vectors, out_of_reach)
+
     distances = vectors.detach().norm(dim=1)
     _require_apart(batch, distances, i, j)
-    if known > model.cutoff:
-        near = (distances < model.cutoff).nonzero().squeeze(1)
-        i, j, vectors = i[near], j[near], vectors[near]
     # Always a copy: the gradient with respect to it must not include that of the vectors.
     own_positions = positions.to(model.dtype, copy=True)
     inputs = PackedInputs(species, own_positions, i, j, vectors, ids, charge, multiplicity)
-    return Structures(inputs, positions, cell, periodic, real)
+    if known > reach:
+        inputs = select_pairs(inputs, (distances < reach).nonzero().squeeze(1))
+    near = None
+    if reach > model.cutoff:
+        near = (inputs.vectors.detach().norm(dim=1) < model.cutoff).nonzero().squeeze(1)
+    return Structures(inputs, positions, cell, periodic, real, near)
 
 
-def _no_molecules(model: Potential) -> Batch:
+def _empty_batch(model: Potential) -> Batch:
     rows = torch.zeros(0, dtype=torch.long, device=model.device)
     vectors = torch.zeros(0, 3, dtype=model.dtype, device=model.device)
     return Batch(0, {NUMBERS: rows, POSITIONS: vectors}, {"atoms": rows.new_zeros(1)})
 
 
-def _with_pairs(batch: Batch, cutoff: float, real: Tensor | None) -> Batch:
+def _find_pairs(batch: Batch, cutoff: float, real: Tensor | None) -> Batch:
     bare = batch.only(INPUT_KEYS).detach()
     if batch.size == 0:
         rows = bare.column(NUMBERS)
-        return bare.with_fields(dict.fromkeys(PAIR_KEYS[:2], rows))
+        return bare.with_fields(dict.fromkeys((PAIR_I, PAIR_J), rows))
     if real is None:
         return neighbors(bare, cutoff)
     # Filler atoms may all sit on one spot, where the search would find every pair of them.
     paired = neighbors(bare.take(real.nonzero().squeeze(1)), cutoff)
     rows = real[batch.batch_ids()].nonzero().squeeze(1)
-    return paired.with_fields({key: rows[paired.column(key)] for key in PAIR_KEYS[:2]})
+    return paired.with_fields({key: rows[paired.column(key)] for key in (PAIR_I, PAIR_J)})
 
 
 def _require_geometry(model: Potential, batch: Batch) -> None:
@@ -168,13 +153,13 @@ def _require_geometry(model: Potential, batch: Batch) -> None:
                 raise structure_error(batch, _first(lacking), fault)
 
 
-def _species(model: Potential, batch: Batch) -> Tensor:
+def _find_species(model: Potential, batch: Batch) -> Tensor:
     numbers = batch.column(NUMBERS).long()
     table = model.species_of_number
     species = table.index_select(0, numbers.clamp(0, table.shape[0] - 1))
     unknown = species < 0
-    if ("filler",) in batch.fields:
-        unknown = unknown & ~batch.column("filler")[batch.batch_ids()]
+    if FILLER in batch.fields:
+        unknown = unknown & ~batch.column(FILLER)[batch.batch_ids()]
         species = species.clamp(min=0)
     if unknown.any():
         atom = _first(unknown)
@@ -189,27 +174,24 @@ def _species(model: Potential, batch: Batch) -> Tensor:
     return species
 
 
-def _state(model: Potential, batch: Batch, name: str) -> Tensor:
-    """[B] charge or multiplicity, which is the default for molecules that have none."""
-    default = DEFAULT_STATE[name]
-    if (name,) not in batch.fields:
+def _read_state(model: Potential, batch: Batch, key: Key, used: bool) -> Tensor:
+    """Return the [B] charge or multiplicity, which is the default for molecules that have none."""
+    (name,), default = key, DEFAULTS[key]
+    if key not in batch.fields:
         return torch.full((batch.size,), default, dtype=model.dtype, device=model.device)
-    values = batch.column(name)
+    values = batch.column(key)
     if values.numel() != batch.size:
         raise MolbatchError(
             f"The field {name!r} must be one number a molecule, not {list(values.shape[1:])}."
         )
-    values = values.reshape(batch.size).to(model.dtype)
-    if (name,) in batch.presence:
-        values = torch.where(batch.presence[name,], values, default)
-    if ("filler",) in batch.fields:
-        values = torch.where(batch.column("filler"), default, values)
-    if getattr(model, f"uses_{name}"):
-        wrong = ~values.isfinite() | (values < 1 if name == "multiplicity" else False)
+    values = batch.column_or(key, values.new_full((), default, dtype=model.dtype)).flatten()
+    if FILLER in batch.fields:
+        values = torch.where(batch.column(FILLER), default, values)
+    if used:
+        wrong = ~values.isfinite() | (values < 1 if key == MULTIPLICITY else False)
         advice = "which is impossible. Correct it."
     else:
-        # Partial charges that were summed to a total leave some rounding.
-        wrong = ~((values - default).abs() < 1e-3)
+        wrong = ~((values - default).abs() < STATE_TOLERANCE)
         advice = (
             f"but the model takes no {name}, and knows only structures with {name} {default}. "
             f"Use a model that was built with {name}=True and trained on such structures."

@@ -1,27 +1,57 @@
-"""Building a model again from its settings: for a model file, or with more elements."""
+"""Records a model's arguments, to build it again from a file or with more elements."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TypeVar
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from molbatch.errors import MolbatchError
-from molbatch.nn.potential import Potential
 
-Model = TypeVar("Model", bound=Potential)
+if TYPE_CHECKING:
+    from molbatch.nn.potential import Potential
+
+Model = TypeVar("Model", bound="Potential")
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+
+def record_settings(init: _Init) -> _Init:
+    """Make a constructor keep its arguments, defaults included, so that a file can rebuild it."""
+    signature = inspect.signature(init)
+
+    @functools.wraps(init)
+    def construct(self: Potential, *arguments: Any, **named: Any) -> None:
+        with torch.inference_mode(False):
+            init(self, *arguments, **named)
+        bound = signature.bind(self, *arguments, **named)
+        bound.apply_defaults()
+        inherited, self.settings = list(getattr(self, "settings", {}).items()), {}
+        for name, value in list(bound.arguments.items())[1:]:
+            kind = signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                self.settings.update(value)
+            elif kind is inspect.Parameter.VAR_POSITIONAL:
+                self.settings.update(inherited[: len(value)])  # Passed on, and named by the parent.
+            else:
+                self.settings[name] = value
+        if "elements" in self.settings:
+            self.settings["elements"] = list(self.elements)
+
+    return cast(_Init, construct)
 
 
 def build(architecture: type[Model], settings: dict[str, object]) -> Model:
-    """A model with seeded weights, which leaves the caller's random numbers as they were."""
+    """Return a model with seeded weights, and leave the caller's random numbers as they were."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         return architecture(**settings)  # type: ignore[arg-type]
 
 
 def grow(model: Model, elements: Sequence[int]) -> Model:
-    """A copy for `elements`, which start with the model's own. Old weights fill the first rows."""
+    """Return a copy for `elements`, which start with the model's own and keep their weights."""
     name = type(model).__name__
     if "elements" not in model.settings:
         raise MolbatchError(f"{name} cannot take new elements: give it an `elements` argument.")

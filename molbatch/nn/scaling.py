@@ -47,5 +47,5 @@ class Scaling(ExactBuffers):
         self.register_buffer("calibrated", torch.tensor(False))
 
     def offsets(self, target: int, species: Tensor) -> Tensor:
-        """[n] float64 part of each atom's value that depends on its element alone."""
+        """Return the [n] float64 part of each atom's value that depends on its element alone."""
         return (self.references[target] + self.shift[target]).index_select(0, species)

@@ -33,8 +33,8 @@ def as_batch(specimens: Sequence[Specimen], device: torch.device) -> Batch:
     return ragged.pack([molecule(specimen) for specimen in specimens]).to(device)
 
 
-def general(elements: Sequence[int], rng: np.random.Generator) -> list[Specimen]:
-    """Structures without symmetry: molecules, crystals smaller than a cutoff, and a slab."""
+def draw_asymmetric(elements: Sequence[int], rng: np.random.Generator) -> list[Specimen]:
+    """Return structures without symmetry: molecules, crystals smaller than a cutoff, and a slab."""
 
     def specimen(name: str, atoms: int, **geometry: object) -> Specimen:
         sites = 1.5 * np.array(list(itertools.product(range(3), range(2), range(2))))
@@ -52,8 +52,8 @@ def general(elements: Sequence[int], rng: np.random.Generator) -> list[Specimen]
     ]
 
 
-def awkward(elements: Sequence[int], cutoff: float) -> list[Specimen]:
-    """Structures in which norms, angles or sums are exactly zero."""
+def build_degenerate(elements: Sequence[int], cutoff: float) -> list[Specimen]:
+    """Return structures in which norms, angles or sums are exactly zero."""
     h, c, o = (number if number in elements else elements[0] for number in (1, 6, 8))
     corners = 0.629 * np.array([[0, 0, 0], [1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])
 
@@ -69,8 +69,8 @@ def awkward(elements: Sequence[int], cutoff: float) -> list[Specimen]:
     ]
 
 
-def facing(numbers: np.ndarray, gap: float) -> list[Specimen]:
-    """Two atoms, and two dimers, whose nearest atoms are `gap` apart."""
+def build_facing(numbers: np.ndarray, gap: float) -> list[Specimen]:
+    """Return two atoms, and two dimers, whose nearest atoms are `gap` apart."""
     positions = np.array([[0, 0, 0], [gap, 0, 0], [-0.9, 0.7, 0.1], [gap + 0.8, -0.3, 0.8]])
     return [
         Specimen("two atoms", numbers[:2], positions[:2]),

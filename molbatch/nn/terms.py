@@ -1,37 +1,72 @@
-"""Screened repulsion of nuclei (Ziegler, Biersack and Littmark, 1985), as a term that adds."""
+"""Energies that a model adds to those that it learns."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 from ase import units
 from ase.data import covalent_radii
 from torch import Tensor, nn
 
-from molbatch.nn.inputs import PackedInputs
+from molbatch.nn.inputs import PackedInputs, Structures
+from molbatch.ragged import segment_sum
 
 _COULOMB = units.Hartree * units.Bohr
 _SCREENING_LENGTH = 0.46850
 _SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.02817, 0.20162))
 
 
-class ZBL(nn.Module):
-    """Switched off smoothly at the sum of the covalent radii, leaving bonds to the model."""
+class Term(nn.Module):
+    """An added energy, which a model holds in `terms`. Forces and stress follow from it.
 
+    Attributes:
+        name: What model files call it.
+        cutoff: It gets all pairs closer than this, in Å, and must ignore any that are further.
+            It may exceed the architecture's cutoff.
+        reads: The architecture's [n] outputs that it needs, besides the targets.
+        settings: JSON values that decide its answers. A model file keeps them, and does not load
+            into a model whose term has others.
+    """
+
+    name: ClassVar[str]
+    reads: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, cutoff: float, **settings: object) -> None:
+        super().__init__()
+        self.cutoff, self.settings = cutoff, settings
+
+    def energies(self, structures: Structures, outputs: Mapping[str, Tensor]) -> Tensor:
+        """Return [n] energies in eV, from the structures and the architecture's unscaled outputs.
+
+        Take geometry from `structures.inputs` and `structures.cell`, which derivatives follow.
+        """
+        raise NotImplementedError
+
+
+class ZBL(Term):
+    """The screened repulsion of nuclei (Ziegler, Biersack and Littmark, 1985).
+
+    It is switched off smoothly at the sum of the covalent radii, which leaves bonds to the model.
+    """
+
+    name = "ZBL"
     numbers: Tensor
     picometres: Tensor
 
     def __init__(self, elements: Sequence[int], cutoff: float) -> None:
-        super().__init__()
-        self.cutoff = cutoff
+        super().__init__(cutoff)
         # Whole numbers, so that no cast of the model rounds them.
         radii = [round(100 * covalent_radii[number]) for number in elements]
         self.register_buffer("numbers", torch.tensor(elements), persistent=False)
         self.register_buffer("picometres", torch.tensor(radii), persistent=False)
 
+    def energies(self, structures: Structures, outputs: Mapping[str, Tensor]) -> Tensor:
+        return self(structures.inputs)
+
     def forward(self, inputs: PackedInputs) -> Tensor:
-        """[n] energies in eV; each atom of a pair takes half."""
+        """Return [n] energies in eV. Each atom of a pair takes half of its energy."""
         distances = inputs.vectors.norm(dim=1)
         first, second = inputs.species[inputs.i], inputs.species[inputs.j]
         numbers, radii = self.numbers.to(distances.dtype), self.picometres.to(distances.dtype) / 100
@@ -42,4 +77,4 @@ class ZBL(nn.Module):
         # Gasteiger et al.'s envelope (arXiv:2003.03123): two derivatives vanish at its end.
         envelope = 1 - x**6 * (28 - x * (48 - 21 * x))
         halves = _COULOMB / 2 * numbers[first] * numbers[second] * screening * envelope / distances
-        return halves.new_zeros(inputs.species.shape[0]).index_add(0, inputs.i, halves)
+        return segment_sum(halves, inputs.i, inputs.species.shape[0])

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
 from molbatch.paths import replacing
 
@@ -23,7 +24,7 @@ VERSION = 1
 
 @dataclass
 class Checkpoint:
-    """Named tensors, and whatever else JSON can hold."""
+    """Holds named tensors, and whatever else JSON can hold."""
 
     tensors: dict[str, Tensor]
     state: dict[str, Any]
@@ -50,20 +51,16 @@ class Checkpoint:
                 header = file.metadata() or {}
                 tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
         except (SafetensorError, OSError) as error:
-            raise _damaged(path, str(error)) from None
+            raise _damage_error(path, str(error)) from None
         if header.get("format") != FORMAT or not header.get("version", "").isdecimal():
-            raise _damaged(path, "it has no checkpoint's header")
-        if int(header["version"]) > VERSION:
-            raise MolbatchError(
-                f"The checkpoint {path} has format version {header['version']}, and this molbatch "
-                f"reads up to {VERSION}. Upgrade molbatch to resume it."
-            )
+            raise _damage_error(path, "it has no checkpoint's header")
+        check_version(f"The checkpoint {path}", int(header["version"]), VERSION)
         if header.get("sha256") != _checksum(tensors, header.get("state", "")):
-            raise _damaged(path, "its checksum does not match")
+            raise _damage_error(path, "its checksum does not match")
         return cls(tensors, json.loads(header["state"]))
 
     def part(self, prefix: str) -> dict[str, Tensor]:
-        """The tensors that were named `prefix/...`."""
+        """Return the tensors that were named `prefix/...`."""
         named = ((name.partition("/"), tensor) for name, tensor in self.tensors.items())
         return {name: tensor for (part, _, name), tensor in named if part == prefix}
 
@@ -88,7 +85,7 @@ def _checksum(tensors: Mapping[str, Tensor], state: str) -> str:
     return digest.hexdigest()
 
 
-def _damaged(path: Path, reason: str) -> MolbatchError:
+def _damage_error(path: Path, reason: str) -> MolbatchError:
     return MolbatchError(
         f"The checkpoint {path} is damaged: {reason}. Restore it from a copy, or start a new run "
         f"elsewhere from the best weights, with --model {path.parent / 'model.safetensors'}."

@@ -8,7 +8,8 @@ from itertools import islice
 from typing import Any
 
 from molbatch.data.loader import Loader
-from molbatch.nn.potential import Potential, compiled_compute
+from molbatch.keys import FILLER
+from molbatch.nn.potential import Potential, compile_compute
 
 # Filler costs as much as real pairs do, so it must not be nearly all of a batch.
 LEAST_REAL_SHARE = 1 / 3
@@ -29,7 +30,7 @@ class CompiledStep:
         self.fixed_shapes = model.form == "packed" and _real_share(load) >= LEAST_REAL_SHARE
         replays = self.fixed_shapes and model.device.type == "cuda"
         options = {"mode": "reduce-overhead"} if replays else {}
-        self._compute = compiled_compute(not self.fixed_shapes, **options)
+        self._compute = compile_compute(not self.fixed_shapes, **options)
 
     @property
     def notice(self) -> str:
@@ -46,11 +47,11 @@ class CompiledStep:
 
 
 def _real_share(load: Callable[..., Loader]) -> float:
-    """The share of pairs that are not filler, in the first batches of fixed shapes."""
+    """Return the share of pairs that are not filler, in the first batches of fixed shapes."""
     batches: Any = iter(load(fixed_shapes=True, device=None, rank=0, world_size=1))
     real = total = 0
     with closing(batches):
         for batch in islice(batches, _SAMPLED_BATCHES):
-            real += int(batch.counts("pairs")[~batch.column("filler")].sum())
+            real += int(batch.counts("pairs")[~batch.column(FILLER)].sum())
             total += batch.rows("pairs")
     return real / max(total, 1)

@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from ase import units
 from rdkit import Chem
 from rdkit.Chem import rdDistGeom, rdForceFieldHelpers
+from tensordict import LazyStackedTensorDict
 
 from molbatch import ragged
 from molbatch.io.objects import stack
 from molbatch.io.write import write
+from molbatch.keys import FORCES, POSITIONS
 from molbatch.training.evaluate import evaluate
 from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import TrainSettings
@@ -37,9 +38,9 @@ TRAINING_FILE, UNSEEN_FILE, PLOT = "demo_training.xyz", "demo_unseen.xyz", "pari
 def run_demo(started: float, out: Path | None, minutes: float, overwrite: bool) -> None:
     """Make data, show the layouts, train and evaluate, all within about `minutes` of `started`."""
     TrainSettings.of({"minutes": minutes})
-    out = out or _free_folder()
+    out = out or _find_free_folder()
     RunFolder(out).require_free(overwrite)
-    seen, unseen = labelled_conformers(SEEN, seed=1), labelled_conformers(UNSEEN, seed=2)
+    seen, unseen = make_conformers(SEEN, seed=1), make_conformers(UNSEEN, seed=2)
     counts = ragged.counts(seen)
     print(
         f"1. Data\nRDKit made {len(seen) + len(unseen)} distorted conformers of "
@@ -49,14 +50,14 @@ def run_demo(started: float, out: Path | None, minutes: float, overwrite: bool) 
     )
     write(out / TRAINING_FILE, seen, overwrite=overwrite)
     write(out / UNSEEN_FILE, unseen, overwrite=overwrite)
-    print(f"2. One batch in three layouts\n{_layouts(seen)}\n\n3. Training", flush=True)
+    print(f"2. One batch in three layouts\n{_show_layouts(seen)}\n\n3. Training", flush=True)
 
     # The last step below needs a moment too.
     settings = {"minutes": max(minutes - 2 / 60, minutes / 2), "cutoff": 4.0}
     model = train_since(started, seen, out, None, None, False, overwrite, settings)
 
     metrics = evaluate(model, unseen, plot=out / PLOT)
-    forces = 1000 * ragged.pack(unseen).column(("atoms", "forces"))
+    forces = 1000 * ragged.pack(unseen).column(FORCES)
     rows = {
         "this model": (metrics["forces"]["mae"], metrics["forces"]["rmse"]),
         "predicting zero force": (forces.abs().mean(), forces.square().mean().sqrt()),
@@ -69,8 +70,10 @@ def run_demo(started: float, out: Path | None, minutes: float, overwrite: bool) 
     print(f"Next, try:    molbatch evaluate {out} {out / UNSEEN_FILE} --group-by name")
 
 
-def labelled_conformers(smiles: Sequence[str], seed: int, conformers: int = CONFORMERS) -> Any:
-    """Relaxed and then distorted conformers, with MMFF94's energies in eV and forces in eV/Å."""
+def make_conformers(
+    smiles: Sequence[str], seed: int, conformers: int = CONFORMERS
+) -> LazyStackedTensorDict:
+    """Return relaxed and then distorted conformers, with MMFF94's energies and forces."""
     rng, frames = np.random.default_rng(seed), []
     for name in smiles:
         molecule = Chem.AddHs(Chem.MolFromSmiles(name))
@@ -91,18 +94,18 @@ def labelled_conformers(smiles: Sequence[str], seed: int, conformers: int = CONF
     return stack(frames)
 
 
-def _layouts(molecules: Any) -> str:
+def _show_layouts(molecules: LazyStackedTensorDict) -> str:
     lazy = ragged.select(molecules, [SEEN.index(name) * CONFORMERS for name in ("O", "CO", "N")])
     nested, padded = ragged.densify(lazy), ragged.pad(lazy)
 
-    def shape(tensor: Any) -> str:
+    def shape(tensor: torch.Tensor) -> str:
         return f"[{', '.join(map(str, tensor.shape))}]"
 
     def beside(*grids: torch.Tensor) -> str:
         rows = zip(*(grid.long().tolist() for grid in grids), strict=True)
         return "\n".join("          " + "   ".join(map(str, row)) for row in rows)
 
-    key, counts = ("atoms", "positions"), ragged.counts(nested).tolist()
+    key, counts = POSITIONS, ragged.counts(nested).tolist()
     return (
         'Water, methanol and ammonia. x["atoms", "positions"] is:\n'
         f"  lazy    a list of {', '.join(map(shape, lazy[key]))}\n"
@@ -113,6 +116,6 @@ def _layouts(molecules: Any) -> str:
     )
 
 
-def _free_folder() -> Path:
+def _find_free_folder() -> Path:
     names = (Path("molbatch-demo" if n == 1 else f"molbatch-demo-{n}") for n in itertools.count(1))
     return next(name for name in names if not name.exists())

@@ -39,8 +39,12 @@ class Ranks:
             dist.broadcast(values, 0)
         return values
 
+    def wait(self) -> None:
+        """Wait until every rank has come this far."""
+        self.largest(0)
+
     def largest(self, *values: float) -> list[float]:
-        """Each value's maximum over all ranks, so that they decide alike. It waits for them all."""
+        """Return each value's maximum over all ranks, so that they decide alike."""
         if self.size == 1:
             return list(values)
         joined = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -49,7 +53,7 @@ class Ranks:
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    """The device of that name; by default this process's GPU if there is one, else the CPU."""
+    """Return the device of that name, or else this process's GPU if it has one, or the CPU."""
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -70,7 +74,7 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 
 
 @contextmanager
-def joined_ranks(device: torch.device) -> Iterator[Ranks]:
+def join_ranks(device: torch.device) -> Iterator[Ranks]:
     """Join the processes that torchrun started, or use the caller's own process group."""
     with torch.cuda.device(device if device.type == "cuda" else -1):
         ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()

@@ -10,14 +10,14 @@ FEWEST_WARM_UP_STEPS = 20
 
 
 def rate_factor(progress: float, step: int) -> float:
-    """The share of the peak learning rate: a short rise, then a straight fall to zero."""
+    """Return the share of the peak learning rate: a short rise, then a straight fall to zero."""
     rise = min(1.0, (step + 1) / FEWEST_WARM_UP_STEPS, 0.05 + progress / WARM_UP)
     return rise * max(0.0, 1.0 - progress)
 
 
 @dataclass
-class Limits:
-    """Limits in steps, epochs and time. Whichever is nearest to its end sets the progress.
+class RunLimits:
+    """RunLimits in steps, epochs and time. Whichever is nearest to its end sets the progress.
 
     Attributes:
         deadline: The `time.monotonic()` by which everything must be done.
@@ -30,7 +30,7 @@ class Limits:
     reserve: float = 0.0
 
     def progress(self, step: int, epochs_done: float, seconds_trained: float) -> float:
-        """From 0 to 1. The time counts as trained / (trained + left), which survives a resume."""
+        """Return a share from 0 to 1. Time counts as trained / (trained + left) across resumes."""
         shares = [0.0]
         if self.steps is not None:
             shares.append(step / self.steps)

@@ -16,27 +16,35 @@ from torch import Tensor
 
 from molbatch.data.loader import Loader
 from molbatch.errors import MolbatchError
-from molbatch.keys import DATASET_INDEX
+from molbatch.keys import DATASET_INDEX, FILLER
 from molbatch.nn import Potential
 from molbatch.ragged import Batch
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.compiled_step import CompiledStep
 from molbatch.training.distributed import Ranks
 from molbatch.training.evaluate import Evaluation
+from molbatch.training.frames import FRAME_KEYS, name_frames, predict_targets
 from molbatch.training.interrupts import Interrupts
-from molbatch.training.labels import STRUCTURE_KEYS, name_frames, numbered_by, predict_labels
-from molbatch.training.learning_rate import Limits, rate_factor
+from molbatch.training.learning_rate import RunLimits, rate_factor
 from molbatch.training.loss import Loss
-from molbatch.training.monitor import Display
+from molbatch.training.monitor import Monitor
 from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import TrainSettings
 from molbatch.training.soap import WIDEST_ROTATED, Soap
-from molbatch.training.split import Part, Parts
+from molbatch.training.split import Parts
+from molbatch.training.survey import Survey
 
 VALIDATIONS = 20
 CLOSING_SECONDS = 2.5
 # Evaluating an atom takes about this share of the time that training on it takes.
 EVALUATION_COST = 0.45
+
+
+# These fields of `State` are stored in checkpoints, under these names.
+STORED_STATE = (
+    "step", "epoch", "batch", "seconds", "wall_seconds", "best_loss", "best_step", "stale", "sums",
+    "history",
+)  # fmt: skip
 
 
 @dataclass
@@ -79,7 +87,7 @@ class Trainer:
     settings: TrainSettings
     ranks: Ranks
     folder: RunFolder
-    display: Display
+    monitor: Monitor
     started: float
     about: dict[str, Any]
 
@@ -92,39 +100,30 @@ class Trainer:
         self.average = [p.detach().clone() for p in self.optimizer.parameters if settings.averaging]
         self.best: dict[str, Tensor] = {}
         self.state = State()
-        keys = [
-            *STRUCTURE_KEYS,
-            *(label.key for label in self.loss.labels),
-            *self.loss.weight_keys(),
-        ]
         on_gpu = self.ranks.device.type != "cpu"
         load = functools.partial(
             Loader,
-            part.source[part.positions],
+            part.frames,
             settings.batch_size,
             max_atoms=settings.max_atoms,
             cutoff=self.model.cutoff,
             shuffle=True,
             seed=settings.seed,
-            fields=[key for key in keys if key in part.source],
+            fields=[key for key in (*FRAME_KEYS, *self.loss.keys) if key in part.frames],
             with_index=True,
             rank=self.ranks.rank,
             world_size=self.ranks.size,
             device=self.ranks.device if on_gpu else None,
         )
-        self._positions = part.positions.to(self.ranks.device)
-        self._compiled = None
-        if settings.compile:
-            with numbered_by(self._positions):
-                self._compiled = CompiledStep(self.model, load)
+        self._compiled = CompiledStep(self.model, load) if settings.compile else None
         self.loader = load(fixed_shapes=bool(self._compiled and self._compiled.fixed_shapes))
         self._epoch_steps = len(self.loader)
         self._clocks = time.monotonic(), time.thread_time()
 
     def run(self, interrupts: Interrupts) -> int:
-        """Train to the nearest limit. Returns the signal that cut the run short, or 0."""
+        """Train to the nearest limit. Return the signal that cut the run short, or 0."""
         state, settings = self.state, self.settings
-        limits = Limits(settings.steps, settings.epochs)
+        limits = RunLimits(settings.steps, settings.epochs)
         if settings.minutes is not None:
             limits.deadline = self.started + 60 * settings.minutes - state.wall_seconds
         origin, saved_at = time.monotonic() - state.seconds, time.monotonic()
@@ -133,7 +132,7 @@ class Trainer:
         with closing(self._batches()) as batches:
             while True:
                 state.seconds = time.monotonic() - origin
-                limits.reserve = self._reserve()
+                limits.reserve = self._closing_seconds()
                 progress, signal, overdue = self.ranks.largest(
                     limits.progress(state.step, self._epochs_done(), state.seconds),
                     interrupts.received,
@@ -141,7 +140,7 @@ class Trainer:
                 )
                 # However short the time, a run takes one step.
                 progress = progress if state.step else 0.0
-                self.display.advance(progress, state.seconds)
+                self.monitor.advance(progress, state.seconds)
                 if not signal and self._validation_is_due(progress):
                     self._validate(progress)
                     overdue = True
@@ -153,7 +152,7 @@ class Trainer:
                 if signal or progress >= 1 or self.out_of_patience:
                     return int(signal)
                 if self._compiled and compiling:
-                    self.display.say(self._compiled.notice)
+                    self.monitor.say(self._compiled.notice)
                 self._step(next(batches), rate_factor(progress, state.step))
                 if compiling:
                     # Counted as training, that time would skip the start of the schedule.
@@ -164,11 +163,10 @@ class Trainer:
     def out_of_patience(self) -> bool:
         return self.settings.patience is not None and self.state.stale >= self.settings.patience
 
-    def evaluate(self, part: Part) -> Evaluation:
-        group_by = self.settings.group_by
+    def evaluate(self, part: Survey) -> Evaluation:
         return Evaluation(
-            self.model, part, self.loss.labels, loss=self.loss, ranks=self.ranks,
-            group_by=group_by if group_by and part.holds((group_by,)) else None,
+            self.model, part, self.loss.targets, loss=self.loss, ranks=self.ranks,
+            group_by=self.settings.group_by,
             max_atoms=self.settings.max_atoms,
         )  # fmt: skip
 
@@ -181,7 +179,7 @@ class Trainer:
             {f"{part}/{name}": t for part, named in parts.items() for name, t in named.items()},
             {
                 **self.about,
-                "loop": vars(state),
+                "loop": {name: getattr(state, name) for name in STORED_STATE},
                 "loader": self.loader.state_dict(),
                 "ranks": self.ranks.size,
             },
@@ -191,12 +189,12 @@ class Trainer:
         for part, live in self._live_tensors().items():
             checkpoint.refill(part, live)
         self.best = checkpoint.part("best")
-        self.state = State(**checkpoint.state["loop"])
+        self.state = State(**{name: checkpoint.state["loop"][name] for name in STORED_STATE})
         self.optimizer.steps = self.state.step
         if checkpoint.state["ranks"] == self.ranks.size:
             self.loader.load_state_dict(checkpoint.state["loader"])
         else:
-            self.display.say("The number of processes has changed, so the epoch begins again.")
+            self.monitor.say("The number of processes has changed, so the epoch begins again.")
             self.loader.set_epoch(self.state.epoch)
             self.state.batch = 0
         self._epoch_steps = self.state.batch + len(self.loader)
@@ -212,15 +210,14 @@ class Trainer:
         }
 
     def _batches(self) -> Generator[Batch, None, None]:
-        with numbered_by(self._positions):
-            while True:
-                yield from self.loader
+        while True:
+            yield from self.loader
 
     def _epochs_done(self) -> float:
         return self.state.epoch + self.state.batch / self._epoch_steps
 
-    def _reserve(self) -> float:
-        """Seconds for the last validation, the final errors, the plots and the exit."""
+    def _closing_seconds(self) -> float:
+        """Return the seconds to keep for the last validation, the final errors and the plots."""
         limit, seconds = 60 * (self.settings.minutes or 0), self.state.seconds
         # On a busy machine, the plots will wait for the processor as the steps have.
         slowness = (time.monotonic() - self._clocks[0] + 1) / (
@@ -236,16 +233,15 @@ class Trainer:
 
     def _step(self, batch: Batch, rate_share: float) -> None:
         state, optimizer, settings = self.state, self.optimizer, self.settings
-        batch.fields[DATASET_INDEX] = self._positions[batch.column(DATASET_INDEX)]
         self._seed_step()
         with self._compiled.in_use() if self._compiled else nullcontext():
-            predicted = predict_labels(self.model, batch, self.loss.labels)
+            predicted = predict_targets(self.model, batch, self.loss.targets)
         loss = self.loss(predicted, batch) * self._epoch_steps
         optimizer.gather(torch.autograd.grad(loss, optimizer.parameters, allow_unused=True))
         norm = self.ranks.sum_(optimizer.gradient).norm()
         value, norm = self.ranks.sum_(loss.detach().clone()).item(), norm.item()
         if not math.isfinite(value + norm):
-            raise self._not_finite(predicted, batch)
+            raise self._non_finite_error(predicted, batch)
         if settings.clip and norm > settings.clip:
             optimizer.gradient.mul_(settings.clip / norm)
         optimizer.step(rate_share * (settings.learning_rate or 0.0))
@@ -261,13 +257,13 @@ class Trainer:
             self._epoch_steps = len(self.loader)
 
     def _seed_step(self) -> None:
-        """For models with dropout: a step's random numbers depend on its number alone."""
+        """Make a step's random numbers, such as dropout's, depend on its number alone."""
         seed = hash((self.settings.seed, self.ranks.rank, self.state.step)) % 2**63
         torch.default_generator.manual_seed(seed)
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _not_finite(self, predicted: Batch, batch: Batch) -> MolbatchError:
+    def _non_finite_error(self, predicted: Batch, batch: Batch) -> MolbatchError:
         faulty, index = self.loss.non_finite_frames(predicted, batch), batch.column(DATASET_INDEX)
         (worst,) = self.ranks.largest(max(index[faulty].tolist(), default=-1))
         if faulty.any():
@@ -275,7 +271,7 @@ class Trainer:
         elif worst >= 0:
             fault = f"The loss is not finite for frame {int(worst)}"
         else:
-            real = ~batch.get("filler", faulty)
+            real = ~batch.get(FILLER, faulty)
             fault = f"The gradient is not finite for the batch of {name_frames(batch, real)}"
         return MolbatchError(
             f"{fault}, at step {self.state.step + 1}. Check for atoms that overlap and for wild "
@@ -296,7 +292,7 @@ class Trainer:
     def _validate(self, progress: float) -> None:
         state, validation = self.state, self.parts.validation
         steps = state.step - (state.history[-1]["step"] if state.history else 0)
-        with self._averaged():
+        with self._with_average():
             result = self.evaluate(validation) if len(validation) else None
             loss = None if result is None else result.loss
             state.stale += 1
@@ -320,11 +316,11 @@ class Trainer:
         state.sums = [0.0, 0.0]
         if self.ranks.leads:
             self.folder.add_metrics(line)
-        self.display.validated(line)
+        self.monitor.report_validation(line)
 
     @contextmanager
-    def _averaged(self) -> Iterator[None]:
-        """The model holds its averaged weights, if the run keeps any."""
+    def _with_average(self) -> Iterator[None]:
+        """Give the model its averaged weights for a while, if the run keeps any."""
         self._swap_average()
         try:
             yield
@@ -337,11 +333,3 @@ class Trainer:
             held = parameter.clone()
             parameter.copy_(average)
             average.copy_(held)
-
-
-def _keep_freed_memory() -> None:
-    """Once glibc has seen so large a block freed, it stops returning each step's memory at once.
-
-    Getting that back from the system page by page slows small steps.
-    """
-    torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")

@@ -1,4 +1,4 @@
-"""The loss: for each label, a weighted mean of the errors over all training frames or atoms."""
+"""The loss: for each target, a weighted mean of the errors over all training frames or atoms."""
 
 from __future__ import annotations
 
@@ -9,69 +9,35 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
+from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, Target
 from molbatch.ragged import Batch, show_key
-from molbatch.training.labels import Label
-from molbatch.training.metrics import group_names
+from molbatch.training.frames import group_names, name_frames
 from molbatch.training.settings import TrainSettings
 
 
-@dataclass
-class Loss:
-    """Errors of summed targets count per atom; those of further targets, against their spread.
-
-    A batch's sums are divided by constants of the whole training set, not by its own counts. So
-    an atom weighs the same in any batch, and the ranks' gradients need only be added.
-
-    Attributes:
-        weights: The weight of each label's term.
-        spreads: What each label's errors are divided by; 1 if it has no entry.
-        totals: Each label's sum of row weights over the training set.
-    """
+@dataclass(frozen=True)
+class RowWeights:
+    """How much each target counts, and each of its frames or atoms, as the settings say."""
 
     settings: TrainSettings
-    weights: dict[Label, float]
-    spreads: dict[Label, float] = field(default_factory=dict)
-    totals: dict[Label, float] = field(default_factory=dict)
 
-    @property
-    def labels(self) -> list[Label]:
-        return list(self.weights)
-
-    def __call__(self, predicted: Batch, batch: Batch) -> Tensor:
-        """[] this batch's part of the loss: the parts of one epoch add up to the whole."""
-        parts = [
-            self.rows(label, predicted, batch).sum() * (weight / self.totals[label])
-            for label, weight in self.weights.items()
-        ]
-        return sum(parts[1:], parts[0])
-
-    def rows(self, label: Label, predicted: Batch, batch: Batch) -> Tensor:
-        """[rows] weighted penalty of each frame or atom."""
-        errors = label.errors(predicted, batch)
-        if label.kind == "sum":
-            errors = errors / batch.counts().clamp(min=1).unsqueeze(1)
-        if label in self.spreads:
-            errors = errors / self.spreads[label]
-        penalties = errors.norm(dim=1) if self.settings.loss == "norm" else errors.square().sum(1)
-        return penalties * self.row_weights(label, batch) if self.weight_keys() else penalties
-
-    def row_weights(self, label: Label, batch: Batch) -> Tensor:
-        """[rows] weight of each frame or atom; zero without the label, one without a weight."""
-        settings, weights = self.settings, label.frames(batch).double()
+    def __call__(self, target: Target, batch: Batch) -> Tensor:
+        """Return each row's weight. It is zero without the label, and one without a weight."""
+        settings, weights = self.settings, target.is_labelled(batch).double()
         if settings.frame_weight_key:
-            weights = weights * _weights_in(batch, (settings.frame_weight_key,))
+            weights = weights * _read_weights(batch, (settings.frame_weight_key,))
         if settings.group_weights and settings.group_by:
             names = group_names(batch, settings.group_by)
             weights = weights * weights.new_tensor(
                 [settings.group_weights.get(n, 1) for n in names]
             )
-        weights = label.spread(batch, weights)
-        if settings.atom_weight_key and label.per_atom:
-            weights = weights * _weights_in(batch, ("atoms", settings.atom_weight_key))
+        weights = target.to_rows(batch, weights)
+        if settings.atom_weight_key and target.per_atom:
+            weights = weights * _read_weights(batch, ("atoms", settings.atom_weight_key))
         return weights
 
-    def weight_keys(self) -> list[Key]:
-        """The fields that weights are read from."""
+    def keys(self) -> list[Key]:
+        """Return the fields that weights are read from."""
         settings, keys = self.settings, list[Key]()
         if settings.frame_weight_key:
             keys.append((settings.frame_weight_key,))
@@ -81,19 +47,77 @@ class Loss:
             keys.append((settings.group_by,))
         return keys
 
+    def of_target(self, target: Target) -> float:
+        """Return the weight of a target's whole term."""
+        if target in ENERGY_AND_DERIVATIVES:
+            return getattr(self.settings, f"{target.name}_weight")
+        return (self.settings.target_weights or {}).get(target.name, 1.0)
+
+    def total(self, target: Target, batch: Batch) -> float:
+        """Return the sum of a batch's row weights, and refuse any that is not a valid weight."""
+        if not self.of_target(target):
+            return 0.0
+        weights = self(target, batch)
+        if (wrong := ~(weights.isfinite() & (weights >= 0))).any():
+            raise MolbatchError(
+                f"A weight in {' or '.join(map(show_key, self.keys()))} is negative or not finite "
+                f"in {name_frames(batch, target.to_frames(batch, wrong))}. Correct it."
+            )
+        return float(weights.sum())
+
+
+@dataclass
+class Loss:
+    """Errors of extensive targets count per atom, and those of further ones against their spread.
+
+    A batch's sums are divided by constants of the whole training set, not by its own counts. So
+    an atom weighs the same in any batch, and the ranks' gradients need only be added.
+
+    Attributes:
+        totals: Each trained target's sum of row weights over the training set.
+        spreads: What each target's errors are divided by, by its name; 1 if it has no entry.
+    """
+
+    weights: RowWeights
+    totals: dict[Target, float]
+    spreads: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def targets(self) -> list[Target]:
+        return list(self.totals)
+
+    @property
+    def keys(self) -> list[Key]:
+        """The fields that it reads."""
+        return [*(target.key for target in self.totals), *self.weights.keys()]
+
+    def __call__(self, predicted: Batch, batch: Batch) -> Tensor:
+        """Return this batch's part of the loss. The parts of one epoch add up to the whole."""
+        parts = [
+            self.rows(target, predicted, batch).sum() * (self.weights.of_target(target) / total)
+            for target, total in self.totals.items()
+        ]
+        return sum(parts[1:], parts[0])
+
+    def rows(self, target: Target, predicted: Batch, batch: Batch) -> Tensor:
+        """Return the [rows] weighted penalty of each frame or atom."""
+        errors = target.intensive(target.errors(predicted, batch), batch)
+        if target.name in self.spreads:
+            errors = errors / self.spreads[target.name]
+        penalties = target.penalty(errors, squared=self.weights.settings.loss == "squared")
+        return penalties * self.weights(target, batch) if self.weights.keys() else penalties
+
     def non_finite_frames(self, predicted: Batch, batch: Batch) -> Tensor:
-        """[B] which frames have a loss that is not a number."""
+        """Return [B] whether each frame has a loss that is not a number."""
         faults = [
-            label.frames_with(batch, ~self.rows(label, predicted, batch).isfinite())
-            for label in self.weights
+            target.to_frames(batch, ~self.rows(target, predicted, batch).isfinite())
+            for target in self.totals
         ]
         return torch.stack(faults).any(0)
 
 
-def _weights_in(batch: Batch, key: Key) -> Tensor | float:
-    if key not in batch.fields:
-        return 1.0
-    values, held = batch.column(key).double(), batch.present(key)
-    if values.numel() != len(values):
+def _read_weights(batch: Batch, key: Key) -> Tensor:
+    weights = batch.column_or(key, torch.ones((), dtype=torch.float64, device=batch.device))
+    if weights.ndim and weights.numel() != len(weights):
         raise MolbatchError(f"The weights in {show_key(key)} must be one number each.")
-    return torch.where(held[batch.batch_ids()] if key[0] == "atoms" else held, values.flatten(), 1)
+    return weights.flatten()

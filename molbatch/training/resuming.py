@@ -7,10 +7,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from molbatch.errors import MolbatchError
 from molbatch.nn import Potential
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.files import describe_model
+from molbatch.nn.files import DTYPES, describe_model
 from molbatch.nn.rebuilding import build
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.loss import Loss
@@ -23,18 +25,19 @@ _LIMITS = ("minutes", "epochs", "steps")
 def describe_run(
     model: Potential, loss: Loss, parts: Parts, settings: TrainSettings, reading: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Return what every checkpoint says about its run, as plain JSON values."""
     about = {
         "settings": dataclasses.asdict(settings),
         "reading": dict(reading),
         "model": describe_model(model),
-        "data": _fingerprints(parts),
-        "spreads": {label.name: spread for label, spread in loss.spreads.items()},
+        "data": parts.fingerprints(),
+        "spreads": loss.spreads,
     }
     return json.loads(json.dumps(about, default=str))
 
 
-def resumed_settings(checkpoint: Checkpoint, given: Mapping[str, Any]) -> TrainSettings:
-    """The run's own settings, with those that may change as they were given now."""
+def merge_settings(checkpoint: Checkpoint, given: Mapping[str, Any]) -> TrainSettings:
+    """Return the run's own settings, with those that may change as they were given now."""
     saved = checkpoint.state["settings"]
     before = TrainSettings.of(saved)
     # The machine may be another one, and a new limit replaces all of the old.
@@ -51,16 +54,19 @@ def resumed_settings(checkpoint: Checkpoint, given: Mapping[str, Any]) -> TrainS
     return settings
 
 
-def resumed_model(checkpoint: Checkpoint, instance: Potential | None) -> Potential:
-    """A model of the run's shape, for the checkpoint to fill."""
+def rebuild_model(
+    checkpoint: Checkpoint, instance: Potential | None, device: torch.device
+) -> Potential:
+    """Return a model of the run's shape and dtype, for the checkpoint to fill."""
     saved = checkpoint.state["model"]
+    dtype = DTYPES[saved["dtype"]]
     if instance is None:
         if not (saved["built_in"] and saved["architecture"] in ARCHITECTURES):
             raise MolbatchError(
                 f"The run trains a {saved['architecture']}, which is not among molbatch's own "
                 "architectures. Resume it in Python, with an instance as model=."
             )
-        return build(ARCHITECTURES[saved["architecture"]], saved["settings"])
+        return build(ARCHITECTURES[saved["architecture"]], saved["settings"]).to(device, dtype)
     if list(instance.elements) != saved["elements"]:
         instance = instance.with_elements(saved["elements"])
     now = describe_model(instance)
@@ -70,17 +76,13 @@ def resumed_model(checkpoint: Checkpoint, instance: Potential | None) -> Potenti
                 f"The run's model has the {name} {saved[name]}, and this one has {now[name]}. "
                 "Resume with a model that is built the same way."
             )
-    return instance
+    return instance.to(device, dtype)
 
 
 def require_same_data(checkpoint: Checkpoint, parts: Parts) -> None:
-    for name, fingerprint in _fingerprints(parts).items():
+    for name, fingerprint in parts.fingerprints().items():
         if checkpoint.state["data"][name] != fingerprint:
             raise MolbatchError(
                 f"The {name} data is not what the run began with. Give the same sources and "
                 "reading options, or start a new run from its model file."
             )
-
-
-def _fingerprints(parts: Parts) -> dict[str, str]:
-    return {name: getattr(parts, name).source.fingerprint() for name in ("training", "validation")}

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from molbatch.errors import MolbatchError
-from molbatch.paths import TEMPORARY_PREFIX, WriteError, as_path, replacing
-from molbatch.training.split import SPLIT
+from molbatch.nn.files import MODEL_FILE
+from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError, as_path, replacing
 
 
 class RunFolder:
     """The paths in a run's folder. Nothing is written until `clear` or a write is called."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = as_path(path, "The run's folder")
-        self.model = self.path / "model.safetensors"
+        self.model = self.path / MODEL_FILE
         self.checkpoint = self.path / "checkpoint.safetensors"
         self.settings = self.path / "settings.toml"
-        self.split = self.path / SPLIT
+        self.split = self.path / "split.npz"
         self.metrics = self.path / "metrics.jsonl"
         self.summary = self.path / "summary.json"
         self.curves = self.path / "learning_curves.png"

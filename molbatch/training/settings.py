@@ -5,51 +5,52 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import numbers
 import os
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
+from molbatch.checks import check_choice, check_positive, check_whole, suggest
 from molbatch.errors import MolbatchError
-from molbatch.options import ReadOptions
+from molbatch.options import ReadKeywords, ReadOptions, option
+from molbatch.paths import PathLike
 
+if TYPE_CHECKING:
+    import torch
 
-def _setting(default: Any, text: str, **rules: Any) -> Any:
-    """Numbers must be above zero unless `zero` is set, and under `below`; text among `choices`.
-
-    A `free` setting may change when a run is resumed.
-    """
-    return dataclasses.field(default=default, metadata={"help": text, **rules})
+    from molbatch.nn.elements import References
 
 
 def _table(text: str) -> Any:
-    """A mapping in Python and TOML, and a repeated flag `name=number` on the command line."""
-    return _setting(None, text, flag_type=list[str])
+    """Declare a mapping in Python and TOML, which is a repeated `name=number` as a flag."""
+    return option(None, text, flag_type=list[str])
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """How to train. None means that the value is off, or chosen from the data's size."""
+    """How to train. None means that the value is off, or chosen from the data's size.
 
-    model: str | None = _setting(
+    Numbers must be above zero unless their rule `zero` is set, and under `below`. Text must be
+    among any `choices`. A `free` setting may change when a run is resumed.
+    """
+
+    model: str | None = option(
         None, "moments (the default), painn, schnet, or a model file to fine-tune."
     )
-    cutoff: float | None = _setting(None, "The neighbour cutoff in Å; by default 5.")
-    features: int | None = _setting(None, "Channels; for moments 32, or 48 from 15 minutes up.")
-    layers: int | None = _setting(None, "Layers; for moments 2, or 3 from 15 minutes up.")
-    radial: int | None = _setting(None, "Radial basis functions; for moments 8.")
-    zbl: bool = _setting(False, "Add ZBL repulsion at short range.")
-    targets: tuple[str, ...] = _setting(
+    cutoff: float | None = option(None, "The neighbour cutoff in Å; by default 5.")
+    features: int | None = option(None, "Channels; for moments 32, or 48 from 15 minutes up.")
+    layers: int | None = option(None, "Layers; for moments 2, or 3 from 15 minutes up.")
+    radial: int | None = option(None, "Radial basis functions; for moments 8.")
+    zbl: bool = option(False, "Add ZBL repulsion at short range.")
+    targets: tuple[str, ...] = option(
         (),
         "A further field to learn: NAME or NAME:sum, NAME:mean, atoms.NAME, or dipole. Repeatable.",
         flag_type=list[str],
     )
-    references: str | None = _setting(
+    references: str | None = option(
         None,
         "Where reference energies come from: fit, isolated (frames tagged as isolated atoms), or "
         "keep (the model's own). By default isolated if such frames cover all elements, else fit.",
@@ -59,75 +60,75 @@ class TrainSettings:
         "A given reference energy in eV, as H=-13.6. Repeat it for every element."
     )
 
-    minutes: float | None = _setting(None, "Limit the whole run's wall time.", free=True)
-    epochs: int | None = _setting(None, "Limit the epochs; 100 if no limit is given.", free=True)
-    steps: int | None = _setting(None, "Limit the optimiser's steps.", free=True)
-    patience: int | None = _setting(
+    minutes: float | None = option(None, "Limit the whole run's wall time.", free=True)
+    epochs: int | None = option(None, "Limit the epochs; 100 if no limit is given.", free=True)
+    steps: int | None = option(None, "Limit the optimiser's steps.", free=True)
+    patience: int | None = option(
         None, "Stop after this many validations in a row without a new best.", free=True
     )
 
-    validation_size: float | None = _setting(
+    validation_size: float | None = option(
         None,
         "Frames to validate on: a number, or a share below 1. By default 10% up to 50 frames, "
         "then 5% up to 1,000.",
         zero=True,
     )
-    test_size: float = _setting(
+    test_size: float = option(
         0, "Frames held out until the end and then evaluated: a number, or a share.", zero=True
     )
-    split_by: str | None = _setting(
+    split_by: str | None = option(
         None, "Keep frames together in the split: by a field, by formula or by scaffold."
     )
-    validate_every: int | None = _setting(
+    validate_every: int | None = option(
         None, "Steps between validations; by default there are 20, evenly spaced.", free=True
     )
-    group_by: str | None = _setting(None, "Split the errors by this field, such as config_type.")
+    group_by: str | None = option(None, "Split the errors by this field, such as config_type.")
 
-    loss: str = _setting(
+    loss: str = option(
         "norm", "norm (the length of each error) or squared.", choices=("norm", "squared")
     )
-    energy_weight: float = _setting(1.0, "Weight of the energy an atom; 0 ignores it.", zero=True)
-    forces_weight: float = _setting(1.0, "Weight of the forces; 0 computes none.", zero=True)
-    stress_weight: float = _setting(5.0, "Weight of the stress; 0 computes none.", zero=True)
+    energy_weight: float = option(1.0, "Weight of the energy an atom; 0 ignores it.", zero=True)
+    forces_weight: float = option(1.0, "Weight of the forces; 0 computes none.", zero=True)
+    stress_weight: float = option(5.0, "Weight of the stress; 0 computes none.", zero=True)
     target_weights: Mapping[str, float] | None = _table("Weight of a further target, as gap=0.5.")
     group_weights: Mapping[str, float] | None = _table(
         "Weight of the frames with this value of group-by, as Vacancy=2."
     )
-    frame_weight_key: str | None = _setting(None, "The field that holds each frame's weight.")
-    atom_weight_key: str | None = _setting(None, "The per-atom field that holds atoms' weights.")
+    frame_weight_key: str | None = option(None, "The field that holds each frame's weight.")
+    atom_weight_key: str | None = option(None, "The per-atom field that holds atoms' weights.")
 
-    optimizer: str = _setting("soap", "soap or adam.", choices=("soap", "adam"))
-    learning_rate: float | None = _setting(
+    optimizer: str = option("soap", "soap or adam.", choices=("soap", "adam"))
+    learning_rate: float | None = option(
         None, "The peak rate, which falls to zero; by default 2.5e-3 to 5e-3, or 1e-3 to fine-tune."
     )
-    weight_decay: float = _setting(0.0, "Decoupled weight decay on matrices.", zero=True)
-    clip: float = _setting(10.0, "The gradient's largest norm; 0 turns clipping off.", zero=True)
-    averaging: float = _setting(
+    weight_decay: float = option(0.0, "Decoupled weight decay on matrices.", zero=True)
+    clip: float = option(10.0, "The gradient's largest norm; 0 turns clipping off.", zero=True)
+    averaging: float = option(
         0.0, "Decay of a moving average of the weights, such as 0.99; 0 is off.", zero=True, below=1
     )
-    batch_size: int | None = _setting(None, "Frames a batch and process; by default from the data.")
-    max_atoms: int | None = _setting(None, "Fill each batch up to this many atoms instead.")
+    batch_size: int | None = option(None, "Frames a batch and process; by default from the data.")
+    max_atoms: int | None = option(None, "Fill each batch up to this many atoms instead.")
 
-    seed: int = _setting(0, "Seeds the split, the first weights and the order.", zero=True)
-    dtype: str | None = _setting(
+    seed: int = option(0, "Seeds the split, the first weights and the order.", zero=True)
+    dtype: str | None = option(
         None, "float32 or float64; by default the model's own.", choices=("float32", "float64")
     )
-    device: str | None = _setting(None, "cpu or cuda; by default a GPU if there is one.", free=True)
-    compile: bool = _setting(
+    device: str | None = option(None, "cpu or cuda; by default a GPU if there is one.", free=True)
+    compile: bool = option(
         False, "Compile the training step, for a GPU; it takes minutes at first.", free=True
     )
-    checkpoint_minutes: float = _setting(5.0, "The longest time between checkpoints.", free=True)
-    tensorboard: bool = _setting(False, "Write TensorBoard events too.", free=True)
-    progress: bool = _setting(True, "Show the progress bar and the errors.", free=True)
+    checkpoint_minutes: float = option(5.0, "The longest time between checkpoints.", free=True)
+    tensorboard: bool = option(False, "Write TensorBoard events too.", free=True)
+    progress: bool = option(True, "Show the progress bar and the errors.", free=True)
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> TrainSettings:
-        """Checked settings from Python values, parsed flags or a TOML table."""
+        """Return checked settings from Python values, parsed flags or a TOML table."""
         hints, fields = get_type_hints(cls), {f.name: f for f in dataclasses.fields(cls)}
         _refuse_unknown(values, fields)
         settings = cls(
             **{
-                name: _checked(name, value, hints[name], fields[name].metadata)
+                name: _check_setting(name, value, hints[name], fields[name].metadata)
                 for name, value in values.items()
                 if value is not None
             }
@@ -140,19 +141,63 @@ class TrainSettings:
         return settings
 
 
+class TrainKeywords(ReadKeywords, total=False):
+    """What `mb.train` accepts for each setting, as a type checker sees it."""
+
+    cutoff: float | None
+    features: int | None
+    layers: int | None
+    radial: int | None
+    zbl: bool | None
+    targets: str | Sequence[str] | Mapping[str, str] | None
+    references: str | None
+    reference_energies: References | Sequence[str] | None
+    minutes: float | None
+    epochs: int | None
+    steps: int | None
+    patience: int | None
+    validation_size: float | None
+    test_size: float | None
+    split_by: str | None
+    validate_every: int | None
+    group_by: str | None
+    loss: str | None
+    energy_weight: float | None
+    forces_weight: float | None
+    stress_weight: float | None
+    target_weights: Mapping[str, float] | Sequence[str] | None
+    group_weights: Mapping[str, float] | Sequence[str] | None
+    frame_weight_key: str | None
+    atom_weight_key: str | None
+    optimizer: str | None
+    learning_rate: float | None
+    weight_decay: float | None
+    clip: float | None
+    averaging: float | None
+    batch_size: int | None
+    max_atoms: int | None
+    seed: int | None
+    dtype: str | torch.dtype | None
+    device: str | torch.device | None
+    compile: bool | None
+    checkpoint_minutes: float | None
+    tensorboard: bool | None
+    progress: bool | None
+
+
 _ALTERNATIVES = (("batch_size", "max_atoms"), ("references", "reference_energies"))
 FREE_ON_RESUME = {f.name for f in dataclasses.fields(TrainSettings) if f.metadata.get("free")}
 
 
 def overlay(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`base` with the values that `given` sets. One of two alternatives displaces the other."""
+    """Return `base` with the values that `given` sets. An alternative displaces the other."""
     given = {name: value for name, value in given.items() if value is not None}
     displaced = {name for pair in _ALTERNATIVES if given.keys() & set(pair) for name in pair}
     return {**{name: value for name, value in base.items() if name not in displaced}, **given}
 
 
 def separate(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The training settings and the reading options among `values`."""
+    """Return the training settings and the reading options among `values`."""
     own = {field.name for field in dataclasses.fields(TrainSettings)}
     _refuse_unknown(values, [*own, *(field.name for field in dataclasses.fields(ReadOptions))])
     return (
@@ -161,8 +206,8 @@ def separate(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     )
 
 
-def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings and reading options in a TOML file. Dashes in names count as underscores."""
+def read_config(path: PathLike) -> dict[str, Any]:
+    """Return the settings and reading options in a TOML file. Dashes count as underscores."""
     try:
         table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
         values = {name.replace("-", "_"): value for name, value in table.items()}
@@ -177,15 +222,19 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def as_toml(values: Mapping[str, Any]) -> str:
-    """Text that `read_config` turns back into these values."""
-    return "".join(f"{name} = {_toml(v)}\n" for name, v in values.items() if v is not None)
+    """Return text that `read_config` turns back into these values."""
+    return "".join(f"{name} = {_toml_value(v)}\n" for name, v in values.items() if v is not None)
 
 
-def _toml(value: Any) -> str:
+def _toml_value(value: Any) -> str:
     if isinstance(value, Mapping):
-        return "{ " + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + " }"
+        return (
+            "{ "
+            + ", ".join(f"{_toml_value(k)} = {_toml_value(v)}" for k, v in value.items())
+            + " }"
+        )
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_toml, value)) + "]"
+        return "[" + ", ".join(map(_toml_value, value)) + "]"
     text = json.dumps(value, ensure_ascii=False, default=str)
     # A file's name may hold bytes that are not UTF-8.
     return text.encode(errors="replace").decode()
@@ -195,51 +244,37 @@ def _refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
     known = sorted(known)
     for name in names:
         if name not in known:
-            close = get_close_matches(name, known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"There are: {', '.join(known)}."
-            raise MolbatchError(f"There is no setting {name!r}. {hint}")
+            hint = suggest(name, known) or f" There are: {', '.join(known)}."
+            raise MolbatchError(f"There is no setting {name!r}.{hint}")
 
 
-def _checked(name: str, value: Any, hint: Any, rules: Mapping[str, Any]) -> Any:
+def _check_setting(name: str, value: Any, hint: Any, rules: Mapping[str, Any]) -> Any:
     if isinstance(hint, UnionType):
         (hint,) = (kind for kind in get_args(hint) if kind is not NoneType)
     kind = get_origin(hint) or hint
     if kind is Mapping:
-        return _numbers_by_name(name, value)
+        return _check_table(name, value)
     if kind is tuple:
         if isinstance(value, Mapping):  # Targets, in the form that a model takes them.
             value = [f"{target}:{how}" for target, how in value.items()]
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_checked(name, item, str, rules) for item in items)
-    if kind in (int, float):
-        return _number(name, value, kind, rules)
+        return tuple(_check_setting(name, item, str, rules) for item in items)
+    what, zero = f"The setting {name}", rules.get("zero", False)
+    if kind is int:
+        return check_whole(what, value, 0 if zero else 1, below=2**63)
+    if kind is float:
+        return check_positive(what, value, zero, rules.get("below", math.inf))
     if kind is str and type(value).__module__ == "torch":  # A dtype or a device.
         value = str(value).removeprefix("torch.")
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, kind):
         wanted = "true or false" if kind is bool else "text"
         raise MolbatchError(f"The setting {name} must be {wanted}, not {value!r}.")
-    if value not in rules.get("choices", [value]):
-        raise MolbatchError(
-            f"The setting {name} must be one of {', '.join(rules['choices'])}, not {value!r}."
-        )
-    return value
+    return check_choice(what, value, rules["choices"]) if "choices" in rules else value
 
 
-def _number(name: str, value: Any, kind: type, rules: Mapping[str, Any]) -> Any:
-    zero, below = rules.get("zero", False), rules.get("below", 2**63)
-    number: Any = value if isinstance(value, numbers.Real) else math.nan
-    in_range = (number > 0 or (zero and number == 0)) and number < below
-    if isinstance(value, bool) or not in_range or (kind is int and number != int(number)):
-        wanted = "a whole number" if kind is int else "a number"
-        wanted += " of at least 0" if zero else " above 0"
-        wanted += f" and below {below}" if "below" in rules else ""
-        raise MolbatchError(f"The setting {name} must be {wanted}, not {value!r}.")
-    return kind(number)
-
-
-def _numbers_by_name(name: str, value: Any) -> dict[str, float]:
-    """A mapping, or the flags' form: a list of "name=number"."""
+def _check_table(name: str, value: Any) -> dict[str, float]:
+    """Return numbers by name, from a mapping or from the flags' list of "name=number"."""
     try:
         if isinstance(value, Mapping):
             pairs: list[Any] = list(value.items())

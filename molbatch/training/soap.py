@@ -98,7 +98,7 @@ class Soap:
                 moment.masked_fill_(moment.abs() < 1e-30, 0)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The state itself, by name: with `steps`, all that a checkpoint must save and refill."""
+        """Return the live state by name. With `steps`, it is all that a checkpoint needs."""
         state = {"first": self._first, "second": self._second}
         for number, stack in enumerate(self._stacks):
             for side in stack.bases:
@@ -192,6 +192,6 @@ class _Stack:
 
 
 def _matrix_shape(parameter: Tensor) -> tuple[int, ...]:
-    """The parameter's shape as a matrix or a stack of them, or () if it is a vector."""
+    """Return the parameter's shape as a matrix or a stack of them, or () if it is a vector."""
     sizes = [size for size in parameter.shape if size > 1]
     return tuple(sizes[-2:]) if len(sizes) > 1 else ()

@@ -2,240 +2,192 @@
 
 from __future__ import annotations
 
-import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from ase.data import chemical_symbols
 from torch import Tensor
 
-from molbatch.data.dataset import Dataset
+from molbatch.data.dataset import Dataset, frame_numbers, numbered_chunks, numbered_view
 from molbatch.data.splits import Splits
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.geometry.neighbors import neighbors
-from molbatch.io.completeness import require_complete
-from molbatch.keys import DATASET_INDEX, NUMBERS, Key
-from molbatch.paths import as_path
-from molbatch.ragged import Batch, as_key, missing_field
-from molbatch.training.labels import STRUCTURE_KEYS, numbered_by
-from molbatch.training.metrics import group_names
+from molbatch.geometry.neighbors import count_pairs
+from molbatch.keys import CHARGE, DATASET_INDEX, NUMBERS
+from molbatch.nn.elements import list_symbols
+from molbatch.nn.targets import Target
+from molbatch.paths import PathLike, as_path
+from molbatch.training.frames import FRAME_KEYS, group_names
+from molbatch.training.loss import RowWeights
+from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import TrainSettings
+from molbatch.training.survey import Survey, has_state
 
-SPLIT = "split.npz"
-ATOMS_A_PASS = 50_000
-
-
-@dataclass(frozen=True)
-class Part:
-    """The frames at [n] `positions` of a dataset. Messages name frames by these positions."""
-
-    source: Dataset
-    positions: Tensor
-
-    @classmethod
-    def whole(cls, source: Dataset) -> Part:
-        return cls(source, torch.arange(len(source)))
-
-    def __len__(self) -> int:
-        return len(self.positions)
-
-    @cached_property
-    def counts(self) -> Tensor:
-        return self.source.counts()[self.positions]
-
-    def atoms(self) -> int:
-        return int(self.counts.sum())
-
-    def holds(self, key: Key) -> bool:
-        return key in self.source and bool(self.source.present(key)[self.positions].any())
-
-    def require(self, key: Key) -> None:
-        known = [as_key(other) for other in self.source.keys()]
-        if key not in known or not self.holds(key):
-            raise missing_field(key, [other for other in known if other != key])
-
-    def sample(self, frames: int) -> Part:
-        """At most this many frames, evenly spaced."""
-        return Part(self.source, self.positions[:: max(1, -(-len(self) // frames))])
-
-    def batches(
-        self, keys: Sequence[Key], atoms: int = ATOMS_A_PASS, rank: int = 0, ranks: int = 1
-    ) -> Iterator[Batch]:
-        """Consecutive frames, about `atoms` atoms at a time. Each batch goes to just one rank."""
-        if not len(self):
-            return
-        counts = self.counts
-        sizes = ((counts.cumsum(0) - counts) // atoms).unique_consecutive(return_counts=True)[1]
-        for positions in self.positions.split(sizes.tolist())[rank::ranks]:
-            yield self.source.gather(positions, keys).with_fields({DATASET_INDEX: positions})
+# These names are stored, in this order, in a run's split.
+PART_NAMES = TRAINING, VALIDATION, TEST, ISOLATED = (
+    "training",
+    "validation",
+    "test",
+    "isolated_atoms",
+)
 
 
 @dataclass(frozen=True)
 class Parts:
-    training: Part
-    validation: Part
-    test: Part
-    isolated_atoms: Part
+    """The survey of each part, whose frames keep their numbers from the source.
+
+    Attributes:
+        source: The data that was divided.
+        validation_source: The data that the validation part is from, if that is other data.
+    """
+
+    source: Dataset
+    validation_source: Dataset | None
+    training: Survey
+    validation: Survey
+    test: Survey
+    isolated: Survey
+
+    def by_name(self, of_source: bool = False) -> dict[str, Survey]:
+        """Return the parts that have frames, or just those of them that are from `source`."""
+        surveys = self.training, self.validation, self.test, self.isolated
+        apart = self.validation if of_source and self.validation_source is not None else None
+        named = zip(PART_NAMES, surveys, strict=True)
+        return {name: part for name, part in named if len(part) and part is not apart}
+
+    def fingerprints(self) -> dict[str, str]:
+        """Return the digests by which a checkpoint knows its data."""
+        validation = self.source if self.validation_source is None else self.validation_source
+        return {TRAINING: self.source.fingerprint(), VALIDATION: validation.fingerprint()}
 
     def as_splits(self, settings: TrainSettings) -> Splits:
-        """The parts by position in the source. Validation frames from elsewhere are left out."""
-        data = self.training.source
-        parts = {name: p for name, p in vars(self).items() if p.source is data and len(p)}
-        owners = np.zeros(len(data), dtype=np.int16)
+        parts, owners = self.by_name(of_source=True), np.zeros(len(self.source), dtype=np.int16)
         for number, part in enumerate(parts.values()):
-            owners[part.positions.numpy()] = number
+            owners[frame_numbers(part.frames).numpy()] = number
         about = {"names": list(parts), "by": settings.split_by, "seed": settings.seed}
-        return Splits(data, owners, about)
+        return Splits(self.source, owners, about)
 
 
-def load_part(data: Dataset, path: str | os.PathLike[str], name: str) -> Part:
-    """A part of `data`, from a saved split or the folder of a run."""
+def load_part(data: Dataset, path: PathLike, name: str) -> Dataset:
+    """Return a part of `data`, from a saved split or the folder of a run."""
     path = as_path(path, "split")
-    positions = data.load_split(path / SPLIT if path.is_dir() else path).positions
+    positions = data.load_split(RunFolder(path).split if path.is_dir() else path).positions
     if not len(positions.get(name, ())):
         raise MolbatchError(
             f"The split in {path} has no {name!r} frames. Choose a part among {list(positions)}."
         )
-    return Part(data, positions[name])
-
-
-@dataclass
-class Survey:
-    """What a model must be able to take in order to see some frames."""
-
-    elements: set[int]
-    charge: bool = False
-    multiplicity: bool = False
-
-
-def survey(part: Part) -> Survey:
-    """Look at every structure, and refuse those that are incomplete."""
-    found = Survey(set())
-    for batch in part.batches([key for key in STRUCTURE_KEYS if key != ("atoms", "positions")]):
-        require_complete(batch)
-        found.elements.update(batch.column(NUMBERS).unique().tolist())
-        found.charge |= bool(_differs(batch, "charge", 0).any())
-        found.multiplicity |= bool(_differs(batch, "multiplicity", 1).any())
-    return found
+    return numbered_view(data, positions[name])
 
 
 def divide(
-    data: Dataset, validation: Dataset | None, settings: TrainSettings, cutoff: float
+    data: Dataset,
+    validation: Dataset | None,
+    settings: TrainSettings,
+    cutoff: float,
+    targets: Sequence[Target],
 ) -> Parts:
-    """Set the isolated atoms aside, and split the rest at random."""
+    """Set the isolated atoms aside, split the rest at random, and survey each part."""
     if validation is not None and settings.validation_size:
         raise MolbatchError("Give either validation data or validation_size, not both.")
+
+    def survey(name: str, positions: Tensor, source: Dataset = data) -> Survey:
+        weights = RowWeights(settings) if name in (TRAINING, VALIDATION) else None
+        frames = numbered_view(source, positions)
+        part = Survey(frames, targets, settings.group_by, weights, fit=name == TRAINING)
+        if name != ISOLATED:
+            part.check()
+        return part
+
     isolated, rest = separate_isolated_atoms(data, cutoff)
-    frames = len(rest)
-    sizes = {"test": _frames(settings.test_size, frames, "test_size")}
+    positions = {TRAINING: rest, VALIDATION: rest[:0], TEST: rest[:0], ISOLATED: isolated}
+    if sizes := _held_out_sizes(settings, len(rest), validation is not None):
+        split = data[rest].split(training=None, **sizes, by=settings.split_by, seed=settings.seed)
+        positions |= {name: rest[chosen] for name, chosen in split.positions.items()}
+    parts = {name: survey(name, chosen) for name, chosen in positions.items()}
+
+    for name in (VALIDATION, TEST):
+        if unseen := parts[name].elements - parts[TRAINING].elements:
+            moved = _find_frames_to_move(parts[name], name, unseen, settings)
+            positions[TRAINING] = torch.cat([positions[TRAINING], moved]).sort().values
+            positions[name] = positions[name][~torch.isin(positions[name], moved)]
+            parts |= {part: survey(part, positions[part]) for part in (TRAINING, name)}
+    if validation is not None:
+        kept = separate_isolated_atoms(validation, cutoff)[1]
+        parts[VALIDATION] = survey(VALIDATION, kept, validation)
+    if settings.patience is not None and not len(parts[VALIDATION]):
+        raise MolbatchError("patience needs frames to validate on. Give some, or leave it out.")
+    if settings.max_atoms is not None:
+        _require_room(parts[TRAINING].frames, settings.max_atoms)
+    return Parts(data, validation, *(parts[name] for name in PART_NAMES))
+
+
+def separate_isolated_atoms(data: Dataset, cutoff: float) -> tuple[Tensor, Tensor]:
+    """Return the positions of the isolated atoms, and those of all other frames.
+
+    An isolated atom is neutral, has `config_type=IsolatedAtom`, and sees no image of itself.
+    """
+    isolated = torch.zeros(len(data), dtype=torch.bool)
+    lone = numbered_view(data, (data.counts() == 1).nonzero().flatten())
+    for batch in numbered_chunks(lone, [*FRAME_KEYS, ("config_type",)]):
+        tags = [
+            "".join(filter(str.isalpha, tag)).lower() for tag in group_names(batch, "config_type")
+        ]
+        tagged = torch.tensor([tag in ("isolatedatom", "isolatedatoms") for tag in tags])
+        alone = count_pairs(batch, cutoff) == 0
+        isolated[batch.column(DATASET_INDEX)] = tagged & alone & ~has_state(batch, CHARGE)
+    return isolated.nonzero().flatten(), (~isolated).nonzero().flatten()
+
+
+def _held_out_sizes(settings: TrainSettings, frames: int, has_validation: bool) -> dict[str, int]:
+    """Return the number of frames in the test and validation parts, leaving out any of zero."""
+    sizes = {TEST: _count_frames(settings.test_size, frames, "test_size")}
     if settings.validation_size is not None:
-        sizes["validation"] = _frames(settings.validation_size, frames, "validation_size")
-    elif validation is None:
-        sizes["validation"] = _default_validation(frames - sizes["test"])
+        sizes[VALIDATION] = _count_frames(settings.validation_size, frames, "validation_size")
+    elif not has_validation:
+        rest = frames - sizes[TEST]
+        sizes[VALIDATION] = min(max(rest // 10, int(rest > 1)), max(50, rest // 20), 1000)
     if sum(sizes.values()) >= frames:
         raise MolbatchError(
             f"Holding out {sum(sizes.values())} of {frames} frames leaves none to train on. Give "
             "more data, or lower validation_size or test_size."
         )
-    sizes = {name: size for name, size in sizes.items() if size}
-    positions = {
-        "training": rest.positions,
-        "validation": rest.positions[:0],
-        "test": rest.positions[:0],
-    }
-    if sizes:
-        by: Any = settings.split_by
-        split = data[rest.positions].split(training=None, **sizes, by=by, seed=settings.seed)
-        for name, chosen in split.positions.items():
-            positions[name] = rest.positions[chosen]
-    parts = {name: Part(data, chosen) for name, chosen in positions.items()}
-    _train_on_every_element(parts, settings)
-    if validation is not None:
-        # A second handle, so that the parts stay apart even if both sources are one object.
-        parts["validation"] = separate_isolated_atoms(Dataset(validation), cutoff)[1]
-    if settings.patience is not None and not len(parts["validation"]):
-        raise MolbatchError("patience needs frames to validate on. Give some, or leave it out.")
-    _require_room(parts["training"], settings.max_atoms)
-    return Parts(**parts, isolated_atoms=isolated)
+    return {name: size for name, size in sizes.items() if size}
 
 
-def symbols(numbers: set[int]) -> str:
-    return ", ".join(chemical_symbols[number] for number in sorted(numbers))
-
-
-def _require_room(part: Part, max_atoms: int | None) -> None:
-    """The loader refuses this too, but would count frames within the part and not the source."""
-    largest = int(part.counts.argmax())
-    if max_atoms is not None and (atoms := int(part.counts[largest])) > max_atoms:
-        raise MolbatchError(
-            f"Frame {int(part.positions[largest])} has {atoms} atoms, which is over "
-            f"max_atoms={max_atoms}. Raise that to at least {atoms}, or leave such frames out."
-        )
-
-
-def _default_validation(frames: int) -> int:
-    return min(max(frames // 10, int(frames > 1)), max(50, frames // 20), 1000)
-
-
-def _frames(size: float, frames: int, name: str) -> int:
+def _count_frames(size: float, frames: int, name: str) -> int:
     if size >= 1 and size != int(size):
         raise MolbatchError(f"The setting {name} must be a whole number or below 1, not {size}.")
     return max(1, round(size * frames)) if 0 < size < 1 else int(size)
 
 
-def _differs(batch: Batch, name: str, default: int) -> Tensor:
-    """[B] whether each frame has a charge or multiplicity other than the default."""
-    if (name,) not in batch.fields:
-        return torch.zeros(batch.size, dtype=torch.bool)
-    values = batch.column(name).reshape(batch.size, -1)
-    return batch.present(name) & ((values - default).abs() >= 1e-3).any(1)
-
-
-def separate_isolated_atoms(data: Dataset, cutoff: float) -> tuple[Part, Part]:
-    """Neutral lone atoms with `config_type=IsolatedAtom` that see no image; and the rest."""
-    isolated = torch.zeros(len(data), dtype=torch.bool)
-    lone = Part(data, (data.counts() == 1).nonzero().flatten())
-    for batch in lone.batches([*STRUCTURE_KEYS, ("config_type",)]):
-        tags = [
-            "".join(filter(str.isalpha, tag)).lower() for tag in group_names(batch, "config_type")
-        ]
-        tagged = torch.tensor([tag in ("isolatedatom", "isolatedatoms") for tag in tags])
-        with numbered_by(batch.column(DATASET_INDEX)):
-            alone = neighbors(batch, cutoff).counts("pairs") == 0
-        isolated[batch.column(DATASET_INDEX)] = tagged & alone & ~_differs(batch, "charge", 0)
-    return Part(data, isolated.nonzero().flatten()), Part(data, (~isolated).nonzero().flatten())
-
-
-def _train_on_every_element(parts: dict[str, Part], settings: TrainSettings) -> None:
-    """Move held-out frames to the training part if they have an element that it lacks."""
-    training = parts["training"]
-    known = torch.tensor(sorted(survey(training).elements))
-    for name in ("validation", "test"):
-        part, moved, unseen = parts[name], [], set()
-        for batch in part.batches([NUMBERS]):
-            strangers = ~torch.isin(batch.column(NUMBERS), known)
-            unseen.update(batch.column(NUMBERS)[strangers].tolist())
-            moved.append(batch.column(DATASET_INDEX)[batch.batch_ids()[strangers].unique()])
-        if not unseen:
-            continue
-        if settings.split_by not in (None, "formula"):
-            raise MolbatchError(
-                f"Splitting by {settings.split_by} leaves {symbols(unseen)} in the {name} part "
-                "alone, where a model cannot learn it. Try another seed, or another split_by."
-            )
-        positions = torch.cat(moved)
-        warnings.warn(
-            f"{len(positions)} of the {len(part)} {name} frames went to the training part, which "
-            f"would otherwise lack {symbols(unseen)}.",
-            MolbatchWarning,
-            stacklevel=2,
+def _find_frames_to_move(
+    part: Survey, name: str, unseen: set[int], settings: TrainSettings
+) -> Tensor:
+    """Return the numbers of the held-out frames with an element that the training part lacks."""
+    if settings.split_by not in (None, "formula"):
+        raise MolbatchError(
+            f"Splitting by {settings.split_by} leaves {list_symbols(unseen)} in the {name} part "
+            "alone, where a model cannot learn it. Try another seed, or another split_by."
         )
-        parts[name] = Part(part.source, part.positions[~torch.isin(part.positions, positions)])
-        training = Part(part.source, torch.cat([training.positions, positions]).sort().values)
-        known = torch.cat([known, torch.tensor(sorted(unseen))])
-    parts["training"] = training
+    found = []
+    for batch in numbered_chunks(part.frames, [NUMBERS]):
+        strangers = torch.isin(batch.column(NUMBERS), torch.tensor(sorted(unseen)))
+        found.append(batch.column(DATASET_INDEX)[batch.batch_ids()[strangers].unique()])
+    moved = torch.cat(found)
+    warnings.warn(
+        f"{len(moved)} of the {len(part)} {name} frames went to the training part, which would "
+        f"otherwise lack {list_symbols(unseen)}.",
+        MolbatchWarning,
+        stacklevel=2,
+    )
+    return moved
+
+
+def _require_room(frames: Dataset, max_atoms: int) -> None:
+    atoms, largest = map(int, frames.counts().max(0))
+    if atoms > max_atoms:
+        raise MolbatchError(
+            f"Frame {int(frame_numbers(frames)[largest])} has {atoms} atoms, which is over "
+            f"max_atoms={max_atoms}. Raise that to at least {atoms}, or leave such frames out."
+        )

@@ -2,47 +2,50 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-import os
 import time
 import warnings
 from collections.abc import Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
 from molbatch import __version__
 from molbatch.data.dataset import Dataset
-from molbatch.data.opening import open_dataset
+from molbatch.data.opening import Data, open_dataset
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.nn import Potential
-from molbatch.paths import as_path, paths_in
-from molbatch.training import defaults, references, resuming
+from molbatch.paths import PathLike, as_path, paths_in
+from molbatch.training import resuming
 from molbatch.training.checkpoints import Checkpoint
-from molbatch.training.distributed import Ranks, choose_device, joined_ranks
+from molbatch.training.distributed import choose_device, join_ranks
 from molbatch.training.evaluate import Evaluation, save_figure
 from molbatch.training.interrupts import Interrupts, leave
 from molbatch.training.loop import Trainer
-from molbatch.training.monitor import Display
+from molbatch.training.monitor import Monitor
 from molbatch.training.run_folder import RunFolder
-from molbatch.training.settings import TrainSettings, as_toml, overlay, read_config, separate
-from molbatch.training.split import Parts, divide, survey, symbols
-
-PathLike = str | os.PathLike[str]
+from molbatch.training.settings import (
+    TrainKeywords,
+    TrainSettings,
+    as_toml,
+    overlay,
+    read_config,
+    separate,
+)
+from molbatch.training.startup import find_model, plan_new_run, plan_resumed_run
 
 
 def train(
-    data: Any,
+    data: Data,
     out: PathLike = "run",
     model: Potential | PathLike | None = None,
     *,
-    validation: Any = None,
+    validation: Data | None = None,
     config: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
-    **settings: Any,
+    **settings: Unpack[TrainKeywords],
 ) -> Potential:
     """Train a model, and return it in eval mode with the weights that validated best.
 
@@ -71,15 +74,15 @@ def train(
 
 def train_since(
     started: float,
-    data: Any,
+    data: Data,
     out: PathLike,
-    validation: Any,
+    validation: Data | None,
     config: PathLike | None,
     resume: bool,
     overwrite: bool,
     given: dict[str, Any],
 ) -> Potential:
-    """`train`, with a limit in minutes that counts from the `time.monotonic()` in `started`."""
+    """Do as `train` does, with a limit in minutes that counts from the monotonic `started`."""
     if resume and overwrite:
         raise MolbatchError("Give either resume or overwrite, not both.")
     folder = RunFolder(out)
@@ -94,127 +97,62 @@ def train_since(
     values, reading = separate(values)
     if resume:
         checkpoint = Checkpoint.read(folder.checkpoint)
-        settings = resuming.resumed_settings(checkpoint, values)
+        settings = resuming.merge_settings(checkpoint, values)
         reading = {**checkpoint.state["reading"], **reading}
     else:
         checkpoint, settings = None, TrainSettings.of(values)
         folder.require_free(overwrite)
     device = choose_device(settings.device)
     with (
-        joined_ranks(device) as ranks,
+        join_ranks(device) as ranks,
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
     ):
         torch.default_generator.manual_seed(settings.seed)
         events = folder.tensorboard if settings.tensorboard and ranks.leads else None
-        display = Display(settings.progress and ranks.leads, events)
-        setup = _Setup(settings, reading, ranks, folder, display, started)
+        monitor = Monitor(settings.progress and ranks.leads, events)
         if checkpoint is None:
-            trainer = setup.begin(data, validation, instance, overwrite)
+            instance = find_model(instance, settings)
+            datasets = _open_sources(data, validation, reading, monitor)
+            plan = plan_new_run(*datasets, instance, settings, device, monitor.say)
+            for tensor in plan.model.state_dict().values():
+                ranks.share_(tensor)
         else:
-            trainer = setup.resume(data, validation, instance, checkpoint)
+            datasets = _open_sources(data, validation, reading, monitor)
+            plan = plan_resumed_run(*datasets, instance, settings, device, checkpoint)
+        about = resuming.describe_run(*plan, reading)
+        trainer = Trainer(*plan, ranks, folder, monitor, started, about)
+        if checkpoint is None:
+            # The old run goes only once the new one is sure to start, and all ranks have seen it.
+            ranks.wait()
+            if ranks.leads:
+                folder.require_free(overwrite)
+                folder.clear()
+                plan.parts.as_splits(plan.settings).save(folder.split)
+        else:
+            trainer.restore(checkpoint)
+            monitor.say(f"Resuming at step {trainer.state.step}.")
         sources = {"data": paths_in(data), "validation": paths_in(validation)}
         _carry_out(trainer, {name: paths for name, paths in sources.items() if paths})
     return trainer.model.eval()
 
 
-@dataclasses.dataclass
-class _Setup:
-    settings: TrainSettings
-    reading: Mapping[str, Any]
-    ranks: Ranks
-    folder: RunFolder
-    display: Display
-    started: float
+def _open_sources(
+    data: Data, validation: Data | None, reading: Mapping[str, Any], monitor: Monitor
+) -> tuple[Dataset, Dataset | None]:
+    def open_source(source: Data, other: Data | None) -> Dataset:
+        # Where only one of the two is a file, the reading options are meant for that one.
+        is_read = paths_in(source) or not paths_in(other)
+        return open_dataset(source, **(reading if is_read else {}))
 
-    def begin(
-        self, data: Any, validation: Any, model: Potential | None, overwrite: bool
-    ) -> Trainer:
-        model = defaults.given_model(model, self.settings)
-        if model is None:
-            self.settings = defaults.with_architecture(self.settings)
-        parts = self._divide(data, validation, model.cutoff if model else self.settings.cutoff)
-        found = survey(parts.training)
-        model = model or defaults.build_model(parts.training, found, self.settings)
-        trained = model.is_calibrated
-        new = found.elements - set(model.elements if trained else ())
-        if lacking := found.elements - set(model.elements):
-            self.display.say(f"The model grows to take {symbols(lacking)}.")
-            model = model.with_elements(sorted(lacking))
-        if not trained and (unseen := set(model.elements) - found.elements):
-            warnings.warn(
-                f"The model takes {symbols(unseen)}, which no training frame has, so what it "
-                "predicts for such structures is meaningless. Leave that out of its elements.",
-                MolbatchWarning,
-                stacklevel=2,
-            )
-        defaults.require_takes(model, found, "training")
-        for name in ("validation", "test"):
-            defaults.require_takes(model, survey(getattr(parts, name)), name)
-        model.to(self.ranks.device, getattr(torch, self.settings.dtype or "", model.dtype)).eval()
-        loss = defaults.build_loss(model, parts, self.settings)
-        origin = references.calibrate(model, parts, found.elements, new, self.settings)
-        defaults.measure_spreads(model, loss, parts.training)
-        for tensor in model.state_dict().values():
-            self.ranks.share_(tensor)
-        settings = defaults.with_defaults(self.settings, model, parts.training, loss, trained)
-        if origin not in (None, "given"):
-            settings = dataclasses.replace(settings, references=origin)
-        about = resuming.describe_run(model, loss, parts, settings, self.reading)
-        trainer = Trainer(
-            model, loss, parts, settings, self.ranks, self.folder, self.display, self.started, about
-        )
-        # The old run goes only now that the new one is sure to start, and all ranks have seen it.
-        self.ranks.largest(0)
-        if self.ranks.leads:
-            self.folder.require_free(overwrite)
-            self.folder.clear()
-            parts.as_splits(settings).save(self.folder.split)
-        return trainer
-
-    def resume(
-        self, data: Any, validation: Any, model: Potential | None, saved: Checkpoint
-    ) -> Trainer:
-        model = resuming.resumed_model(saved, model)
-        model.to(self.ranks.device, getattr(torch, saved.state["model"]["dtype"].split(".")[-1]))
-        parts = self._divide(data, validation, model.cutoff)
-        resuming.require_same_data(saved, parts)
-        loss = defaults.build_loss(model, parts, self.settings)
-        spreads = saved.state["spreads"]
-        loss.spreads = {
-            label: spreads[label.name] for label in loss.labels if label.name in spreads
-        }
-        about = resuming.describe_run(model, loss, parts, self.settings, self.reading)
-        trainer = Trainer(
-            model,
-            loss,
-            parts,
-            self.settings,
-            self.ranks,
-            self.folder,
-            self.display,
-            self.started,
-            about,
-        )
-        trainer.restore(saved)
-        self.display.say(f"Resuming at step {trainer.state.step}.")
-        return trainer
-
-    def _divide(self, data: Any, validation: Any, cutoff: Any) -> Parts:
-        def opened(source: Any, other: Any) -> Dataset:
-            # Where only one of the two is a file, the reading options are meant for that one.
-            is_read = paths_in(source) or other is None or not paths_in(other)
-            return open_dataset(source, **(self.reading if is_read else {}))
-
-        dataset = opened(data, validation)
-        for line in dataset.report.lines():
-            self.display.say(line)
-        apart = None if validation is None else opened(validation, data)
-        return divide(dataset, apart, self.settings, cutoff)
+    dataset = open_source(data, validation)
+    for line in dataset.report.lines():
+        monitor.say(line)
+    return dataset, None if validation is None else open_source(validation, data)
 
 
 def _carry_out(trainer: Trainer, sources: Mapping[str, Any]) -> None:
-    folder, display, leads = trainer.folder, trainer.display, trainer.ranks.leads
+    folder, monitor, leads = trainer.folder, trainer.monitor, trainer.ranks.leads
     with Interrupts() as interrupts:
         if leads:
             values = {**vars(trainer.settings), **trainer.about["reading"]}
@@ -225,32 +163,29 @@ def _carry_out(trainer: Trainer, sources: Mapping[str, Any]) -> None:
             folder.start_metrics(trainer.state.history)
             trainer.save()
             # Now, so that the time that it takes is not taken after the deadline.
-            import_module("molbatch.viz.training")
-        display.say(_introduction(trainer))
-        display.start(trainer.state.step)
-        try:
+            import_module("molbatch.viz")
+        monitor.say(_introduce(trainer))
+        with monitor.watch(trainer.state.step):
             signal = trainer.run(interrupts)
-        finally:
-            display.stop()
-        trainer.ranks.largest(0)  # No rank leaves before the checkpoint is written.
+        trainer.ranks.wait()  # No rank leaves before the checkpoint is written.
     if signal:
-        display.say(f"Stopped and saved at step {trainer.state.step}. Continue with --resume.")
+        monitor.say(f"Stopped and saved at step {trainer.state.step}. Continue with --resume.")
         leave(signal)
     _conclude(trainer)
-    trainer.ranks.largest(0)
+    trainer.ranks.wait()
     if interrupts.received:
         leave(interrupts.received)
 
 
-def _introduction(trainer: Trainer) -> str:
+def _introduce(trainer: Trainer) -> str:
     model, parts, settings, ranks = trainer.model, trainer.parts, trainer.settings, trainer.ranks
-    sizes = [f"{len(p)} {name.replace('_', ' ')}" for name, p in vars(parts).items() if len(p)]
+    sizes = [f"{len(p)} {name.replace('_', ' ')}" for name, p in parts.by_name().items()]
     weights = sum(parameter.numel() for parameter in model.parameters())
     where = f"{ranks.size} processes ({ranks.device.type})" if ranks.size > 1 else ranks.device
     lines = [
         f"Frames: {', '.join(sizes)}.",
         f"Training {type(model).__name__} ({weights:,} weights) on {where}: "
-        f"{', '.join(label.name for label in trainer.loss.labels)}.",
+        f"{', '.join(target.name for target in trainer.loss.targets)}.",
     ]
     if "energy" in model.targets:
         lines.insert(1, f"Reference energies: {settings.references or 'given'}.")
@@ -259,7 +194,7 @@ def _introduction(trainer: Trainer) -> str:
 
 def _conclude(trainer: Trainer) -> None:
     """Go back to the best weights, and write their errors and the plots."""
-    folder, state, display = trainer.folder, trainer.state, trainer.display
+    folder, state, monitor = trainer.folder, trainer.state, trainer.monitor
     trainer.model.load_state_dict(trainer.best)
     held_out = {"validation": trainer.parts.validation, "test": trainer.parts.test}
     results = {name: trainer.evaluate(part) for name, part in held_out.items() if len(part)}
@@ -268,7 +203,7 @@ def _conclude(trainer: Trainer) -> None:
     trainer.model.save(folder.model)
     save_plots(folder, state.history, results)
     for name, result in results.items():
-        display.say(f"\n{name.capitalize()} errors at step {state.best_step}:\n{result.metrics}")
+        monitor.say(f"\n{name.capitalize()} errors at step {state.best_step}:\n{result.metrics}")
     summary = {
         "version": 1,
         "steps": state.step,
@@ -280,7 +215,7 @@ def _conclude(trainer: Trainer) -> None:
     }
     folder.write_text(folder.summary, json.dumps(summary, indent=2) + "\n")
     if trainer.out_of_patience:
-        display.say(f"\nStopped early, after {state.stale} validations without a new best.")
+        monitor.say(f"\nStopped early, after {state.stale} validations without a new best.")
     if (
         trainer.settings.minutes
         and state.step == 1
@@ -292,15 +227,15 @@ def _conclude(trainer: Trainer) -> None:
             MolbatchWarning,
             stacklevel=2,
         )
-    display.say(f"\nThe model is in {folder.model}")
+    monitor.say(f"\nThe model is in {folder.model}")
 
 
 def save_plots(
     folder: RunFolder, history: list[dict[str, Any]], results: Mapping[str, Evaluation]
 ) -> None:
-    from molbatch.viz.training import learning_curves
+    from molbatch import viz  # matplotlib is slow to import.
 
-    save_figure(learning_curves(history), folder.curves)
+    save_figure(viz.learning_curves(history), folder.curves)
     for name, path in (("validation", folder.parity), ("test", folder.test_parity)):
         if name in results and results[name].metrics.errors:
             save_figure(results[name].parity_plot(), path)

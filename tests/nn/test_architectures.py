@@ -1,11 +1,16 @@
 """Each architecture against its paper's equations, written as loops over ASE's neighbours."""
 
+import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from ase.neighborlist import neighbor_list
 from nn_support import ELEMENTS, mixed_atoms, packed, seeded
+from scipy.integrate import lebedev_rule
+from scipy.special import sph_harm_y
+from torch.nn.functional import silu
 from torch.testing import assert_close
 
 import molbatch as mb
@@ -55,10 +60,74 @@ def schnet(atoms, model):
     return model.readout(x)["energy"]
 
 
-@pytest.mark.parametrize(("architecture", "loops"), [(mb.nn.PaiNN, painn), (mb.nn.SchNet, schnet)])
+def real_harmonics(directions):
+    """[..., 16] from SciPy's, with mean squares of 1: another basis than the model's own."""
+    x, y, z = np.moveaxis(directions, -1, 0)
+    columns = []
+    for degree in range(4):
+        for m in range(-degree, degree + 1):
+            value = sph_harm_y(degree, abs(m), np.arccos(z), np.arctan2(y, x))
+            columns.append((value.imag if m < 0 else value.real) * (2**0.5 if m else 1))
+    return torch.tensor(np.stack(columns, -1) * math.sqrt(4 * math.pi))
+
+
+def moments(atoms, model):
+    points, weights = lebedev_rule(9)
+    on_grid = real_harmonics(points.T)
+    gaunt = torch.einsum("g,ga,gb,gc->abc", torch.tensor(weights / (4 * math.pi)), *[on_grid] * 3)
+    of = [slice(degree**2, (degree + 1) ** 2) for degree in range(4)]
+    network, species = model.radial_network, [ELEMENTS.index(z) for z in atoms.numbers]
+
+    s = embedded(atoms, model)
+    h = [(s @ model.sender)[:, None]]  # For each degree, [atom, component, channel].
+    for block in model.blocks:
+        top = range(len(block.mix))
+        paths = [
+            (a, b, c, coupling * ((2 * c + 1) / coupling.square().sum()).sqrt())
+            for a, b, c in itertools.product(range(len(h)), top, top)
+            if (coupling := gaunt[of[a], of[b], of[c]]).abs().max() > 1e-9
+        ]
+        summed = [s.new_zeros(len(s), 2 * c + 1, h[0].shape[2]) for c in top]
+        for i, j, r, direction, _ in pairs_of(atoms, model):
+            t = r / model.cutoff
+            bessel = [math.sin(n * math.pi * t) / (2 * n * t) for n in range(1, model.radial + 1)]
+            ends = network.elements[species[i]] + network.elements[species[j]]
+            radial = (
+                silu(s.new_tensor(bessel) @ network.first + ends) @ network.second + network.bias
+            )
+            radial = radial * (1 - t * t) ** 2 * 2 / model.average_neighbors.sqrt()
+            y = real_harmonics(direction.numpy())
+            for (a, b, c, coupling), w in zip(
+                paths, (radial @ block.filters).chunk(len(paths)), strict=True
+            ):
+                summed[c][i] += w * torch.einsum("knm,kf,n->mf", coupling, h[a][j], y[of[b]])
+
+        a, b = torch.cat([summed[d] @ block.mix[d] for d in top], 1).chunk(2, 2)
+        size, mean = a.shape[1], a[:, 0]
+        bound = (1 + (a * a + b * b).mean(1, keepdim=True) / 2) ** -0.5
+        a, b = a * bound, b * bound
+        q = torch.einsum("klm,nkf,nlf->nmf", gaunt[:size, :size, :size], a, b) / size**0.5
+        ab, aq = ([(a * f)[:, of[d]].sum(1) / (2 * d + 1) ** 0.5 for d in top] for f in (b, q))
+        invariants = torch.cat([mean, *ab[1:], *aq], 1)
+        hidden = silu(s @ block.from_scalars + invariants @ block.from_invariants + block.bias)
+        s = s + hidden @ block.to_scalars
+        if block is not model.blocks[-1]:
+            g = (s @ block.to_gates + block.gate_bias)[:, None].chunk(5, 2)
+            gated = [g[0], *(a[:, of[d]] * g[2 * d - 1] + q[:, of[d]] * g[2 * d] for d in (1, 2))]
+            h = [gated[d] @ block.to_features[d] + (h[d] if len(h) == 3 else 0) for d in range(3)]
+    return model.readout(s)["energy"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "loops"),
+    [(mb.nn.PaiNN, painn), (mb.nn.SchNet, schnet), (mb.nn.Moments, moments)],
+)
 @torch.no_grad()
 def test_energies_follow_the_equations(architecture, loops):
     model = seeded(architecture, layers=3).double()
+    for weight in model.parameters():
+        if not weight.any():  # Biases start at zero, which would hide their place.
+            weight.copy_(torch.linspace(-0.2, 0.3, weight.numel()).view_as(weight))
     expected = torch.cat([loops(atoms, model) for atoms in mixed_atoms()])
     assert_close(model(packed())["atoms", "energies"], expected)
 

@@ -5,8 +5,8 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import molbatch as mb
-from molbatch.nn import pairs
-from molbatch.nn.fusion import HalfPairs, Operand, Program, operation, run
+from molbatch.nn import operations
+from molbatch.nn.fusion import HalfPairs, Operand, Program, dispatch, loops, run
 
 # A pair may repeat, an atom may pair with its own image, and an atom may have no pair.
 HALF = HalfPairs(torch.tensor([0, 0, 0, 1, 2]), torch.tensor([1, 1, 2, 1, 3]), 6)
@@ -27,7 +27,7 @@ PROGRAM = Program.of(
 
 
 def fused(*inputs):
-    return tuple(run(PROGRAM, *inputs, channels=CHANNELS, pairs=HALF))
+    return tuple(run(PROGRAM, *inputs, pairs=HALF))
 
 
 def plain(w, u, x):
@@ -88,14 +88,14 @@ def step(model):
 @pytest.mark.parametrize("architecture", [mb.nn.PaiNN, mb.nn.SchNet, mb.nn.Moments])
 def test_fused_and_plain_models_agree(monkeypatch, architecture, threads):
     model = seeded(architecture).double().train()
-    monkeypatch.setattr(operation, "_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(loops, "_WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    calls, in_loop = [], operation._in_loop
-    monkeypatch.setattr(operation, "_in_loop", lambda *a: calls.append(1) or in_loop(*a))
+    calls, in_loop = [], dispatch.run_loop
+    monkeypatch.setattr(dispatch, "run_loop", lambda *a: calls.append(1) or in_loop(*a))
     with_loops = step(model)
     assert calls
     calls.clear()
-    monkeypatch.setattr(pairs, "can_fuse", lambda *tensors: False)
+    monkeypatch.setattr(operations, "can_fuse", lambda *tensors: False)
     assert_close(with_loops, step(model), equal_nan=True)
     assert not calls
 

@@ -54,9 +54,8 @@ def test_errors_that_include_isolated_atoms_get_a_notice():
 def test_a_resumed_run_leaves_no_summary_of_an_earlier_model(tmp_path, monkeypatch):
     train(frames(), tmp_path)
     assert (tmp_path / "summary.json").exists()
-    monkeypatch.setattr(
-        "molbatch.training.train._conclude", lambda trainer: None
-    )  # As if it were killed.
+    # As if it were killed.
+    monkeypatch.setattr("molbatch.training.train._conclude", lambda trainer: None)
     train(frames(), tmp_path, resume=True, steps=4)
     assert not (tmp_path / "summary.json").exists()
 

@@ -27,7 +27,7 @@ from safetensors.torch import save_file
 from molbatch.cli import app
 from molbatch.training import loop, soap, train as run
 
-rank, step, predict = os.environ["RANK"], soap.Soap.step, loop.predict_labels
+rank, step, predict = os.environ["RANK"], soap.Soap.step, loop.predict_targets
 seen = {}
 
 def noting_atoms(model, batch, labels):
@@ -41,7 +41,8 @@ def noting_gradient(self, rate):
     if out == "stopped" and self.steps == 3 and rank == "1":
         signal.raise_signal(signal.SIGTERM)
 
-soap.Soap.step, loop.predict_labels, run.save_plots = noting_gradient, noting_atoms, lambda *_: None
+soap.Soap.step, loop.predict_targets = noting_gradient, noting_atoms
+run.save_plots = lambda *_: None
 torch.distributed.init_process_group("gloo")
 for out, flags in {
     "joined": "--steps 3", "stopped": "--steps 1000", "timed": "--minutes 0.01"

@@ -4,7 +4,7 @@ import torch
 from training_support import REFERENCES, frames, lone_atom, train
 
 import molbatch as mb
-from molbatch.training.references import least_squares
+from molbatch.training.element_fit import ElementFit
 
 ISOLATED = {1: -12.0, 6: -1025.0, 8: -2039.0}
 
@@ -19,10 +19,10 @@ def test_least_squares_is_numpys_even_when_degenerate():
     rows = rng.integers(0, 9, (50, 4)).astype(float)
     rows[:, 3] = 2 * rows[:, 2]
     values = rows @ [-13.6, -170_000, -1000, -2000] + rng.normal(0, 0.01, 50)
-    blocks = zip(torch.tensor(rows).split(7), torch.tensor(values).split(7), strict=True)
-    np.testing.assert_allclose(
-        least_squares(blocks, 4), np.linalg.lstsq(rows, values)[0], atol=1e-7
-    )
+    fit, numbers = ElementFit(), [8, 1, 53, 6]
+    for block in zip(torch.tensor(rows).split(7), torch.tensor(values).split(7), strict=True):
+        fit.add(torch.tensor(numbers), *block)
+    np.testing.assert_allclose(fit.solve(numbers), np.linalg.lstsq(rows, values)[0], atol=1e-7)
 
 
 def test_references_come_from_the_training_part_alone(tmp_path):

@@ -1,3 +1,4 @@
+import collections
 import json
 import signal
 import tomllib
@@ -98,7 +99,7 @@ def test_further_targets_train_without_computing_forces(tmp_path, monkeypatch):
         charges = 0.1 * (numbers - numbers.mean())
         m |= {"heat": 900 * crowding.sum(), "gap": crowding.mean(), "dipole": charges @ positions}
         m["atoms"]["shielding"] = 1e-3 * crowding + numbers
-    monkeypatch.setattr("molbatch.nn.outputs._gradients", None)
+    monkeypatch.setattr("molbatch.nn.outputs._differentiate", None)
     targets = ["heat", "gap:mean", "atoms.shielding", "dipole"]
     options = {"targets": targets, "energy_weight": 0, "forces_weight": 0, "learning_rate": 0.02}
     before = train(molecules, tmp_path / "a", steps=1, **options)
@@ -237,7 +238,7 @@ def test_the_demos_forces_are_the_gradient_of_its_energies(monkeypatch):
                 return 0.05 * np.sin(np.arange(shape[0] * 3)).reshape(shape) + by * np.eye(*shape)
 
         monkeypatch.setattr(np.random, "default_rng", lambda seed: Fixed())
-        return mb.pack(demo.labelled_conformers(["CCO"], seed=1, conformers=1))
+        return mb.pack(demo.make_conformers(["CCO"], seed=1, conformers=1))
 
     slope = (shifted(1e-4)["energy"] - shifted(-1e-4)["energy"]).item() / 2e-4
     assert -shifted(0)["atoms", "forces"].diagonal().sum() == pytest.approx(slope, rel=1e-4)
@@ -268,7 +269,28 @@ def test_the_demo(tmp_path, monkeypatch):
 )
 def test_the_default_model_grows_with_the_time_limit(tmp_path, monkeypatch, given, expected):
     # Each size would compile loops of its own.
-    monkeypatch.setattr("molbatch.nn.pairs.can_fuse", lambda *_: False)
+    monkeypatch.setattr("molbatch.nn.operations.can_fuse", lambda *_: False)
     mb.train(mb.stack(frames(6)), tmp_path, steps=1, progress=False, **given)
     used = tomllib.loads((tmp_path / "settings.toml").read_text())
     assert tuple(used[key] for key in ("model", "features", "layers", "learning_rate")) == expected
+
+
+def test_each_frame_is_read_once_before_the_first_step(tmp_path, monkeypatch):
+    read, gather = collections.Counter(), mb.Dataset.gather
+
+    def counting(self, positions, keys=None):
+        batch = gather(self, positions, keys)
+        if ("atoms", "numbers") in batch or "energy" in batch:
+            read["frames"] += len(batch)
+        return batch
+
+    def stop(*_):
+        raise InterruptedError
+
+    monkeypatch.setattr("molbatch.training.references._SAMPLED_FRAMES", 5)
+    monkeypatch.setattr("molbatch.training.train._carry_out", stop)
+    monkeypatch.setattr(mb.Dataset, "gather", counting)
+    with pytest.raises(InterruptedError):
+        train(frames(100), tmp_path, test_size=10, group_by="config_type")
+    # Besides the survey, the scale and the mean number of neighbours each take a sample.
+    assert 100 <= read["frames"] <= 100 + 2 * 5

@@ -2,6 +2,7 @@ import dataclasses
 import subprocess
 import sys
 import time
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,16 @@ from typer.testing import CliRunner
 
 from molbatch import MolbatchError
 from molbatch.cli import app
-from molbatch.training.learning_rate import Limits, rate_factor
-from molbatch.training.settings import TrainSettings, as_toml, overlay, read_config, separate
+from molbatch.options import ReadOptions
+from molbatch.training.learning_rate import RunLimits, rate_factor
+from molbatch.training.settings import (
+    TrainKeywords,
+    TrainSettings,
+    as_toml,
+    overlay,
+    read_config,
+    separate,
+)
 
 ROOT = Path(__file__).parents[2]
 NAMES = [field.name for field in dataclasses.fields(TrainSettings)]
@@ -71,10 +80,15 @@ def test_settings_import_no_torch():
 
 def test_the_schedule_follows_the_nearest_limit(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 100.0)
-    limits = Limits(steps=100, epochs=10, deadline=135.0, reserve=5.0)
+    limits = RunLimits(steps=100, epochs=10, deadline=135.0, reserve=5.0)
     assert limits.progress(50, 1, 10) == 0.5
     assert limits.progress(5, 7, 10) == 0.7
     assert limits.progress(5, 1, 10) == 0.25
-    assert Limits(deadline=99.0).progress(1, 0, 1) == 1
+    assert RunLimits(deadline=99.0).progress(1, 0, 1) == 1
     assert 0 < rate_factor(0, 0) < 0.1
     assert (rate_factor(0.5, 500), rate_factor(1, 1000)) == (0.5, 0)
+
+
+def test_type_checkers_see_every_setting_and_reading_option():
+    declared = {field.name for kind in (TrainSettings, ReadOptions) for field in fields(kind)}
+    assert TrainKeywords.__optional_keys__ == declared - {"model"}

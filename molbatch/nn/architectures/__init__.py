@@ -1,13 +1,19 @@
-"""The architectures that molbatch knows by name. A model file can name no other code."""
+"""The built-in architectures. Each is one file here, whose class sets `built_in_name`."""
 
-from collections.abc import Mapping
-from types import MappingProxyType
+import pkgutil
+from importlib import import_module
 
-from molbatch.nn.architectures.moments import Moments
-from molbatch.nn.architectures.painn import PaiNN
-from molbatch.nn.architectures.schnet import SchNet
 from molbatch.nn.potential import Potential
 
-ARCHITECTURES: Mapping[str, type[Potential]] = MappingProxyType(
-    {"painn": PaiNN, "schnet": SchNet, "moments": Moments}
-)
+
+def find_architectures() -> dict[str, type[Potential]]:
+    """Import each file of this folder, and return the architectures in them by name."""
+    return {
+        name: value
+        for module in pkgutil.iter_modules(__path__)
+        for value in vars(import_module(f"{__name__}.{module.name}")).values()
+        if isinstance(value, type) and (name := vars(value).get("built_in_name"))
+    }
+
+
+ARCHITECTURES = find_architectures()

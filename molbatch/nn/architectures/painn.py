@@ -5,15 +5,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Unpack
 
 import torch
 from torch import Tensor, nn
 
+from molbatch.checks import check_whole
 from molbatch.nn.inputs import PackedInputs
-from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff, dense, require_counts
-from molbatch.nn.pairs import Pairs
-from molbatch.nn.potential import Potential
+from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff, dense
+from molbatch.nn.operations import Pairs, sum_directed, sum_scalars, sum_vectors
+from molbatch.nn.potential import CommonSettings, Potential
 
 # Rounds off the tip of the norm, where symmetric sites such as methane's carbon sit.
 _NORM_FLOOR = 1e-2
@@ -31,6 +32,8 @@ class PaiNN(Potential):
         **common: As for `Potential`: targets, charge, multiplicity, zbl and so on.
     """
 
+    built_in_name = "painn"
+
     def __init__(
         self,
         elements: Iterable[int | str],
@@ -38,10 +41,11 @@ class PaiNN(Potential):
         features: int = 128,
         layers: int = 3,
         radial: int = 20,
-        **common: Any,
+        **common: Unpack[CommonSettings],
     ) -> None:
         super().__init__(elements, cutoff, **common)
-        require_counts(features=features, layers=layers, radial=radial)
+        features, layers = check_whole("features", features), check_whole("layers", layers)
+        radial = check_whole("radial", radial)
         self.radial = radial
         self.dipoles = [name for name, kind in self.targets.items() if kind == "dipole"]
         self.embedding = AtomEmbedding(self, features)
@@ -55,6 +59,10 @@ class PaiNN(Potential):
         self.readout = Readout(self, features)
         self.dipole_gates = nn.ModuleList(dense(features, features, 0.1) for _ in self.dipoles)
 
+    @classmethod
+    def training_defaults(cls, minutes: float | None) -> dict[str, float]:
+        return {"features": 64, "radial": 7}
+
     def per_atom(self, inputs: PackedInputs) -> dict[str, Tensor]:
         pairs = Pairs(inputs)
         basis = self._basis(pairs.distances)
@@ -67,15 +75,15 @@ class PaiNN(Potential):
         return outputs
 
     def _basis(self, distances: Tensor) -> Tensor:
-        """[P, radial + 1] functions sin(nπr/c)/r, and a constant for the filters' bias.
+        """Return the [P, radial + 1] functions sin(nπr/c)/r, and a constant for the filters' bias.
 
         The cutoff and the normalisation are applied here, where the rows are still short.
         """
         r = distances.unsqueeze(1)
         orders = torch.arange(1, self.radial + 1, dtype=r.dtype, device=r.device)
         envelope = cosine_cutoff(r, self.cutoff) * self.average_neighbors.rsqrt()
-        waves = torch.sin(r * (orders * (math.pi / self.cutoff)))
-        return torch.cat([waves * (envelope * (self.cutoff / 2) / r), envelope], dim=1)
+        bessel = torch.sin(r * (orders * (math.pi / self.cutoff)))
+        return torch.cat([bessel * (envelope * (self.cutoff / 2) / r), envelope], dim=1)
 
 
 class Message(nn.Module):
@@ -87,7 +95,7 @@ class Message(nn.Module):
         self.sender = nn.Sequential(
             dense(features, features), nn.SiLU(), dense(features, self.parts * features)
         )
-        # Short waves start small, so that the first forces are smooth. Each layer is a polynomial
+        # Higher frequencies start small, so that the first forces are smooth. A layer is polynomial
         # in its messages, so they start at half size: larger ones blow up in dense clusters.
         sizes = nn.functional.normalize(
             torch.cat([1 / torch.arange(1, radial), torch.ones(1)]), dim=0
@@ -101,12 +109,14 @@ class Message(nn.Module):
         self, scalars: Tensor, vectors: Tensor | None, pairs: Pairs, basis: Tensor
     ) -> tuple[Tensor, Tensor]:
         sent = self.sender(scalars).chunk(self.parts, dim=1)
-        scalars = scalars + pairs.convolve(basis @ self.filters[0], sent[0].unsqueeze(1)).squeeze(1)
-        new = pairs.convolve_along(basis @ self.filters[1], sent[1])
+        scalars = scalars + sum_scalars(basis @ self.filters[0], sent[0], pairs=pairs)[0]
+        (new,) = sum_directed(basis @ self.filters[1], pairs.directions, sent[1], pairs=pairs)
+        new = new.unflatten(1, (3, -1))
         if vectors is None:
             return scalars, new
-        passed = pairs.convolve(basis @ self.filters[2], vectors * sent[2].unsqueeze(1))
-        return scalars, vectors + new + passed
+        gated = (vectors * sent[2].unsqueeze(1)).flatten(1)
+        (passed,) = sum_vectors(basis @ self.filters[2], gated, pairs=pairs)
+        return scalars, vectors + new + passed.view_as(vectors)
 
 
 class Update(nn.Module):

@@ -5,16 +5,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Literal, Unpack
 
 import torch
 from torch import Tensor, nn
 
+from molbatch.checks import check_whole
 from molbatch.errors import MolbatchError
 from molbatch.nn.inputs import PackedInputs, PaddedInputs
-from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff, dense, require_counts
-from molbatch.nn.pairs import Pairs
-from molbatch.nn.potential import Potential
+from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff, dense
+from molbatch.nn.operations import Pairs, sum_scalars
+from molbatch.nn.potential import CommonSettings, Potential
 
 Convolution = Callable[[Tensor, Tensor], Tensor]
 
@@ -33,6 +34,8 @@ class SchNet(Potential):
         **common: As for `Potential`: targets, charge, multiplicity, zbl and so on.
     """
 
+    built_in_name = "schnet"
+
     def __init__(
         self,
         elements: Iterable[int | str],
@@ -41,10 +44,11 @@ class SchNet(Potential):
         layers: int = 3,
         radial: int = 25,
         form: Literal["packed", "padded"] = "packed",
-        **common: Any,
+        **common: Unpack[CommonSettings],
     ) -> None:
         super().__init__(elements, cutoff, **common)
-        require_counts(features=features, layers=layers, radial=radial)
+        features, layers = check_whole("features", features), check_whole("layers", layers)
+        radial = check_whole("radial", radial)
         if form not in ("packed", "padded"):
             raise MolbatchError(f"The form must be 'packed' or 'padded', not {form!r}.")
         self.form, self.radial = form, radial
@@ -52,9 +56,15 @@ class SchNet(Potential):
         self.interactions = nn.ModuleList(Interaction(features, radial) for _ in range(layers))
         self.readout = Readout(self, features, ShiftedSoftplus)
 
+    @classmethod
+    def training_defaults(cls, minutes: float | None) -> dict[str, float]:
+        return {"features": 64}
+
     def per_atom(self, inputs: PackedInputs | PaddedInputs) -> dict[str, Tensor]:
         distances, convolve = (
-            _padded(inputs) if isinstance(inputs, PaddedInputs) else _packed(inputs)
+            _padded_convolution(inputs)
+            if isinstance(inputs, PaddedInputs)
+            else _packed_convolution(inputs)
         )
         r = distances.unsqueeze(-1)
         spacing = self.cutoff / max(self.radial - 1, 1)
@@ -68,12 +78,12 @@ class SchNet(Potential):
         return self.readout(features)
 
 
-def _packed(inputs: PackedInputs) -> tuple[Tensor, Convolution]:
+def _packed_convolution(inputs: PackedInputs) -> tuple[Tensor, Convolution]:
     pairs = Pairs(inputs)
-    return pairs.distances, lambda filters, x: pairs.convolve(filters, x.unsqueeze(1)).squeeze(1)
+    return pairs.distances, lambda filters, x: sum_scalars(filters, x, pairs=pairs)[0]
 
 
-def _padded(inputs: PaddedInputs) -> tuple[Tensor, Convolution]:
+def _padded_convolution(inputs: PaddedInputs) -> tuple[Tensor, Convolution]:
     size, width, _ = inputs.j.shape
     starts = torch.arange(size, device=inputs.j.device) * width
     senders = (inputs.j + starts[:, None, None]).flatten()
@@ -86,7 +96,7 @@ def _padded(inputs: PaddedInputs) -> tuple[Tensor, Convolution]:
 
 
 class ShiftedSoftplus(nn.Module):
-    """ln(eˣ/2 + 1/2), which is 0 at 0."""
+    """Computes ln(eˣ/2 + 1/2), which is 0 at 0."""
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.softplus(x) - math.log(2)

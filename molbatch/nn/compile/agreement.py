@@ -1,4 +1,4 @@
-"""Whether a compiled function gives the results and the gradients of the one it was made from."""
+"""Checks that a compiled function gives the results and gradients of its original."""
 
 from __future__ import annotations
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import Key
 from molbatch.nn.compile import agreement, tracing
-from molbatch.nn.inputs import PackedInputs, Padding, plan_padding
+from molbatch.nn.inputs import PackedInputs, Padding, Structures, plan_padding, select_pairs
 from molbatch.nn.outputs import Fields, compute
-from molbatch.nn.preparation import Structures
+from molbatch.nn.targets import KINDS
 from molbatch.ragged import show_key
 
 if TYPE_CHECKING:
@@ -26,12 +26,12 @@ if TYPE_CHECKING:
 
 MOST_GRAPHS = 8
 _INPUT_AXES = PackedInputs(*"nnPPPnBB")
-_FURTHER_AXES = {"positions": "n", "cell": "B", "periodic": "B", "real": "B"}
+_FURTHER_AXES = {"positions": "n", "cell": "B", "periodic": "B", "real": "B", "near": "R"}
 _PADDING_AXES = ("Q", "Q", "n", "Q", "BN", "BNK")
 
 
 class Compiled:
-    """Called as `outputs.compute` is, which it also uses wherever no graph can serve.
+    """Stands in for `outputs.compute`, and falls back on it wherever no graph can serve.
 
     Args:
         dynamic: Whether one graph serves all sizes. If not, each shape has its own.
@@ -126,8 +126,9 @@ class _Call:
 
     Attributes:
         arguments: The structures' tensors, then the model's.
-        axes: Names the leading axes of the former: B molecules, n atoms and P pairs; and for the
-            padded form N atoms a molecule, K neighbours an atom and Q pairs within the cutoff.
+        axes: Names the leading axes of the former: B molecules, n atoms and P pairs, of which
+            the architecture sees R; and for the padded form N atoms a molecule, K neighbours an
+            atom and Q pairs within the cutoff.
         sizes: The size of each of those.
         kind: All else that a graph depends on.
         fields: The keys of the predictions, once `eager` has run.
@@ -149,7 +150,9 @@ class _Call:
         self.axes: list[Any] = [*_INPUT_AXES, *map(_FURTHER_AXES.get, self._further)]
         self._molecules = len(structures.inputs.charge)
         if model.form == "padded":
-            tensors += plan_padding(structures.inputs, model.cutoff)
+            near = structures.near
+            own = structures.inputs if near is None else select_pairs(structures.inputs, near)
+            tensors += plan_padding(own, model.cutoff)
             self.axes += _PADDING_AXES
         elif self._molecules == 1:
             # A second molecule, without atoms, spares the size 1 a graph of its own.
@@ -183,7 +186,7 @@ class _Call:
         return [*fields.values(), *presence.values()]
 
     def without_references(self) -> list[Tensor]:
-        """The arguments for a comparison, in which large references would hide an error."""
+        """Return the arguments for a comparison, in which large references would hide an error."""
         references = self.model.scaling.references
         return [torch.zeros_like(t) if t is references else t for t in self.arguments]
 
@@ -199,17 +202,16 @@ class _Call:
 
 
 def _further_inputs(model: Potential, structures: Structures, stress: bool) -> dict[str, Tensor]:
-    """What the call reads besides `inputs`: the same with and without crystals in the batch."""
+    """Return what the call reads besides `inputs`, alike with and without crystals in the batch."""
     positions, size = structures.positions, len(structures.inputs.charge)
     cell, periodic = structures.cell, structures.periodic
     further = {"positions": positions}
-    if stress:
+    if stress or len(model.terms):
         further["cell"] = positions.new_zeros(size, 3, 3) if cell is None else cell
-    if "dipole" in model.targets.values():
+    if len(model.terms) or any(KINDS[kind].periodic is not None for kind in model.targets.values()):
         further["periodic"] = positions.new_zeros(size).bool() if periodic is None else periodic
-    if structures.real is not None:
-        further["real"] = structures.real
-    return further
+    optional = {"real": structures.real, "near": structures.near}
+    return further | {name: tensor for name, tensor in optional.items() if tensor is not None}
 
 
 def _first_line(error: Exception) -> str:

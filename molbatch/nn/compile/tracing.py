@@ -61,7 +61,7 @@ class State:
 
     @contextmanager
     def replaced_by(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        """The module holds these in place of `tensors` for a while."""
+        """Make the module hold these in place of `tensors` for a while."""
         try:
             self._put(tensors)
             yield
@@ -95,10 +95,10 @@ class Graph:
         self._varying = [[n for n, name in enumerate(names) if name in sizes] for names in axes]
         self._shapes = shapes = ShapeEnv()
         # Symbols are given by name. Left to torch, any two equal sizes would be tied for good.
-        symbols = {name: _symbol(shapes, name, size) for name, size in sizes.items()}
+        symbols = {name: _make_symbol(shapes, name, size) for name, size in sizes.items()}
         with FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True, static_shapes=True):
             fakes = [
-                _like(example, [symbols.get(name) for name in names])
+                _fake_like(example, [symbols.get(name) for name in names])
                 for example, names in zip(examples, [*axes, *[()] * len(examples)], strict=False)
             ]
         module = _trace(function, fakes)
@@ -109,7 +109,7 @@ class Graph:
         )
 
     def holds_for(self, sizes: Mapping[str, int]) -> bool:
-        """Whether a trace at these sizes would have given the same graph."""
+        """Return whether a trace at these sizes would have given the same graph."""
         return not self._conditions or self._shapes.evaluate_guards_expression(
             self._conditions, list(sizes.values())
         )
@@ -126,17 +126,17 @@ class Graph:
 
 
 def is_transformed(device: torch.device) -> bool:
-    """Whether autocast or a transform of `torch.func` is at work, which no trace would show."""
+    """Return whether autocast or a `torch.func` transform is at work, which no trace shows."""
     return torch.is_autocast_enabled(device.type) or torch._C._are_functorch_transforms_active()
 
 
-def _symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
+def _make_symbol(shapes: ShapeEnv, name: str, size: int) -> Any:
     source = ConstantSource(name)
     symbol = shapes.create_symbol(size, source, DimDynamic.DYNAMIC)
     return shapes.create_symintnode(symbol, hint=size, source=source)
 
 
-def _like(example: Tensor, leading: Sequence[Any]) -> Tensor:
+def _fake_like(example: Tensor, leading: Sequence[Any]) -> Tensor:
     shape = list(example.shape)
     for axis, symbol in enumerate(leading):
         shape[axis] = shape[axis] if symbol is None else symbol
@@ -145,17 +145,17 @@ def _like(example: Tensor, leading: Sequence[Any]) -> Tensor:
 
 
 def _trace(function: Function, fakes: Sequence[Tensor]) -> fx.GraphModule:
-    """The graph, less the `detach` that autograd puts around each result that it saves.
+    """Return the graph, less the `detach` that autograd puts around each result that it saves.
 
     Those would cut paths from the forces to the weights, and give wrong gradients silently.
     """
     own = _OwnDetaches()
 
-    def watched(*arguments: Tensor) -> Sequence[Tensor]:
+    def watch_detaches(*arguments: Tensor) -> Sequence[Tensor]:
         with own:
             return function(*arguments)
 
-    module = make_fx(watched, tracing_mode="symbolic")(*fakes)
+    module = make_fx(watch_detaches, tracing_mode="symbolic")(*fakes)
     for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         if node not in own.nodes:
             node.replace_all_uses_with(node.args[0])

@@ -1,4 +1,4 @@
-"""From a program to machine code: a loop over rows, with the channels in a vector's lanes.
+"""The CPU back end: a loop over rows in machine code, with the channels in a vector's lanes.
 
 LLVM does not vectorise bodies of thousands of operations on dozens of arrays by itself, so the
 vector instructions are written out. numba turns them into machine code and keeps that on disk.
@@ -7,18 +7,23 @@ vector instructions are written out. numba turns them into machine code and keep
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from torch import Tensor
 
 from molbatch.jit import kernel
-from molbatch.nn.fusion.programs import AT_I, AT_J, OWN, Operand, Place, Program
+from molbatch.nn.fusion.programs import AT_I, AT_J, OWN, Extent, Operand, Place, Program
 
 VECTOR_BYTES = 64
+# Rows × channels × steps that make a thread worth starting.
+_WORK_PER_THREAD = 40_000_000
 _INDEX, _LANE = ir.IntType(64), ir.IntType(32)
 # A multiplication and an addition may merge. NaN and infinity keep their meaning.
 _FLAGS = ("contract",)
@@ -26,8 +31,48 @@ _FLAGS = ("contract",)
 _SOURCES: dict[str, tuple[Program, int, int]] = {}
 
 
-def compile_loop(program: Program, item_size: int, channels: int) -> Callable[..., None]:
-    """A function of one tuple of integers.
+def run_loop(program: Program, extent: Extent, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return a program's outputs on CPU tensors. Its loop is compiled on first use."""
+    (rows, channels, pairs), like = extent, inputs[0]
+    if (key := (like.dtype, channels)) not in program.loops:
+        program.loops[key] = _compile_loop(program, like.element_size(), channels)
+    loop = program.loops[key]
+    inputs = [tensor.contiguous() for tensor in inputs]
+    ends = (0, 0, 0) if pairs is None else (pairs.atoms, pairs.i.data_ptr(), pairs.j.data_ptr())
+    fixed = rows, *ends, *[tensor.data_ptr() for tensor in inputs]
+    outputs = [
+        (like.new_zeros if operand.on_atoms else like.new_empty)(
+            operand.shape(rows, ends[0], channels)
+        )
+        for operand in program.outputs
+    ]
+    threads = rows * channels * len(program.steps) // _WORK_PER_THREAD
+    if threads < 2 or (threads := min(threads, torch.get_num_threads())) < 2:
+        loop((0, rows, *fixed, *[tensor.data_ptr() for tensor in outputs]))
+        return outputs
+    # Threads take runs of rows. They would collide on atoms, so each has sums of its own.
+    summed = [number for number, operand in enumerate(program.outputs) if operand.on_atoms]
+    targets = [outputs] + [
+        [torch.zeros_like(out) if n in summed else out for n, out in enumerate(outputs)]
+        for _ in range(threads - 1)
+    ]
+
+    def work(thread: int) -> None:
+        span = rows * thread // threads, rows * (thread + 1) // threads
+        loop((*span, *fixed, *[tensor.data_ptr() for tensor in targets[thread]]))
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        rest = pool.map(work, range(1, threads))
+        work(0)
+        list(rest)
+    for own in targets[1:]:
+        for number in summed:
+            outputs[number] += own[number]
+    return outputs
+
+
+def _compile_loop(program: Program, item_size: int, channels: int) -> Callable[..., None]:
+    """Return a function of one tuple of integers.
 
     They are the first row and the row to stop at; the numbers of rows and of atoms; and the
     addresses of the int64 arrays i and j, of the inputs and of the outputs, all contiguous.
@@ -45,7 +90,7 @@ def compile_loop(program: Program, item_size: int, channels: int) -> Callable[..
     return kernel(loop)
 
 
-def _typed_loop(_typing: Any, name: Any, arguments: Any) -> Any:
+def _type_loop(_typing: Any, name: Any, arguments: Any) -> Any:
     def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> None:
         integers = cgutils.unpack_tuple(builder, values[1])
         _Writer(builder, *_SOURCES[name.literal_value], integers).write()
@@ -53,7 +98,7 @@ def _typed_loop(_typing: Any, name: Any, arguments: Any) -> Any:
     return types.void(name, arguments), generate
 
 
-_write_loop: Any = intrinsic(prefer_literal=True)(_typed_loop)
+_write_loop: Any = intrinsic(prefer_literal=True)(_type_loop)
 
 
 class _Writer:
@@ -77,12 +122,12 @@ class _Writer:
                     self.row_of[end] = builder.load(builder.gep(indices, [loop.index]))
             whole, rest = divmod(self.channels, lanes)
             if whole:
-                self._channels(0, whole, lanes)
+                self._write_channels(0, whole, lanes)
             if rest:
-                self._channels(whole * lanes, 1, rest)
+                self._write_channels(whole * lanes, 1, rest)
 
-    def _channels(self, first: int, vectors: int, lanes: int) -> None:
-        """The body for `vectors` times `lanes` channels, from channel `first` on."""
+    def _write_channels(self, first: int, vectors: int, lanes: int) -> None:
+        """Write the body for `vectors` times `lanes` channels, from channel `first` on."""
         builder, program = self.builder, self.program
         self.vector = ir.VectorType(self.real, lanes)
         destinations: dict[int, list[Place]] = {}
@@ -106,13 +151,13 @@ class _Writer:
                     if place in sums:
                         self._store(values[number], sums[place], add=True)
                     else:
-                        self._store(values[number], self._at(place, channel), place.end != OWN)
+                        self._store(values[number], self._address(place, channel), place.end != OWN)
         for place, total in sums.items():
             value = self._call("vector.reduce.fadd", self.real, self.real(0), builder.load(total))
-            self._store(value, self._at(place, None), add=first > 0 or place.end != OWN)
+            self._store(value, self._address(place, None), add=first > 0 or place.end != OWN)
 
-    def _at(self, place: Place, channel: Any) -> Any:
-        """A pointer to a vector of channels, or to the one number of a shared operand."""
+    def _address(self, place: Place, channel: Any) -> Any:
+        """Return a pointer to a vector of channels, or to the one number of a shared operand."""
         builder = self.builder
         operand: Operand
         operand, base = self.tensors[place.operand]
@@ -128,7 +173,7 @@ class _Writer:
         return pointer if operand.shared else builder.bitcast(pointer, self.vector.as_pointer())
 
     def _load(self, place: Place, channel: Any) -> Any:
-        value = self.builder.load(self._at(place, channel), align=self.item_size)
+        value = self.builder.load(self._address(place, channel), align=self.item_size)
         if value.type == self.vector:
             return value
         one = self.builder.insert_element(self.vector(ir.Undefined), value, _LANE(0))

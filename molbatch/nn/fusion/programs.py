@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from molbatch.nn.fusion.symbols import LEAVES, Graph, Step, Term
+from torch import Tensor
+
+from molbatch.nn.fusion.symbols import LEAVES, Graph, Step, Symbol
 
 # Whose row an entry is in: the loop's own, or that of a pair's atom i or j.
 OWN, AT_I, AT_J = range(3)
@@ -14,12 +16,12 @@ OWN, AT_I, AT_J = range(3)
 class Operand(NamedTuple):
     """A tensor of [rows, width * C] for C channels, or of [planes, rows, width * C].
 
-    A formula sees one channel of one row: planes × width terms, plane after plane.
+    A formula sees one channel of one row: planes × width symbols, plane after plane.
 
     Attributes:
         shared: The tensor is [rows, width], and all channels see the same.
         on_atoms: In a loop over pairs, the rows are atoms. A formula then reads, or adds to, two
-            lists of terms: those of atom i and those of atom j.
+            lists of symbols: those of atom i and those of atom j.
     """
 
     width: int = 1
@@ -71,11 +73,11 @@ class Program:
     def of(
         cls, formula: Callable[..., Any], inputs: Sequence[Operand], outputs: Sequence[Operand]
     ) -> Program:
-        """Record a formula, which takes the terms of each input and returns each output's."""
+        """Record a formula, which takes the symbols of each input and returns each output's."""
         graph, arguments = Graph(), list[Any]()
         for number, operand in enumerate(inputs):
             rows = [
-                [graph.term("load", Place(number, end, entry)) for entry in operand.entries]
+                [graph.symbol("load", Place(number, end, entry)) for entry in operand.entries]
                 for end in operand.ends
             ]
             arguments.append(rows if operand.on_atoms else rows[0])
@@ -83,18 +85,18 @@ class Program:
         for number, (operand, given) in enumerate(zip(outputs, formula(*arguments), strict=True)):
             for end, row in zip(operand.ends, given if operand.on_atoms else [given], strict=True):
                 for entry, value in zip(operand.entries, row, strict=True):
-                    term = value if isinstance(value, Term) else graph.term("constant", value)
-                    results[Place(number, end, entry)] = term.number
+                    symbol = value if isinstance(value, Symbol) else graph.symbol("constant", value)
+                    results[Place(number, end, entry)] = symbol.number
         return cls(inputs, outputs, graph.steps, results)
 
     def derivative(self, given: tuple[int, ...], wanted: tuple[int, ...]) -> Program:
-        """From the inputs and gradients of the outputs `given`, those of the inputs `wanted`."""
+        """Return the program from the inputs and the `given` outputs' gradients to the `wanted`."""
         if (given, wanted) not in self._derivatives:
             self._derivatives[given, wanted] = self._differentiate(given, wanted)
         return self._derivatives[given, wanted]
 
     def in_order(self) -> Iterator[tuple[int, Step]]:
-        """The steps that results need, with each load and constant put off until its first use."""
+        """Yield the steps that results need, with loads and constants put off until first use."""
         needed = set(self.results.values())
         for number in range(len(self.steps) - 1, -1, -1):
             if number in needed and self.steps[number][0] not in LEAVES:
@@ -110,13 +112,13 @@ class Program:
     def _differentiate(self, given: tuple[int, ...], wanted: tuple[int, ...]) -> Program:
         graph, first = Graph(self.steps), len(self.inputs)
         seeds = [
-            (step, graph.term("load", place._replace(operand=first + given.index(place.operand))))
+            (step, graph.symbol("load", place._replace(operand=first + given.index(place.operand))))
             for place, step in self.results.items()
             if place.operand in given
         ]
         by_load = graph.gradients(seeds)
         outputs = [self.inputs[number] for number in wanted]
-        zero = graph.term("constant", 0.0)
+        zero = graph.symbol("constant", 0.0)
         results = {
             Place(slot, end, entry): by_load.get(("load", (number, end, entry)), zero).number
             for slot, (number, operand) in enumerate(zip(wanted, outputs, strict=True))
@@ -125,3 +127,19 @@ class Program:
         }
         inputs = [*self.inputs, *(self.outputs[number] for number in given)]
         return Program(inputs, outputs, graph.steps, results)
+
+
+class HalfPairs(NamedTuple):
+    """Pairs that stand for both directions. Their [P] int64 indices are all below `atoms`."""
+
+    i: Tensor
+    j: Tensor
+    atoms: int
+
+
+class Extent(NamedTuple):
+    """What a program runs over."""
+
+    rows: int
+    channels: int
+    pairs: HalfPairs | None

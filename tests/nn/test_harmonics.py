@@ -1,6 +1,6 @@
 import numpy as np
 
-from molbatch.nn.harmonics import gaunt, harmonics, members
+from molbatch.nn.harmonics import components, gaunt, harmonics
 
 
 def directions(seed):
@@ -14,10 +14,10 @@ def basis(points):
 
 def test_the_harmonics_obey_the_addition_theorem():
     u, v = directions(0), directions(1)
-    for rank in range(4):
-        legendre = np.polynomial.Legendre.basis(rank)((u * v).sum(1))
-        products = (basis(u) * basis(v))[:, members(rank)].sum(1)
-        np.testing.assert_allclose(products, (2 * rank + 1) * legendre, atol=1e-12)
+    for degree in range(4):
+        legendre = np.polynomial.Legendre.basis(degree)((u * v).sum(1))
+        products = (basis(u) * basis(v))[:, components(degree)].sum(1)
+        np.testing.assert_allclose(products, (2 * degree + 1) * legendre, atol=1e-12)
 
 
 def test_gaunts_coefficients_give_the_product_everywhere():

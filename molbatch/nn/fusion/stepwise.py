@@ -1,0 +1,61 @@
+"""The back end of last resort, which runs each step of a program as one torch operation.
+
+It serves a backward pass under vmap, and autocast, once pairs have been halved for a fused kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from molbatch.nn.fusion.programs import AT_I, AT_J, OWN, Extent, Program
+from molbatch.ragged import segment_sum
+
+_TORCH: dict[str, Any] = {
+    "add": torch.add,
+    "multiply": torch.mul,
+    "rsqrt": torch.rsqrt,
+    "sin": torch.sin,
+    "cos": torch.cos,
+    "is_positive": lambda a: (a > 0).to(a.dtype),
+}
+
+
+def run_stepwise(program: Program, extent: Extent, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return a program's outputs on tensors of any kind."""
+    rows, channels, pairs = extent
+    ends = {} if pairs is None else {AT_I: pairs.i, AT_J: pairs.j}
+    steps, values = list(program.in_order()), dict[int, Tensor]()
+    # Programs have thousands of steps, too many to keep every value.
+    last_use = {a: number for number, (name, *rest) in steps if name in _TORCH for a in rest}
+    kept = set(program.results.values())
+    for number, (name, *arguments) in steps:
+        if name == "constant":
+            values[number] = torch.tensor(arguments[0], dtype=inputs[0].dtype)
+        elif name == "load":
+            ((slot, end, entry),) = arguments
+            operand, size = program.inputs[slot], 1 if program.inputs[slot].shared else channels
+            plane, column = divmod(entry, operand.width)
+            entries = inputs[slot][plane] if operand.planes else inputs[slot]
+            entries = entries.narrow(1, column * size, size)
+            values[number] = entries if end == OWN else entries[ends[end]]
+        else:
+            values[number] = _TORCH[name](*(values[a] for a in arguments))
+            for spent in {a for a in arguments if last_use[a] == number} - kept:
+                del values[spent]
+    outputs = []
+    for slot, operand in enumerate(program.outputs):
+        total: Any = 0
+        for end in operand.ends:
+            parts = [values[n] for (s, e, _), n in program.results.items() if (s, e) == (slot, end)]
+            block = torch.stack([part.expand(rows, channels) for part in parts], dim=1)
+            block = block.sum(2, keepdim=True) if operand.shared else block
+            if pairs is not None and end != OWN:
+                block = segment_sum(block, ends[end], pairs.atoms)
+            total = total + block
+        planes = total.reshape(len(total), max(operand.planes, 1), operand.width * total.shape[2])
+        outputs.append(planes.transpose(0, 1) if operand.planes else planes[:, 0])
+    return outputs

@@ -1,0 +1,140 @@
+"""Operations that choose their own back end, and the sums over neighbours that models share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from molbatch.nn.fusion import HalfPairs, Operand, Program, can_fuse, run
+from molbatch.nn.inputs import PackedInputs
+from molbatch.nn.scaling import ExactBuffers
+from molbatch.ragged import segment_sum
+
+# Programs hold compiled code, so they stay out of the models, which are copied and pickled.
+_PROGRAMS: dict[tuple[object, ...], Program] = {}
+
+
+class Pairs:
+    """The pairs of packed inputs, ready for filters that are the same in both directions.
+
+    Where the sums are fused, one pair stands for both directions, which halves the filters.
+
+    Attributes:
+        i: [P] the atom that receives. Compute a filter for each of these pairs.
+        j: [P] the atom that sends.
+        vectors: [P, 3] from i to j, in Å.
+        half: The pairs for a fused kernel, or None if they are listed in both directions.
+    """
+
+    def __init__(self, inputs: PackedInputs) -> None:
+        self.i, self.j, self.vectors = inputs.i, inputs.j, inputs.vectors
+        self.half = None
+        if can_fuse(self.vectors):
+            kept = _pick_one_direction(inputs)
+            self.i, self.j = self.i.index_select(0, kept), self.j.index_select(0, kept)
+            self.vectors = self.vectors.index_select(0, kept)
+            self.half = HalfPairs(self.i, self.j, inputs.species.shape[0])
+
+    @functools.cached_property
+    def distances(self) -> Tensor:
+        """The [P] lengths of the pairs, in Å."""
+        return self.vectors.norm(dim=1)
+
+    @functools.cached_property
+    def directions(self) -> Tensor:
+        """The [P, 3] unit vectors from i to j."""
+        return self.vectors / self.distances.unsqueeze(1)
+
+
+class Operation(ExactBuffers):
+    """A step of a model that is written twice, and that picks its back end when it is called.
+
+    `plain` is the step in torch. It is the reference in tests, and runs on any device and while
+    compiling. `formula` is the same for one channel of one pair or atom, and fused kernels and all
+    their derivatives are generated from it.
+
+    Args:
+        inputs: How each input tensor is laid out. With any operand on atoms, the operation runs
+            over pairs, and is called with `pairs=`.
+        outputs: How each output is laid out. With the class and `inputs`, they must determine
+            the formula, since operations that agree in all three share their kernels.
+    """
+
+    def __init__(self, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
+        super().__init__()
+        self._signature = type(self), tuple(inputs), tuple(outputs)
+
+    def plain(self, *arguments: Any) -> Sequence[Tensor]:
+        """Return the outputs from the input tensors, which `Pairs` follow if there are any."""
+        raise NotImplementedError
+
+    def formula(self, *entries: Any) -> Sequence[Any]:
+        """Return each output's entries for one channel of one row, from those of each input."""
+        raise NotImplementedError
+
+    def forward(self, *inputs: Tensor, pairs: Pairs | None = None) -> Sequence[Tensor]:
+        if pairs is None and not can_fuse(*inputs):
+            return self.plain(*inputs)
+        if pairs is not None and pairs.half is None:
+            return self.plain(*inputs, pairs)
+        if (program := _PROGRAMS.get(self._signature)) is None:
+            program = _PROGRAMS[self._signature] = Program.of(self.formula, *self._signature[1:])
+        return run(program, *inputs, pairs=None if pairs is None else pairs.half)
+
+
+class FilteredSum(Operation):
+    """Sums, over each atom's neighbours j, [P, F] filters times features[j] of [n, K * F].
+
+    K is the number of components: 1 for scalar features and 3 for vectors.
+    """
+
+    def __init__(self, components: int) -> None:
+        features = Operand(components, on_atoms=True)
+        super().__init__([Operand(), features], [features])
+        self.components = components
+
+    def plain(self, filters: Tensor, features: Tensor, pairs: Pairs) -> list[Tensor]:
+        senders = features.index_select(0, pairs.j).unflatten(1, (self.components, -1))
+        messages = (filters.unsqueeze(1) * senders).flatten(1)
+        return [segment_sum(messages, pairs.i, features.shape[0])]
+
+    def formula(self, filters: Any, features: Any) -> list[Any]:
+        return [[[filters[0] * entry for entry in sender] for sender in reversed(features)]]
+
+
+class DirectedSum(Operation):
+    """Sums [P, F] filters times [P, 3] directions times features[j] of [n, F], into [n, 3 * F]."""
+
+    def __init__(self) -> None:
+        inputs = [Operand(), Operand(3, shared=True), Operand(on_atoms=True)]
+        super().__init__(inputs, [Operand(3, on_atoms=True)])
+
+    def plain(
+        self, filters: Tensor, directions: Tensor, features: Tensor, pairs: Pairs
+    ) -> list[Tensor]:
+        messages = filters * features.index_select(0, pairs.j)
+        vectors = (directions.unsqueeze(2) * messages.unsqueeze(1)).flatten(1)
+        return [segment_sum(vectors, pairs.i, features.shape[0])]
+
+    def formula(self, filters: Any, direction: Any, features: Any) -> list[Any]:
+        to_i, to_j = filters[0] * features[1][0], -(filters[0] * features[0][0])
+        return [[[message * along for along in direction] for message in (to_i, to_j)]]
+
+
+sum_scalars, sum_vectors, sum_directed = FilteredSum(1), FilteredSum(3), DirectedSum()
+
+
+def _pick_one_direction(inputs: PackedInputs) -> Tensor:
+    """Return the places of pairs with i < j, and of one of each two opposite images of an atom."""
+    i, j = inputs.i.numpy(), inputs.j.numpy()
+    kept = i < j
+    own = np.flatnonzero(i == j)
+    if len(own):
+        # The first component that is not zero decides; opposite images are exact negatives.
+        kept[own] = np.sign(inputs.vectors.detach().numpy()[own]) @ [4, 2, 1] > 0
+    return torch.from_numpy(np.flatnonzero(kept))
