@@ -39,7 +39,7 @@ def own_step(architecture, frames, form="packed", fused=True):
     model, predict, _ = with_molbatch(architecture, frames)
     model.form = form
     step = training_step(model, predict, frames)
-    return step if fused else mock.patch("molbatch.nn.pairs.can_fuse", lambda *_: False)(step)
+    return step if fused else mock.patch("molbatch.nn.operations.can_fuse", lambda *_: False)(step)
 
 
 def calculator_call(atoms, skin):

@@ -32,7 +32,7 @@ def check_positive(name: str, value: object, zero: bool = False, below: float = 
 def check_finite(name: str, value: object) -> float:
     """Return a finite number of either sign as a float."""
     if not math.isfinite(number := _as_number(value)):
-        raise MolbatchError(f"{name} must be a finite number, not {value!r}.")
+        raise MolbatchError(f"{name} must be finite, and a number, not {value!r}.")
     return float(number)
 
 
@@ -49,8 +49,8 @@ def check_version(what: str, found: int, newest: int) -> None:
     """Refuse something stored in a later format than `newest`. `what` starts the sentence."""
     if found > newest:
         raise MolbatchError(
-            f"{what} has format version {found}, and this molbatch reads up to {newest}. "
-            "Upgrade molbatch."
+            f"{what} has version {found}, and this molbatch reads up to version {newest}: "
+            f"format {found} is too new. Upgrade molbatch."
         )
 
 

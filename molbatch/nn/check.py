@@ -20,6 +20,7 @@ from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import prepare
 from molbatch.nn.specimens import Specimen
 from molbatch.nn.targets import make_targets
+from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, show_key
 
 # As fractions of the largest value compared. Finite differences are the less exact.
@@ -261,7 +262,7 @@ def _supercell(trial: _Trial) -> None:
 
 def _fragments(trial: _Trial) -> None:
     first, second = trial.neutral[:2]
-    apart = _combine(first, second, np.array([10 + 3 * trial.model.reach, 0, 0]))
+    apart = _combine(first, second, np.array([10 + 3 * reach_of(trial.model), 0, 0]))
     one, other, both = trial.ask([first, second, apart])
     _compare(both, _join_answers(trial, one, other), "two molecules far apart, against each alone")
 

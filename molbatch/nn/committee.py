@@ -13,6 +13,7 @@ import torch
 from molbatch.errors import MolbatchError
 from molbatch.nn.loading import load_model
 from molbatch.nn.potential import Potential
+from molbatch.nn.terms import reach_of
 from molbatch.paths import PathLike
 from molbatch.ragged import Batch
 
@@ -43,7 +44,7 @@ class Committee:
                     f"{member.targets} {member.units}."
                 )
         self.targets = first.targets
-        self.cutoff = max(member.reach for member in self.members)
+        self.cutoff = max(reach_of(member) for member in self.members)
 
     def __call__(
         self, batch: Batch, forces: bool | None = None, stress: bool | None = None
@@ -94,6 +95,3 @@ def eval_mode(model: Potential) -> Iterator[None]:
     finally:
         for module in training:
             vars(module)["training"] = True
-
-
-evaluating = eval_mode  # SHIM

@@ -85,7 +85,7 @@ class Structures(NamedTuple):
     """The inputs of an architecture, and what targets, terms and derivatives need besides.
 
     Attributes:
-        inputs: In the model's dtype, with all pairs within the model's `reach`.
+        inputs: In the model's dtype, with all pairs that the architecture or a term needs.
         positions: [n, 3] as they were given.
         cell: [B, 3, 3], which is zero for a molecule; or None if no structure is periodic.
         periodic: [B] whether any axis is periodic, or None as for `cell`.

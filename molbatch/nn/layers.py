@@ -7,14 +7,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from molbatch.checks import check_whole
 from molbatch.nn.inputs import PackedInputs, PaddedInputs
 from molbatch.nn.potential import Potential
-
-
-def require_counts(**counts: object) -> None:  # SHIM
-    for name, count in counts.items():
-        check_whole(name, count)
 
 
 def dense(inputs: int, outputs: int, gain: float = 1.0, bias: bool = True) -> nn.Linear:

@@ -21,7 +21,7 @@ from molbatch.nn.preparation import INPUT_KEYS, pack_inputs, prepare
 from molbatch.nn.rebuilding import grow, record_settings
 from molbatch.nn.scaling import Scaling
 from molbatch.nn.targets import KINDS, check_kinds
-from molbatch.nn.terms import ZBL, Term
+from molbatch.nn.terms import ZBL
 from molbatch.paths import PathLike
 from molbatch.ragged import Batch, Meta, Molecules, SameLayout, like
 
@@ -233,11 +233,6 @@ class Potential(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self._like.dtype
-
-    @property
-    def reach(self) -> float:
-        """The distance in Å up to which the architecture or any of its terms needs pairs."""
-        return max([self.cutoff, *(term.cutoff for term in self.terms if isinstance(term, Term))])
 
     @property
     def average_neighbors(self) -> Tensor:

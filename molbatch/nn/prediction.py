@@ -179,6 +179,3 @@ def _add_predictions(chunk: Batch, result: Batch, prefix: str) -> Batch:
         },
         meta=replace(chunk.meta, units={**chunk.meta.units, **units}),
     )
-
-
-within_budget, fitting = split_by_atoms, end_of_fit  # SHIM

@@ -15,7 +15,7 @@ from molbatch.keys import (
     CELL,
     CHARGE,
     DATASET_INDEX,
-    DEFAULT_STATE as DEFAULTS,
+    DEFAULT_STATE,
     FILLER,
     MULTIPLICITY,
     NAME,
@@ -32,6 +32,7 @@ from molbatch.nn.elements import (
     symbol_of,
 )
 from molbatch.nn.inputs import PackedInputs, Structures, select_pairs
+from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, Molecules, layout_of, pack, unbind
 
 if TYPE_CHECKING:
@@ -43,7 +44,6 @@ STRUCTURE_KEYS = (NUMBERS, POSITIONS, CELL, PBC, CHARGE, MULTIPLICITY, NAME)
 INPUT_KEYS = (*STRUCTURE_KEYS, FILLER, DATASET_INDEX)
 # Partial charges that were summed to a total leave some rounding.
 STATE_TOLERANCE = 1e-3
-DEFAULT_STATE = {"charge": 0, "multiplicity": 1}  # SHIM
 
 
 def pack_inputs(x: Molecules | Sequence[object]) -> Batch:
@@ -66,7 +66,7 @@ def prepare(model: Potential, batch: Batch, trust_pairs: bool) -> Structures:
     multiplicity = _read_state(model, batch, MULTIPLICITY, model.uses_multiplicity)
     real = ~batch.column(FILLER) if FILLER in batch.fields else None
 
-    reach = model.reach
+    reach = reach_of(model)
     known = batch.meta.cutoff if trust_pairs and PAIR_I in batch.fields else None
     paired = batch
     if known is None or known < reach:
@@ -176,7 +176,7 @@ def _find_species(model: Potential, batch: Batch) -> Tensor:
 
 def _read_state(model: Potential, batch: Batch, key: Key, used: bool) -> Tensor:
     """Return the [B] charge or multiplicity, which is the default for molecules that have none."""
-    (name,), default = key, DEFAULTS[key]
+    (name,), default = key, DEFAULT_STATE[key]
     if key not in batch.fields:
         return torch.full((batch.size,), default, dtype=model.dtype, device=model.device)
     values = batch.column(key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from ase import units
@@ -12,6 +12,10 @@ from torch import Tensor, nn
 
 from molbatch.nn.inputs import PackedInputs, Structures
 from molbatch.ragged import segment_sum
+
+if TYPE_CHECKING:
+    from molbatch.nn.potential import Potential
+
 
 _COULOMB = units.Hartree * units.Bohr
 _SCREENING_LENGTH = 0.46850
@@ -43,6 +47,11 @@ class Term(nn.Module):
         Take geometry from `structures.inputs` and `structures.cell`, which derivatives follow.
         """
         raise NotImplementedError
+
+
+def reach_of(model: Potential) -> float:
+    """Return the distance in Å up to which a model's architecture or terms need pairs."""
+    return max([model.cutoff, *(term.cutoff for term in model.terms if isinstance(term, Term))])
 
 
 class ZBL(Term):

@@ -19,7 +19,7 @@ from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import structure_error
 from molbatch.keys import DATASET_INDEX, ENERGY, FIXED, FORCES, MASSES, MOMENTA, POSITIONS, Key
 from molbatch.nn.committee import Models
-from molbatch.nn.prediction import within_budget
+from molbatch.nn.prediction import split_by_atoms
 from molbatch.options import DynamicsOptions
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
@@ -171,7 +171,7 @@ def dynamics(
             "have momenta already, so NVE does not use the temperature for them.",
         )
 
-    groups = [integrator.start(group) for group in within_budget(state, surface.max_atoms)]
+    groups = [integrator.start(group) for group in split_by_atoms(state, surface.max_atoms)]
     if last is not None:
         warn_of_structures(
             _differs_from_frames(join(groups), last),

@@ -16,7 +16,7 @@ from molbatch.errors import MolbatchError
 from molbatch.geometry.neighbors import count_pairs
 from molbatch.keys import CELL, DATASET_INDEX, ENERGY, FIXED, FORCES, PBC, POSITIONS, STRESS
 from molbatch.nn.committee import Models
-from molbatch.nn.prediction import fitting
+from molbatch.nn.prediction import end_of_fit
 from molbatch.options import RelaxOptions
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
@@ -165,7 +165,7 @@ def _minimize(
 
     running, waiting = admit(0, 0), 0
     while True:
-        stop = fitting(inputs.offsets["atoms"], waiting, surface.max_atoms - running.rows())
+        stop = end_of_fit(inputs.offsets["atoms"], waiting, surface.max_atoms - running.rows())
         if running.size == 0:
             stop = min(max(stop, waiting + 1), inputs.size)
         if stop > waiting:

@@ -24,9 +24,10 @@ from molbatch.keys import (
     STRESS,
     Key,
 )
-from molbatch.nn.committee import Committee, Models, evaluating
+from molbatch.nn.committee import Committee, Models, eval_mode
 from molbatch.nn.prediction import atom_budget, warn_of_unread_state
 from molbatch.nn.preparation import INPUT_KEYS, prepare
+from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, Column, max_by_molecule
 
 FAILED: Key = ("failed",)
@@ -97,7 +98,7 @@ class Surface:
         # With no pairs to look at, the model checks all but the geometry.
         no_pairs = {PAIR_I: index[:0], PAIR_J: index[:0], PAIR_SHIFT: index.new_zeros(0, 3)}
         for member in self._committee.members:
-            meta = replace(inputs.meta, cutoff=member.cutoff)
+            meta = replace(inputs.meta, cutoff=reach_of(member))
             prepare(member, inputs.with_fields(no_pairs, meta=meta).to(member.device), True)
         return inputs.without([NAME]).with_fields({DATASET_INDEX: index})
 
@@ -130,7 +131,7 @@ class Surface:
         """Return [n, 3] forces that keep their graph. Here a bad structure is an error."""
         forces = []
         for member in self._committee.members:
-            with evaluating(member):
+            with eval_mode(member):
                 out = member(batch.to(member.device), forces=True, stress=False)
             forces.append(out.column(FORCES).to(batch.device))
         return torch.stack(forces).mean(0)

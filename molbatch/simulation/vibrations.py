@@ -17,7 +17,7 @@ from molbatch.data.opening import Data
 from molbatch.geometry.structures import is_periodic, structure_error
 from molbatch.keys import DATASET_INDEX, FIXED, POSITIONS, Key
 from molbatch.nn.committee import Models
-from molbatch.nn.prediction import within_budget
+from molbatch.nn.prediction import split_by_atoms
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
 from molbatch.ragged import Batch, Column, Molecules, SameLayout, offsets_of, sum_by_molecule
@@ -97,7 +97,7 @@ def vibrations(
     by_size = inputs.take(inputs.counts().argsort(stable=True))
     with Progress(progress, logged=True, counted=True) as bar:
         bar.start("Structures", source.size)
-        for group in within_budget(by_size, surface.max_atoms):
+        for group in split_by_atoms(by_size, surface.max_atoms):
             hessians, forces = _hessians(surface, group)
             group = group.to("cpu")
             max_force[group.column(DATASET_INDEX)] = forces.cpu()

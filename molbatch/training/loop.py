@@ -18,6 +18,7 @@ from molbatch.data.loader import Loader
 from molbatch.errors import MolbatchError
 from molbatch.keys import DATASET_INDEX, FILLER
 from molbatch.nn import Potential
+from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.compiled_step import CompiledStep
@@ -106,7 +107,7 @@ class Trainer:
             part.frames,
             settings.batch_size,
             max_atoms=settings.max_atoms,
-            cutoff=self.model.cutoff,
+            cutoff=reach_of(self.model),
             shuffle=True,
             seed=settings.seed,
             fields=[key for key in (*FRAME_KEYS, *self.loss.keys) if key in part.frames],

@@ -12,7 +12,7 @@ from ase.build import bulk, molecule
 from nn_support import as_dict, mixed_atoms, packed, seeded, shaken
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 import molbatch as mb
 from molbatch.nn.compile import tracing
@@ -289,7 +289,9 @@ def step_on_fake_tensors(model):
         FakeTensorMode(allow_non_fake_inputs=True),
         state.replaced_by([*map(moved, state.tensors)]),
     ):
-        fields, presence = compute(model, tree_map(moved, structures), True, True, True)
+        fields, presence = compute(
+            model, tree_map_only(torch.Tensor, moved, structures), True, True, True
+        )
         loss = sum(value.sum() for value in fields.values())
         gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
     return {tensor.device.type for tensor in (*fields.values(), *presence.values(), *gradients)}
