@@ -64,5 +64,5 @@ def test_a_wrong_choice_lists_the_right_ones_and_the_nearest():
 def test_only_a_later_format_is_refused():
     check_version("The store", 1, 2)
     check_version("The store", 2, 2)
-    with pytest.raises(mb.MolbatchError, match=r"The store has format version 3.* up to 2"):
+    with pytest.raises(mb.MolbatchError, match=r"The store has version 3.* up to version 2"):
         check_version("The store", 3, 2)

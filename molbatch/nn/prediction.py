@@ -16,7 +16,7 @@ from molbatch.checks import check_whole
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data, open_molecules
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.io.completeness import require_complete
+from molbatch.io.repair import require_complete
 from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.committee import Committee, Models
 from molbatch.nn.preparation import INPUT_KEYS

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError, StructureError
 from molbatch.geometry.structures import periodic_axes
-from molbatch.io.completeness import require_complete
+from molbatch.io.repair import require_complete
 from molbatch.keys import (
     DATASET_INDEX,
     ENERGY,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import identify
-from molbatch.io.completeness import MARKS
+from molbatch.io.repair import MARKS
 from molbatch.keys import Key
 from molbatch.nn import Potential
 from molbatch.nn.preparation import STRUCTURE_KEYS

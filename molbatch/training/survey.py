@@ -10,7 +10,7 @@ from torch import Tensor
 
 from molbatch.data.dataset import Dataset, numbered_chunks
 from molbatch.errors import MolbatchError
-from molbatch.io.completeness import require_complete
+from molbatch.io.repair import require_complete
 from molbatch.keys import DEFAULT_STATE, NUMBERS, POSITIONS, Key
 from molbatch.nn import Potential
 from molbatch.nn.preparation import STATE_TOLERANCE
