@@ -219,9 +219,11 @@ def describe_commands():
             "required": " ".join(p.opts[0] for p in command.params[len(arguments) :] if p.required),
         }
         for option in (p for p in command.params if p not in arguments):
-            kind = {
-                name: repr(getattr(option, name)) for name in ("is_flag", "multiple", "default")
-            }
+            # A flag whose default is None leaves it to the function, and its help states it.
+            stated = re.search(r"\[default: (.*)\]", option.help or "")
+            default = stated[1] if stated else option.default
+            kind = {"is_flag": option.is_flag, "multiple": option.multiple}
+            kind["default"] = str(bool(default) if option.is_flag and not stated else default)
             about |= dict.fromkeys([*option.opts, *option.secondary_opts], kind)
     return facts
 

@@ -34,6 +34,3 @@ class StructureError(MolbatchError):
 
     def __str__(self) -> str:
         return f"Structure {self.number}{f' ({self.name})' if self.name else ''} {self.fault}"
-
-    def at(self, number: int) -> "StructureError":  # SHIM
-        return StructureError(self.position, number, self.name, self.fault)

@@ -188,6 +188,6 @@ class DynamicsOptions:
     max_atoms: int | None = option(None, _MAX_ATOMS_HELP)
 
 
-def spelled(name: str, value: str = "...") -> str:
+def spell_option(name: str, value: str = "...") -> str:
     """Return an option as it is typed in Python and on the command line."""
     return f'{name}="{value}" (--{name.replace("_", "-")})'

@@ -8,7 +8,6 @@ import torch
 from ase.build import bulk, fcc111, molecule
 
 import molbatch as mb
-from molbatch import ragged
 
 ELEMENTS = [1, 6, 8]
 
@@ -39,7 +38,7 @@ def as_dict(atoms, **fields):
 
 
 def packed(*atoms):
-    return ragged.pack([as_dict(one) for one in atoms or mixed_atoms()])
+    return mb.pack([as_dict(one) for one in atoms or mixed_atoms()])
 
 
 def load_example():

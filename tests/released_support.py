@@ -117,6 +117,7 @@ def write_files(folder):
     batch = read_with_pairs(folder)
     (folder / "packed-v1.pickle").write_bytes(pickle.dumps(batch))
     (folder / "lazy-v1.pickle").write_bytes(pickle.dumps(mb.stack(batch.clone())))
+    (folder / "pyg-v1.pickle").write_bytes(pickle.dumps(mb.to_pyg(batch)))
     for name, tables in {"loaders-v1.json": states, "answers-v1.json": answers}.items():
         (folder / name).write_text(json.dumps(tables) + "\n")
     for lock in folder.glob("*.store/_lock"):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from molbatch import ragged
+import molbatch as mb
 
 
 def molecule(n, rng):
@@ -34,7 +34,7 @@ def molecule(n, rng):
 
 def molecules(count, seed=0, start=0):
     rng = np.random.default_rng(seed)
-    return ragged.pack(ragged.stack([molecule(start + n, rng) for n in range(count)]))
+    return mb.pack(mb.stack([molecule(start + n, rng) for n in range(count)]))
 
 
 def plain(ids, **fields):
@@ -42,7 +42,7 @@ def plain(ids, **fields):
     ids = torch.as_tensor(list(ids), dtype=torch.long)
     columns = {("id",): ids, ("atoms", "numbers"): torch.ones_like(ids)}
     columns.update({(key,): value for key, value in fields.items()})
-    return ragged.Batch(len(ids), columns, {"atoms": torch.arange(len(ids) + 1)})
+    return mb.Batch(len(ids), columns, {"atoms": torch.arange(len(ids) + 1)})
 
 
 def everything(data):

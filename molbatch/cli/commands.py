@@ -63,14 +63,13 @@ def convert(
 ) -> None:
     """Convert files to a store or another format. If it is stopped, run it again to resume."""
     from molbatch import convert
-    from molbatch.data.inspection import printable
+    from molbatch.ragged.summary import printable_text
 
     report = convert(sources, destination, progress=True, **options, **reading)
-    for line in report.lines():
-        print(printable(line))
     verb = "Appended" if options.get("append") else "Wrote"
     count = f"{report.molecules} molecule{'s' * (report.molecules != 1)}"
-    print(printable(f"{verb} {count} to {destination}."))
+    for line in [*report.lines(), f"{verb} {count} to {destination}."]:
+        print(printable_text(line, quote=False))
 
 
 @app.command()
@@ -269,8 +268,8 @@ def _require_apart(source: str, destination: Path) -> None:
 
 
 def _load_committee(models: list[Path], device: str | None) -> "Committee":
+    from molbatch.devices import choose_device
     from molbatch.nn.committee import Committee
-    from molbatch.training.distributed import choose_device
 
     return Committee(models, choose_device(device))
 

@@ -21,7 +21,7 @@ from molbatch.io.formats import format_to_write
 from molbatch.io.read import Piece, conclude, find_pieces, plan_pieces, read_piece
 from molbatch.io.report import ReadReport
 from molbatch.io.write import write_chunks
-from molbatch.options import ReadKeywords, ReadOptions
+from molbatch.options import ConvertOptions, ReadKeywords, ReadOptions
 from molbatch.paths import TEMPORARY_PREFIX, PathLike, paths_in, replacing
 from molbatch.progress import Progress
 from molbatch.ragged import Batch
@@ -62,7 +62,7 @@ def convert(
     to: str | None = None,
     overwrite: bool = False,
     append: bool = False,
-    workers: int = 1,
+    workers: int = ConvertOptions.workers,
     scheduler: str | None = None,
     progress: bool = False,
     **options: Unpack[ReadKeywords],

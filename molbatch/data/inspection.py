@@ -6,7 +6,6 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Unpack
 
 from ase.data import chemical_symbols
@@ -128,6 +127,3 @@ def _summarize_chunks(chunks: Iterable[Batch], result: Inspection) -> Iterator[B
         chemical_symbols[z] if 0 <= z < len(chemical_symbols) else f"Z={z}": elements[z]
         for z in sorted(elements)
     }
-
-
-printable = partial(printable_text, quote=False)  # SHIM

@@ -116,9 +116,6 @@ def check_cutoff(cutoff: object) -> float:
     return check_positive("The cutoff in Å", cutoff)
 
 
-checked_cutoff = check_cutoff  # SHIM
-
-
 def _read_positions(batch: Batch) -> Tensor:
     """Return finite [n, 3] positions, detached and in float64, on the device that searches."""
     positions = batch.column(POSITIONS).detach()

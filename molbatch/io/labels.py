@@ -34,7 +34,7 @@ from molbatch.keys import (
     STRESS,
     Key,
 )
-from molbatch.options import ReadOptions, spelled
+from molbatch.options import ReadOptions, spell_option
 from molbatch.ragged import Batch, join
 from molbatch.ragged.columns import along_rows
 
@@ -270,7 +270,7 @@ class LabelSurvey(FieldTypes):
             if similar := [name for name in names if any(stem in name.lower() for stem in stems)]:
                 report.note(
                     f"No key has a usual name for the {label.name}. To take one of "
-                    f"{', '.join(map(repr, similar))}, give {spelled(f'{label.name}_key')}."
+                    f"{', '.join(map(repr, similar))}, give {spell_option(f'{label.name}_key')}."
                 )
 
 
@@ -430,7 +430,7 @@ class _Conversion:
         if len(rows):
             frame = int(rows[0, 0] if len(key) == 1 else self.batch.batch_ids()[rows[0, 0]])
             first = next(other for other, held in sources if held[frame])
-            ways = " or ".join(spelled(f"{quantity}_key") for quantity in label.quantities)
+            ways = " or ".join(spell_option(f"{quantity}_key") for quantity in label.quantities)
             raise MolbatchError(
                 f"{self.place(self.frames[frame])}: both {first[-1]!r} and {key[-1]!r} could give "
                 f"the {label.name}, and they differ. Choose one with {ways}."
@@ -530,5 +530,5 @@ def report_missing_labels(options: ReadOptions, report: ReadReport) -> None:
         if wanted and not any(report.labels.get(label.name) for label in users):
             report.caution(
                 f"{name}_unit was not used, as no {name} was found. If it has an unusual "
-                f"name, give {spelled(f'{name}_key')}."
+                f"name, give {spell_option(f'{name}_key')}."
             )

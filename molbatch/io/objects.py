@@ -17,7 +17,7 @@ from molbatch.io.parsing import Spelled
 from molbatch.io.records import BadRecord, Record, split_records
 from molbatch.ragged import Batch, KeyLike, Meta, Molecules, layout_of, pack, unbind
 from molbatch.ragged.meta import RESERVED_IN_LEVELS, STANDARD_LEVELS
-from molbatch.ragged.molecules import as_molecule
+from molbatch.ragged.molecule import as_molecule
 
 if TYPE_CHECKING:
     from rdkit.Chem import Mol

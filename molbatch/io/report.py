@@ -156,6 +156,3 @@ def list_readings(history: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         if reading := {k: v for k, v in entry.items() if k in ("sources", "options", "report")}:
             found.append(reading)
     return found
-
-
-merged_report, readings = merge_reports, list_readings  # SHIM

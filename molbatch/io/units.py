@@ -17,7 +17,7 @@ from molbatch.errors import MolbatchError
 from molbatch.io.records import Dialect, Record
 from molbatch.io.report import Place, ReadReport
 from molbatch.keys import Key
-from molbatch.options import ReadOptions, spelled
+from molbatch.options import ReadOptions, spell_option
 
 Powers = tuple[int, int, int]
 """The powers of energy, length and charge in a unit."""
@@ -211,7 +211,7 @@ class FileUnits:
         if self.dialect.energy_unit is None:
             raise MolbatchError(
                 f"{self.place}: nothing says which unit the energies or forces "
-                f"are in. Give {spelled('energy_unit')}, such as hartree, kcal/mol or eV; or "
+                f"are in. Give {spell_option('energy_unit')}, such as hartree, kcal/mol or eV; or "
                 'energy_key="none" to take no energy.'
             )
         if self.dialect.caution:

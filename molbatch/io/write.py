@@ -62,7 +62,3 @@ def write_chunks(
                     ) from error
                 count += 1
     return count
-
-
-def format_of(destination: PathLike, format: str | None = None) -> str:  # SHIM
-    return format_to_write(destination, format).name

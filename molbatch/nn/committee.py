@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from molbatch.devices import check_device
 from molbatch.errors import MolbatchError
 from molbatch.nn.loading import load_model
 from molbatch.nn.potential import Potential
@@ -34,7 +35,10 @@ class Committee:
         given: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
         if not given or not all(isinstance(m, Potential | str | os.PathLike) for m in given):
             raise MolbatchError("Give a model, the path of a model file, or a list of those.")
-        self.members = [m if isinstance(m, Potential) else _load_to(m, device) for m in given]
+        self.members = [
+            m if isinstance(m, Potential) else load_model(m).to(check_device(device or "cpu"))
+            for m in given
+        ]
         first = self.members[0]
         for place, member in enumerate(self.members):
             if (member.targets, member.units) != (first.targets, first.units):
@@ -73,14 +77,6 @@ class Committee:
             if key in units:
                 units[spread] = units[key]
         return first.with_fields(fields, presence=presence, meta=replace(first.meta, units=units))
-
-
-def _load_to(path: PathLike, device: torch.device | str | None) -> Potential:
-    model = load_model(path)
-    try:
-        return model.to(device or "cpu")
-    except (AssertionError, RuntimeError) as error:
-        raise MolbatchError(f"Cannot use the device {device!r} ({error}). Try 'cpu'.") from error
 
 
 @contextmanager

@@ -20,11 +20,11 @@ from molbatch.io.repair import require_complete
 from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.committee import Committee, Models
 from molbatch.nn.preparation import INPUT_KEYS
-from molbatch.options import ReadKeywords
+from molbatch.options import PredictOptions, ReadKeywords
 from molbatch.paths import PathLike, paths_in
 from molbatch.ragged import Batch, Molecules, SameLayout, join, reduce, show_key
 
-PREFIX = "predicted_"
+PREFIX = PredictOptions.prefix
 # A CPU is fastest on what fits its cache; a GPU needs more to be busy.
 _ATOMS_ON_CPU, _ATOMS_ON_GPU = 1000, 10_000
 

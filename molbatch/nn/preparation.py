@@ -28,7 +28,6 @@ from molbatch.keys import (
     Key,
 )
 from molbatch.nn.elements import (
-    as_elements,  # noqa: F401  # SHIM
     symbol_of,
 )
 from molbatch.nn.inputs import PackedInputs, Structures, select_pairs

@@ -124,3 +124,9 @@ def decode_text(entries: Sequence[str | None], kind: Kind) -> np.ndarray:
     if kind.dtype == JSON:
         entries = [None if entry is None else json.loads(entry) for entry in entries]
     return text_column(entries)
+
+
+def size_in_bytes(batch: Batch) -> int:
+    """Return about how many bytes a batch takes in a part."""
+    columns = (*batch.fields.values(), *batch.offsets.values())
+    return sum(c.nbytes if isinstance(c, Tensor) else 32 * len(c) for c in columns)

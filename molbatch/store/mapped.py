@@ -14,10 +14,9 @@ import xxhash
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
 from molbatch.ragged import Batch
-from molbatch.store.arrow import column_names, to_arrow
+from molbatch.store.arrow import column_names, size_in_bytes, to_arrow
 from molbatch.store.gather import Columns, Keys, address_of, validity_of
 from molbatch.store.manifest import MANIFEST, Manifest
-from molbatch.store.parts import size_in_bytes
 
 # Checksums for this many bytes are checked before use. Beyond it they keep pace with the reading,
 # so that a huge store gives its first batch at once and is still checked within one epoch.

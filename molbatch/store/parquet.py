@@ -19,8 +19,8 @@ from molbatch.keys import Key
 from molbatch.paths import TEMPORARY_PREFIX, PathLike, replacing
 from molbatch.ragged import Batch, Column, blank_rows, offsets_of
 from molbatch.ragged.meta import STANDARD_LEVELS
+from molbatch.ragged.packed import check_values
 from molbatch.ragged.schema import JSON, TEXT, Kind, Schema, without_unheld
-from molbatch.ragged.validation import check_values
 from molbatch.store.arrow import column_names, decode_text, to_arrow
 from molbatch.store.parts import read_part, write_parts
 

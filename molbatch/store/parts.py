@@ -11,13 +11,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 import xxhash
-from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.paths import replacing
 from molbatch.ragged import Batch, join
 from molbatch.ragged.schema import Schema, without_unheld
-from molbatch.store.arrow import to_arrow
+from molbatch.store.arrow import size_in_bytes, to_arrow
 from molbatch.store.manifest import Manifest, Part
 
 PART_BYTES = 16 * 2**20
@@ -90,12 +89,6 @@ def merge_small(folder: Path, staged: Sequence[Written]) -> list[Written]:
         chunks = (read_part(folder, written) for written in run)
         merged += run if len(run) == 1 else write_parts(folder, f"merged-{index:08d}", chunks)
     return merged
-
-
-def size_in_bytes(batch: Batch) -> int:
-    """Return about how many bytes a batch takes in a part."""
-    columns = (*batch.fields.values(), *batch.offsets.values())
-    return sum(c.nbytes if isinstance(c, Tensor) else 32 * len(c) for c in columns)
 
 
 def _regroup(chunks: Iterable[Batch]) -> Iterator[Batch]:

@@ -196,6 +196,3 @@ def _sync(folder: Path) -> None:
             os.fsync(handle)
         finally:
             os.close(handle)
-
-
-changing = change_store  # SHIM

@@ -1,4 +1,4 @@
-"""The processes that train together under torchrun, and the device of each."""
+"""The processes that train together under torchrun."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-from molbatch.errors import MolbatchError
 
 
 @dataclass(frozen=True)
@@ -50,27 +48,6 @@ class Ranks:
         joined = torch.tensor(values, dtype=torch.float64, device=self.device)
         dist.all_reduce(joined, dist.ReduceOp.MAX)
         return joined.tolist()
-
-
-def choose_device(name: str | torch.device | None) -> torch.device:
-    """Return the device of that name, or else this process's GPU if it has one, or the CPU."""
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        device = torch.device(name)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise MolbatchError(f"The device must be cpu, cuda or cuda:N, not {str(name)!r}.")
-    if device.type == "cpu":
-        return device
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-    if index >= torch.cuda.device_count():
-        raise MolbatchError(
-            f"There is no GPU number {index}: torch sees {torch.cuda.device_count()}. Use "
-            "--device cpu, or start at most one process for each GPU."
-        )
-    return torch.device("cuda", index)
 
 
 @contextmanager

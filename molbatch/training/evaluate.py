@@ -13,6 +13,7 @@ from torch import Tensor
 from molbatch.checks import check_whole
 from molbatch.data.dataset import numbered_chunks
 from molbatch.data.opening import Data, open_dataset
+from molbatch.devices import choose_device
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import NUMBERS
 from molbatch.nn import Potential, load_model
@@ -21,7 +22,7 @@ from molbatch.nn.targets import Metric, Target, make_targets
 from molbatch.options import ReadKeywords
 from molbatch.paths import PathLike, as_path, replacing
 from molbatch.ragged import Batch, sum_by_molecule
-from molbatch.training.distributed import Ranks, choose_device
+from molbatch.training.distributed import Ranks
 from molbatch.training.frames import FRAME_KEYS, group_names, name_frames, predict_targets
 from molbatch.training.loss import Loss
 from molbatch.training.metrics import ErrorSums, Metrics, format_number

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from molbatch.nn.targets import Target
 from molbatch.ragged import Batch, missing_field
+from molbatch.ragged.summary import printable_text
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Metrics:
     def __str__(self) -> str:
         rows = [["", "", "MAE", "RMSE", "unit", "frames"]]
         for group, metrics in [("all" * bool(self.groups), self), *self.groups.items()]:
-            shown = group if group.isprintable() else repr(group)
+            shown = printable_text(group)
             for name, error in metrics.errors.items():
                 numbers = [format_number(error["mae"]), format_number(error["rmse"])]
                 rows.append([shown, name, *numbers, error["unit"], str(error["frames"])])

@@ -14,12 +14,13 @@ import torch
 from molbatch import __version__
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data, open_dataset
+from molbatch.devices import choose_device
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.nn import Potential
 from molbatch.paths import PathLike, as_path, paths_in
 from molbatch.training import resuming
 from molbatch.training.checkpoints import Checkpoint
-from molbatch.training.distributed import choose_device, join_ranks
+from molbatch.training.distributed import join_ranks
 from molbatch.training.evaluate import Evaluation, save_figure
 from molbatch.training.interrupts import Interrupts, leave
 from molbatch.training.loop import Trainer

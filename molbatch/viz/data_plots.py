@@ -19,7 +19,7 @@ from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data, Indexable, as_dataset, gather_molecules, open_in_place
 from molbatch.errors import MolbatchError
 from molbatch.keys import FILLER, NUMBERS
-from molbatch.nn.preparation import symbol_of
+from molbatch.nn.elements import symbol_of
 from molbatch.viz.figures import BLUE, COLORS, add_legend, label_axes, new_figure
 
 _MOST_BINS = 60

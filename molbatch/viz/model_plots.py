@@ -20,7 +20,7 @@ from molbatch.data.opening import Data, open_molecules
 from molbatch.errors import MolbatchError
 from molbatch.keys import NUMBERS, POSITIONS
 from molbatch.nn import Potential, load_model, predict
-from molbatch.nn.preparation import as_elements, symbol_of
+from molbatch.nn.elements import as_elements, symbol_of
 from molbatch.paths import PathLike, as_path
 from molbatch.ragged import Batch
 from molbatch.viz.figures import BLUE, COLORS, GREY, ORANGE, add_legend, label_axes, new_figure

@@ -41,7 +41,7 @@ def test_nested_output_combines_with_its_input():
 
 
 def test_lazy_molecules_may_hold_fields_that_cannot_be_packed():
-    lazy = ragged.stack([as_dict(a, modes=torch.zeros(len(a))) for a in mixed_atoms()])
+    lazy = mb.stack([as_dict(a, modes=torch.zeros(len(a))) for a in mixed_atoms()])
     assert_close(mb.pack(seeded()(lazy))["energy"], seeded()(packed())["energy"])
 
 
@@ -151,7 +151,7 @@ def test_a_batchs_own_pairs_are_used_on_request(monkeypatch):
 @both_forms
 def test_an_empty_batch_gives_zero_gradients(settings):
     model = seeded(**settings).train()
-    for empty in (packed()[:0], mb.neighbors(packed(), 4.0)[:0], ragged.pack([])):
+    for empty in (packed()[:0], mb.neighbors(packed(), 4.0)[:0], mb.pack([])):
         model.zero_grad()
         out = model(empty, stress=True)
         assert (out["energy"].shape, out[FORCES].shape) == ((0,), (0, 3))
@@ -181,7 +181,7 @@ def test_filler_changes_no_answer_and_no_gradient(settings, layout, reuse_pairs)
 
 
 def test_an_unknown_element_is_named_with_its_structure():
-    batch = ragged.pack([as_dict(molecule(name), name=name) for name in ("H2O", "NH3")])
+    batch = mb.pack([as_dict(molecule(name), name=name) for name in ("H2O", "NH3")])
     with pytest.raises(
         mb.MolbatchError, match=r"Structure 1 \(NH3\) has the element N, .* H, C, O"
     ):
@@ -196,7 +196,7 @@ def test_an_unknown_element_is_named_with_its_structure():
 def test_charge_and_multiplicity_are_used_or_refused(name, default):
     water = molecule("H2O")
     states = [{}, {name: torch.tensor(default)}, {name: torch.tensor(2)}]
-    batch = ragged.pack([as_dict(water, **state) for state in states])
+    batch = mb.pack([as_dict(water, **state) for state in states])
     with pytest.raises(mb.MolbatchError, match=f"Structure 2 has {name} 2, .*{name}=True"):
         seeded()(batch)
     assert seeded()(batch[:2])["energy"].isfinite().all()
@@ -238,7 +238,7 @@ def test_further_targets_sum_average_and_keep_the_charge():
         model.calibrate(name, scale=0.0, references={"H": 1.0, "O": 4.0}, shift=0.5)
     water = molecule("H2O")
     water.translate([1, 2, 3])
-    out = model(ragged.pack([as_dict(water, charge=torch.tensor(3)), as_dict(bulk("C"))]))
+    out = model(mb.pack([as_dict(water, charge=torch.tensor(3)), as_dict(bulk("C"))]))
     assert out["u"].tolist() == [7.5, 1.0]
     assert out["gap"].tolist() == [2.5, 0.5]
     assert out["atoms", "q"].tolist() == [4.5, 1.5, 1.5, 0.5, 0.5]

@@ -87,9 +87,7 @@ def test_chunks_stream_and_errors_count_from_the_start_of_the_source():
 
 @pytest.mark.parametrize("flag", ["is_2d", "lacks_hydrogens"])
 def test_incomplete_structures_are_refused(flag):
-    batch = ragged.pack(
-        [as_dict(molecule("H2O"), **{flag: torch.tensor(f)}) for f in (False, True)]
-    )
+    batch = mb.pack([as_dict(molecule("H2O"), **{flag: torch.tensor(f)}) for f in (False, True)])
     with pytest.raises(mb.MolbatchError, match="repair"):
         mb.predict(seeded(), batch)
 

@@ -79,3 +79,8 @@ def test_a_pickled_batch_opens(name, kind):
     assert mb.present(x, "energy").tolist() == [True, True, False]
     assert mb.counts(x, "pairs").tolist() == [2, 8, 2]
     assert mb.Dataset(x).meta == mb.Dataset(fresh).meta
+
+
+def test_a_pickled_pyg_graph_opens():
+    graph = pickle.loads((FILES / "pyg-v1.pickle").read_bytes())
+    assert mb.equal(mb.from_pyg(graph), read_with_pairs(FILES))

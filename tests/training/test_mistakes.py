@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 import molbatch as mb
 from molbatch.cli import app
-from molbatch.viz.training import learning_curves
+from molbatch.viz import learning_curves
 
 
 def test_a_path_in_the_home_folder_means_the_same_everywhere(tmp_path, monkeypatch):

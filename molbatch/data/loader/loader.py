@@ -21,6 +21,7 @@ from molbatch.data.loader.prefetch import map_in_background, sender_to
 from molbatch.data.loader.schedule import Schedule
 from molbatch.data.loader.state import Place, restore_state, save_state
 from molbatch.data.opening import Data, as_dataset
+from molbatch.devices import check_device
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import NUMBERS
 from molbatch.ragged import Batch, KeyLike, Molecules, as_layout
@@ -139,7 +140,7 @@ class Loader(Generic[_Layout]):
         self._layout, self._fixed_shapes = layout, fixed_shapes
         self._steps_per_epoch = steps_per_epoch
         self._ranks = rank, world_size
-        self._device = check_device(device)
+        self._device = None if device is None else check_device(device)
         if prefetch is None:
             prefetch = 0 if device is None else 2
         self._prefetch = check_whole("prefetch", prefetch, 0)
@@ -296,23 +297,3 @@ def _check_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if check_whole("rank", rank, 0) >= world_size:
         raise MolbatchError(f"rank={rank} must be below world_size, which is {world_size}.")
     return int(rank), world_size
-
-
-def check_device(device: torch.device | str | int | None) -> torch.device | None:
-    """Return a user's device as a `torch.device` that this torch can use. None stays None."""
-    if device is None:
-        return None
-    try:
-        device = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise MolbatchError(f"{device!r} is not a device. Use one such as 'cuda:0'.") from error
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise MolbatchError(
-            f"Cannot load to {device}: torch sees {torch.cuda.device_count()} GPUs. Choose one "
-            "that is there, or device='cpu'."
-        )
-    try:
-        torch.empty(0, device=device)
-    except (AssertionError, ImportError, RuntimeError) as error:
-        raise MolbatchError(f"This torch cannot use the device {device}. Try 'cpu'.") from error
-    return device

@@ -152,7 +152,3 @@ def format_to_write(destination: PathLike, name: str | None = None) -> Format:
 def _enumerate(words: Iterable[str], conjunction: str) -> str:
     *others, last = sorted(words)
     return f"{', '.join(others)} {conjunction} {last}"
-
-
-def format_by_name(name: str) -> str | None:  # SHIM
-    return getattr(format_of_filename(name), "name", None)

@@ -18,7 +18,7 @@ from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.streams import Entry, bare_name
 from molbatch.io.tables import WHITE_SPACE, Table
 from molbatch.keys import POSITIONS
-from molbatch.options import ReadOptions, spelled
+from molbatch.options import ReadOptions, spell_option
 
 if TYPE_CHECKING:
     from rdkit import Chem
@@ -76,14 +76,14 @@ def _read_rows(
         first = next((line for line in entry.lines() if line.strip()), "")
         raise MolbatchError(
             f"{entry.name} has no column {options.smiles_key or 'smiles'!r}; it starts with "
-            f"{first[:300]!r}. Name the column with {spelled('smiles_key')}, or for a list with "
-            'no header give format="smiles".'
+            f"{first[:300]!r}. Name the column with {spell_option('smiles_key')}, or for a list "
+            'with no header give format="smiles".'
         )
     column, *others = _smiles_columns(table.names, options)
     if others:
         raise MolbatchError(
             f"{entry.name} has several columns of SMILES: {', '.join([column, *others])}. "
-            f"Choose one with {spelled('smiles_key')}."
+            f"Choose one with {spell_option('smiles_key')}."
         )
 
     def rows() -> Iterator[Row]:

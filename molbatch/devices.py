@@ -1,0 +1,38 @@
+"""The devices that users name."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from molbatch.errors import MolbatchError
+
+
+def check_device(name: torch.device | str | int) -> torch.device:
+    """Return a user's device as a `torch.device` that this torch can use."""
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError) as error:
+        raise MolbatchError(f"{name!r} is not a device. Use one such as 'cuda:0'.") from error
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise MolbatchError(
+            f"There is no GPU number {device.index or 0}: torch sees {torch.cuda.device_count()} "
+            "GPUs. Use device='cpu' (--device cpu), or start at most one process for each GPU."
+        )
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise MolbatchError(f"This torch cannot use the device {device}. Try 'cpu'.") from error
+    return device
+
+
+def choose_device(name: torch.device | str | None) -> torch.device:
+    """Return the CPU or GPU to run a model on. By default it is this process's GPU, if any."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(name) == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    if not isinstance(name, int) and str(name).partition(":")[0] not in ("cpu", "cuda"):
+        raise MolbatchError(f"The device must be cpu, cuda or cuda:N, not {str(name)!r}.")
+    return check_device(name)

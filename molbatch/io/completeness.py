@@ -1,1 +1,0 @@
-from molbatch.io.repair import require_complete as require_complete  # SHIM

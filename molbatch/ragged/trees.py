@@ -1,1 +1,0 @@
-from molbatch.ragged.columns import Cast as Cast  # SHIM

@@ -1,1 +1,0 @@
-from molbatch.ragged.packed import check_values as check_values  # SHIM

@@ -1,1 +1,0 @@
-from molbatch.viz.model_plots import learning_curves as learning_curves  # SHIM
