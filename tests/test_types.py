@@ -42,7 +42,8 @@ mb.read("train.xyz", energy_units="eV")  # type: ignore[call-arg]
 """
 
 
-def test_calls_keep_their_types_and_settings_are_checked(monkeypatch):
+def test_calls_keep_their_types_and_settings_are_checked(monkeypatch, tmp_path):
     monkeypatch.chdir(Path(__file__).parents[1])
-    report, errors, status = api.run(["-c", PROGRAM])
+    (tmp_path / "program.py").write_text(PROGRAM)
+    report, errors, status = api.run([str(tmp_path / "program.py")])
     assert status == 0, report + errors
