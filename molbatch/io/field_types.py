@@ -60,6 +60,7 @@ def build_batch(chunk: Records, types: FieldTypes, report: ReadReport) -> Batch:
     presence: dict[Key, np.ndarray] = {(level,): rows >= 0 for level, rows in chunk.counts.items()}
     fields: dict[Key, Column] = {}
     groups = {key[:end] for key in types.forms for end in range(1, len(key))}
+    groups |= {(level,) for level in types.levels}
     for key, parts in chunk.parts.items():
         # The survey sees no positions of SMILES, and nothing that only bad records have.
         forms = types.forms.get(key) or {(parts[0].kind, parts[0].values.shape[1:])}
@@ -82,7 +83,9 @@ def build_batch(chunk: Records, types: FieldTypes, report: ReadReport) -> Batch:
         if not own_level and (len(shapes) > 1 or (kind == "O" and in_level and len(kinds) > 1)):
             report.left_out[key[-1]] = "its shape or type differs from one record to another"
             continue
-        name = _choose_key(key, in_level, groups | {(n,) for n in types.levels}, types, report)
+        reserved = RESERVED_IN_LEVELS if in_level else (*STANDARD_LEVELS, RESERVED_KEY)
+        is_taken = key in groups or (len(key) == 1 + in_level and key[-1] in reserved)
+        name = rename_aside(key, types, report) if is_taken else key
         held = np.zeros(len(chunk), dtype=bool)
         for part in parts:
             held[part.frames] = True
@@ -101,16 +104,6 @@ def build_batch(chunk: Records, types: FieldTypes, report: ReadReport) -> Batch:
         {key: torch.from_numpy(held) for key, held in presence.items() if not held.all()},
         Meta(frozenset(counts).difference(STANDARD_LEVELS), frozenset(chunk.indices)),
     )
-
-
-def _choose_key(
-    key: Key, in_level: bool, groups: set[Key], types: FieldTypes, report: ReadReport
-) -> Key:
-    """Return a field's own key, unless a level, a group or molbatch itself uses that name."""
-    reserved = RESERVED_IN_LEVELS if in_level else (*STANDARD_LEVELS, RESERVED_KEY)
-    if key not in groups and (len(key) != 1 + in_level or key[-1] not in reserved):
-        return key
-    return rename_aside(key, types, report)
 
 
 def rename_aside(key: Key, types: FieldTypes, report: ReadReport) -> Key:

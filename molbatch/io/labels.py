@@ -347,11 +347,11 @@ class _Conversion:
 
     def _convert_geometry(self) -> None:
         unit, batch = self.units.unit_of("length"), self.batch
-        self.report.add_unit("positions", "Å" if units.factor_of(unit) == 1 else unit)
+        factor = units.factor_of(unit)
+        self.report.add_unit("positions", "Å" if factor == 1 else unit)
         cell = batch.column_or(CELL, torch.zeros(batch.size, 3, 3, dtype=torch.float64))
         # A cell that comes without pbc is periodic.
         pbc = batch.column_or(PBC, batch.present(CELL)[:, None].repeat(1, 3))
-        factor = units.factor_of(unit)
         cell_unit = self.units.unit_of("length", CELL)
         if cell_unit != unit:
             self.report.add_unit("cell", cell_unit)

@@ -43,10 +43,8 @@ _TRANS = (Chem.BondStereo.STEREOE, Chem.BondStereo.STEREOTRANS)
 _TETRAHEDRAL = {Chem.ChiralType.CHI_TETRAHEDRAL_CW: 1, Chem.ChiralType.CHI_TETRAHEDRAL_CCW: -1}
 
 
-def from_mol(
-    mol: Chem.Mol, properties: Mapping[str, Any] | None = None, conformer: int = -1
-) -> Record:
-    """Return a record of a molecule's graph, one conformer, and the given or its own properties."""
+def from_mol(mol: Chem.Mol, properties: Mapping[str, Any] | None = None) -> Record:
+    """Return a record of a molecule's graph, first conformer, and given or own properties."""
     if mol.NeedsUpdatePropertyCache():
         mol = Chem.Mol(mol)
         mol.UpdatePropertyCache(strict=False)
@@ -55,8 +53,8 @@ def from_mol(
     fields[LACKS_HYDROGENS] = bool(fields[HYDROGENS].any())
     fields[IS_2D] = False
     if mol.GetNumConformers():
-        fields[POSITIONS] = mol.GetConformer(conformer).GetPositions().reshape(-1, 3)
-        fields[IS_2D] = _is_drawing(mol.GetConformer(conformer).Is3D(), fields)
+        fields[POSITIONS] = mol.GetConformer().GetPositions().reshape(-1, 3)
+        fields[IS_2D] = _is_drawing(mol.GetConformer().Is3D(), fields)
     if properties is None:
         properties = mol.GetPropsAsDict(autoConvertStrings=False)
         fields |= _atom_properties(mol)

@@ -6,12 +6,11 @@ before any is packed, so that each field gets one type however the source was di
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -44,11 +43,10 @@ from molbatch.ragged import Batch, as_layout, join
 _SMALL_BYTES = 64 << 10
 _GROUP_FILES, _GROUP_BYTES = 2048, 2 << 20
 _NOT_DATA = re.compile(r"(readme|licen[sc]e|citation)[^/]*$|\.(md|rst|py|sh|pdf|png)$", re.I)
-# A stored format: a conversion names its staged parts by a digest of this, and resumes by name.
-_PIECE_REPR = "Piece(paths={!r}, span={!r}, alone={!r})"
 
 
-@dataclass(frozen=True, repr=False)
+# The repr is a stored format: a conversion names its staged parts by it, and resumes by name.
+@dataclass(frozen=True)
 class Piece:
     """One unit of work: some whole files, or a span of one.
 
@@ -63,15 +61,12 @@ class Piece:
     paths: tuple[Path, ...]
     span: object = None
     alone: bool = False
-    survey: LabelSurvey = dataclasses.field(default_factory=LabelSurvey, compare=False)
-    report: ReadReport | None = dataclasses.field(default=None, compare=False)
+    survey: LabelSurvey = field(default_factory=LabelSurvey, compare=False, repr=False)
+    report: ReadReport | None = field(default=None, compare=False, repr=False)
 
     @property
     def path(self) -> Path:
         return self.paths[0]
-
-    def __repr__(self) -> str:
-        return _PIECE_REPR.format(self.paths, self.span, self.alone)
 
 
 Map = Callable[[Callable[[Piece], LabelSurvey], list[Piece]], Iterable[LabelSurvey]]
@@ -132,7 +127,7 @@ def plan_pieces(
         survey.merge(found)
     survey.check_keys(options, _describe(source), report)
     return [
-        dataclasses.replace(piece, survey=survey, report=None if n else report)
+        replace(piece, survey=survey, report=None if n else report)
         for n, piece in enumerate(pieces)
     ]
 
@@ -245,7 +240,7 @@ def _survey_piece(piece: Piece, options: ReadOptions) -> LabelSurvey:
     survey = LabelSurvey()
     format = format_of_folder(piece.path) if piece.path.is_dir() else None
     if not (format and format.is_standard):
-        without_embedding = dataclasses.replace(options, conformers=0)
+        without_embedding = replace(options, conformers=0)
         for chunk in _parse_piece(piece, without_embedding, ReadReport()):
             if isinstance(chunk, Records):
                 survey.add(chunk)
@@ -285,17 +280,14 @@ def _open_files(
             if options.on_error != "skip" or (piece.alone and entry.path):
                 raise
             format, text, chunks = None, b"", [_unreadable_file(entry, str(error).rstrip("."))]
-        if texts and (not text or format is not text_format):
+        if texts and (not text or format is not text_format or text_bytes >= _GROUP_BYTES):
             yield _parse_texts(text_format, texts, options)
             texts, text_bytes = [], 0
-        if not text:
+        if text:
+            texts.append((entry.name, text))
+            text_format, text_bytes = format, text_bytes + len(text)
+        else:
             yield format, chunks
-            continue
-        texts.append((entry.name, text))
-        text_format, text_bytes = format, text_bytes + len(text)
-        if text_bytes >= _GROUP_BYTES:
-            yield _parse_texts(format, texts, options)
-            texts, text_bytes = [], 0
     if texts:
         yield _parse_texts(text_format, texts, options)
 

@@ -5,16 +5,12 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple
 
 from molbatch.errors import MolbatchError, MolbatchWarning
 
-# Stores keep reports in their manifests, so these names are a stored format.
-_PLACE_KEYS = ("file", "record", "line")
-_REPORT_KEYS = (
-    "molecules", "labels", "units", "skipped", "left_out", "renamed", "cautions", "notes",
-)  # fmt: skip
+# Stores keep reports in their manifests, so the names of both classes' fields are a stored format.
 
 
 class Place(NamedTuple):
@@ -63,11 +59,11 @@ class ReadReport:
 
     def to_dict(self) -> dict[str, Any]:
         """Return a copy as JSON values, which `from_dict` takes."""
-        return copy.deepcopy({key: getattr(self, key) for key in _REPORT_KEYS})
+        return asdict(self)
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> ReadReport:
-        return cls(**{key: copy.deepcopy(saved[key]) for key in _REPORT_KEYS if key in saved})
+        return cls(**{f.name: copy.deepcopy(saved[f.name]) for f in fields(cls) if f.name in saved})
 
     def merge(self, other: ReadReport) -> ReadReport:
         """Add another read's account to this one, in place, and return this one."""
@@ -94,7 +90,7 @@ class ReadReport:
             self.units[name].append(unit)
 
     def skip(self, place: Place, reason: str) -> None:
-        self.skipped.append(dict(zip(_PLACE_KEYS, place, strict=True), reason=reason))
+        self.skipped.append({**place._asdict(), "reason": reason})
 
     def caution(self, text: str) -> None:
         if text not in self.cautions:
@@ -134,14 +130,13 @@ class ReadReport:
 
     def _describe_skips(self) -> list[str]:
         return [
-            f"Skipped {Place(*(bad[key] for key in _PLACE_KEYS))}: {bad['reason']}."
+            f"Skipped {Place(*(bad[key] for key in Place._fields))}: {bad['reason']}."
             for bad in self.skipped
         ]
 
 
 def merge_reports(history: Iterable[dict[str, Any]]) -> ReadReport:
     """Return one report for all the readings in a dataset's history."""
-
     report = ReadReport()
     for reading in list_readings(history):
         report.merge(ReadReport.from_dict(reading.get("report", {})))

@@ -205,7 +205,8 @@ class FileUnits:
         if quantity == "dipole":
             return f"e*{self.unit_of('length')}"
         if quantity != "energy":
-            energy = self.unit_of("energy", self._energy_key())
+            customary = dict(self.dialect.labels).get("energy", "energy")
+            energy = self.unit_of("energy", (self.options.energy_key or customary,))
             power = {-1: "/{}", -3: "/{}^3", 0: ""}[powers[1]]
             return energy + power.format(self.unit_of("length"))
         if self.dialect.energy_unit is None:
@@ -217,9 +218,6 @@ class FileUnits:
         if self.dialect.caution:
             self.report.caution(self.dialect.caution)
         return self.dialect.energy_unit
-
-    def _energy_key(self) -> Key:
-        return (self.options.energy_key or dict(self.dialect.labels).get("energy", "energy"),)
 
 
 def units_to_state(record: Record, known: Mapping[Key, str]) -> dict[str, str]:

@@ -84,10 +84,6 @@ class Columns(ABC):
         batch = Batch(size, fields, levels, presence, plan.schema.meta)
         return batch.with_batch_indices() if plan.has_indices else batch
 
-    def parts_at(self, positions: np.ndarray) -> np.ndarray:
-        """Return [n] the part that holds each position."""
-        return np.searchsorted(self.bounds, positions, side="right") - 1
-
     def _gather_text(
         self, key: Key, slot: int, starts: np.ndarray, offsets: np.ndarray
     ) -> np.ndarray:
@@ -122,7 +118,8 @@ class Columns(ABC):
             if status == gather_kernels.DAMAGED:
                 raise self._damage_error(starts[0, n], "its offsets point outside its rows")
             check_range(positions, self.size)
-            for part in np.flatnonzero(np.bincount(self.parts_at(positions))).tolist():
+            parts = np.searchsorted(self.bounds, positions, side="right") - 1
+            for part in np.flatnonzero(np.bincount(parts)).tolist():
                 if not self.mapped[part]:
                     self._map_part(part)
 

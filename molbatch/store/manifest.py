@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,26 +21,15 @@ FORMAT, VERSION = "molbatch-store", 1
 MANIFEST, STAGING, LOCK, CACHE = "_manifest.json", "_unfinished", "_lock", "_cache"
 SPLITS = "_splits.npz"
 PART_NAME = re.compile(r"part-[0-9]+-[0-9a-f]+\.arrow")
-# A part's keys in the manifest, in the order of the fields of `Part`. They are a stored format.
-_PART_KEYS = ("file", "molecules", "bytes", "xxh128")
 
 
 class Part(NamedTuple):
-    """One Arrow file of a store, with its size and its checksum."""
+    """One Arrow file of a store. The names of these fields are stored in manifests."""
 
     file: str
     molecules: int
     bytes: int
     xxh128: str
-
-    def to_dict(self) -> dict[str, object]:
-        return dict(zip(_PART_KEYS, self, strict=True))
-
-    @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> Part:
-        if unknown := set(saved).difference(_PART_KEYS):
-            raise ValueError(f"a part has the unknown key {min(unknown)!r}")
-        return cls(*(saved[key] for key in _PART_KEYS))
 
 
 @dataclass(frozen=True)
@@ -69,7 +57,7 @@ class Manifest:
             "fingerprint": self.fingerprint,
             **self.schema.to_dict(),
             "history": self.history,
-            "parts": [part.to_dict() for part in self.parts],
+            "parts": [part._asdict() for part in self.parts],
         }
         with replacing(folder / MANIFEST) as temporary:
             temporary.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
@@ -84,7 +72,7 @@ class Manifest:
             if saved["format"] != FORMAT:
                 raise ValueError("it is not a molbatch manifest")
             check_version(f"The store {folder}", saved["version"], VERSION)
-            parts = tuple(map(Part.from_dict, saved["parts"]))
+            parts = tuple(Part(**part) for part in saved["parts"])
             manifest = cls(Schema.from_dict(saved), parts, tuple(saved["history"]))
             if not all(PART_NAME.fullmatch(part.file) and part.molecules > 0 for part in parts):
                 raise ValueError("it lists an invalid part")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,6 @@ class MappedColumns(Columns):
         super().__init__(manifest.schema, [part.molecules for part in manifest.parts])
         self.folder, self.manifest = folder, manifest
         self._names = column_names(self.schema)
-        self._types: pa.Schema | None = None
         self._alive: list[Any] = []
         self._files: dict[int, pa.Buffer] = {}
         self._unchecked: dict[int, None] = {}
@@ -83,11 +83,11 @@ class MappedColumns(Columns):
         return self._files[part]
 
     def _map_part(self, part: int) -> None:
-        self._file(part)
+        file = self._file(part)
         self._unchecked[part] = None
         self._check_some()
         try:
-            table = pa.ipc.open_file(self._file(part)).get_batch(0)
+            table = pa.ipc.open_file(file).get_batch(0)
             table.validate()
             self._alive.append(table)
             self._fill_tables(part, table)
@@ -95,9 +95,11 @@ class MappedColumns(Columns):
             raise self._damage_error(part, str(error)) from error
         self.mapped[part] = True
 
+    @cached_property
+    def _types(self) -> pa.Schema:
+        return to_arrow(self.schema.empty(), self.schema).schema
+
     def _fill_tables(self, part: int, table: pa.RecordBatch) -> None:
-        if self._types is None:
-            self._types = to_arrow(self.schema.empty(), self.schema).schema
         if table.num_rows != self.manifest.parts[part].molecules:
             raise ValueError(f"it has {table.num_rows} molecules")
         for key in self.schema.names():

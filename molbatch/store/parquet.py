@@ -105,25 +105,17 @@ def _to_batch(table: pa.RecordBatch, schema: Schema) -> Batch:
         if not level_held[level].all():
             batch.presence[level,] = torch.from_numpy(level_held[level])
     for key, (array, held) in found.items():
-        kind = schema.fields.get(key)
         if key[0] in counts:
-            values, filled = (
-                _column_from_arrow(key, array.flatten(), kind),
-                np.repeat(held, counts[key[0]]),
-            )
+            entries, filled = array.flatten(), np.repeat(held, counts[key[0]])
         else:
-            values, filled = _column_from_arrow(key, array.drop_null(), kind), held
-        batch.fields[key] = values
+            entries, filled = array.drop_null(), held
+        batch.fields[key] = values = _column_from_arrow(key, entries, schema.fields.get(key))
         if not held.all():
             batch.presence[key] = torch.from_numpy(held)
             batch.fields[key] = column = blank_rows(key, values, len(filled))
-            _as_array(column)[filled] = _as_array(values)
+            np.asarray(column)[filled] = np.asarray(values)
     check_values(batch)
     return without_unheld(batch).with_batch_indices()
-
-
-def _as_array(column: Column) -> np.ndarray:
-    return column if isinstance(column, np.ndarray) else column.numpy()
 
 
 def _column_from_arrow(key: Key, array: pa.Array, kind: Kind | None) -> Column:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ase import Atoms
 
 from molbatch.errors import MolbatchError
 from molbatch.io.formats import Format, normalize_name
@@ -50,8 +49,7 @@ def _read_frames(path: Path, name: str, format: str) -> Iterator[Placed]:
         format = filetype(str(path)) if format == "ase" else format
         if format in _NOT_FILES or format not in (*ioformats, "aselmdb"):
             raise UnknownFileTypeError(format)
-        readers = {"db": _open_database, "aselmdb": _open_database, "traj": _open_trajectory}
-        for number, build in enumerate(readers.get(format, _open_any)(path, format), 1):
+        for number, build in enumerate(_open_frames(path, format), 1):
             try:
                 yield Placed(build(), number)
             except BadRecord as error:
@@ -71,20 +69,21 @@ def _read_frames(path: Path, name: str, format: str) -> Iterator[Placed]:
         ) from error
 
 
-def _open_any(path: Path, format: str) -> Iterator[Callable[[], Record]]:
+def _open_frames(path: Path, format: str) -> Iterator[Callable[[], Record]]:
     """Yield for each frame a function that builds its record, so that one can fail alone."""
     import ase.io
 
-    for atoms in ase.io.iread(path, ":", format, parallel=False, do_not_split_by_at_sign=True):
-        yield partial(_to_record, atoms)
+    from molbatch.io.ase import from_atoms
 
-
-def _open_trajectory(path: Path, format: str) -> Iterator[Callable[[], Record]]:
-    import ase.io
-
-    with ase.io.Trajectory(path) as frames:
-        for number in range(len(frames)):
-            yield partial(lambda n: _to_record(frames[n]), number)
+    if format in ("db", "aselmdb"):
+        yield from _open_database(path, format)
+    elif format == "traj":
+        with ase.io.Trajectory(path) as frames:
+            for number in range(len(frames)):
+                yield partial(lambda n: from_atoms(frames[n]), number)
+    else:
+        for atoms in ase.io.iread(path, ":", format, parallel=False, do_not_split_by_at_sign=True):
+            yield partial(from_atoms, atoms)
 
 
 def _open_database(path: Path, format: str) -> Iterator[Callable[[], Record]]:
@@ -123,6 +122,8 @@ def _dialect_of(metadata: dict[str, Any]) -> Dialect:
 
 
 def _from_row(row: Any, dialect: Dialect) -> Record:
+    from molbatch.io.ase import from_atoms
+
     atoms = row.toatoms()
     for name, value in (*row.key_value_pairs.items(), *row.data.items()):
         if isinstance(value, np.ndarray) and value.shape == (1,):
@@ -130,15 +131,9 @@ def _from_row(row: Any, dialect: Dialect) -> Record:
         if name in atoms.info and not np.array_equal(atoms.info[name], value):
             name = f"data_{name}"
         atoms.info[name] = value
-    record = _to_record(atoms)
+    record = from_atoms(atoms)
     record.dialect = dialect
     return record
-
-
-def _to_record(atoms: Atoms) -> Record:
-    from molbatch.io.ase import from_atoms
-
-    return from_atoms(atoms)
 
 
 ASE_DB = Format(names=("db",), suffixes=("db",), read=partial(_read, format="db"), units=ASE_UNITS)

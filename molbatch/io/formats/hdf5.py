@@ -49,7 +49,7 @@ def _find_conformers(
     group: h5py.Group, file: str, options: ReadOptions, left_out: dict[str, str], most: int
 ) -> Iterator[Conformers]:
     """Yield each group with positions at or below this one. No array may exceed `most` bytes."""
-    import h5py  # It is slow to import.
+    import h5py
 
     arrays, children = {}, []
     for name in group:

@@ -15,7 +15,7 @@ from molbatch.io.formats import Format
 from molbatch.io.parsing import parse_float
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.streams import Entry
-from molbatch.keys import NAME, POSITIONS
+from molbatch.keys import NAME
 from molbatch.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -67,6 +67,8 @@ def _split_molecules(entry: Entry) -> Iterator[tuple[int, Sections]]:
 
 
 def _parse_molecule(sections: Sections) -> Record:
+    from rdkit import Chem
+
     from molbatch.io.rdkit import from_mol
 
     header = [line for _, line in sections.get("MOLECULE", [])]
@@ -94,9 +96,12 @@ def _parse_molecule(sections: Sections) -> Record:
     mol = _build_graph(atoms, bonds)
     mol = _parse_with_rdkit(sections, mol) or _assign_charges(mol)
     mol.RemoveAllConformers()
-    mol.AddConformer(_build_conformer(values[:, :3], mol))
+    conformer = Chem.Conformer(len(values))
+    conformer.SetPositions(np.ascontiguousarray(values[:, :3]))
+    # MOL2 does not say whether it is 2D: flat and without hydrogens is taken for a drawing.
+    conformer.Set3D(any(atom.GetAtomicNum() == 1 for atom in mol.GetAtoms()))
+    mol.AddConformer(conformer)
     record = from_mol(mol, {})
-    record.fields[POSITIONS] = values[:, :3]
     for name, column in (("names", 1), ("types", 5)):
         record.fields["atoms", name] = np.array([words[column] for _, words in atoms], dtype=object)
     if values.shape[1] == 4 and "NO_CHARGES" not in header:
@@ -104,16 +109,6 @@ def _parse_molecule(sections: Sections) -> Record:
     if header[0]:
         record.fields[NAME] = header[0]
     return record
-
-
-def _build_conformer(positions: np.ndarray, mol: Chem.Mol) -> Chem.Conformer:
-    from rdkit import Chem
-
-    conformer = Chem.Conformer(len(positions))
-    conformer.SetPositions(np.ascontiguousarray(positions))
-    # MOL2 does not say whether it is 2D: flat and without hydrogens is taken for a drawing.
-    conformer.Set3D(any(atom.GetAtomicNum() == 1 for atom in mol.GetAtoms()))
-    return conformer
 
 
 def _build_graph(

@@ -1,4 +1,7 @@
-"""The store as a source and a destination. molbatch/store/ does the work."""
+"""Stores and Parquet files as sources and destinations. molbatch/store/ does the work.
+
+pyarrow is slow to import, so only the functions that use that folder import it.
+"""
 
 from __future__ import annotations
 
@@ -6,36 +9,55 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from molbatch.io.formats import Format
-from molbatch.io.records import ASE_UNITS
 from molbatch.io.streams import Entry
 from molbatch.options import ReadOptions
 from molbatch.ragged import Batch
 
 
 def _is_store(path: Path) -> bool:
-    from molbatch.store import is_store  # pyarrow is slow to import.
+    from molbatch.store import is_store
 
     return is_store(path)
 
 
-def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Batch]:
-    from molbatch.store import Store  # pyarrow is slow to import.
+def _read_store(entry: Entry, options: ReadOptions, span: None) -> Iterator[Batch]:
+    from molbatch.store import Store
 
     return Store(entry.name).chunks()
 
 
-def _write(path: Path, chunks: Iterable[Batch], overwrite: bool) -> int:
-    from molbatch.store import write_store  # pyarrow is slow to import.
+def _write_store(path: Path, chunks: Iterable[Batch], overwrite: bool) -> int:
+    from molbatch.store import write_store
 
     return write_store(path, chunks, overwrite=overwrite)
+
+
+def _read_parquet(entry: Entry, options: ReadOptions, span: None) -> Iterator[Batch]:
+    from molbatch.store.parquet import read_parquet
+
+    with entry.on_disk() as path:
+        yield from read_parquet(path)
+
+
+def _write_parquet(path: Path, chunks: Iterable[Batch], overwrite: bool) -> int:
+    from molbatch.store.parquet import write_parquet
+
+    return write_parquet(path, chunks, overwrite=overwrite)
 
 
 STORE = Format(
     names=("store",),
     is_folder=_is_store,
-    read=_read,
-    units=ASE_UNITS,
+    read=_read_store,
     is_standard=True,
     written_as=("store",),
-    write=_write,
+    write=_write_store,
+)
+PARQUET = Format(
+    names=("parquet", "pq"),
+    suffixes=("parquet", "pq"),
+    read=_read_parquet,
+    is_standard=True,
+    written_as=("parquet", "pq"),
+    write=_write_parquet,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -147,14 +148,10 @@ class AtomLines:
             values = _SYMBOLS[text[places], second]
             unsure = (values < 0) | ((second > 32) & (text.take(places + 2, mode="clip") > 32))
         if unsure.any():
-            known: dict[str, float | None] = {}
+            parse = cache(partial(_parse_word, kind))
             for index in zip(*np.nonzero(unsure), strict=True):
                 word = self._word_at(places[index])
-                value = (
-                    known[word]
-                    if word in known
-                    else known.setdefault(word, _parse_word(kind, word))
-                )
+                value = parse(word)
                 values[index] = value or 0
                 if value is None:
                     hint = " (decimals need a point)" if re.search("[0-9],[0-9]", word) else ""

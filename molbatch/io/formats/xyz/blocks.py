@@ -20,8 +20,6 @@ SPAN_BYTES = 32 << 20
 _STEP = 1 << 17
 # Lines past those that a header promises, after which the rest of a bad frame is not waited for.
 _SLACK_LINES = 100_000
-# A stored format: it is part of the repr of a `Piece`, by which a conversion resumes.
-_SPAN_REPR = "Span(start={!r}, stop={!r}, lines={!r}, records={!r})"
 
 
 class Origin(NamedTuple):
@@ -32,6 +30,7 @@ class Origin(NamedTuple):
     records: int = 0
 
 
+# Its repr is part of a `Piece`'s, which is a stored format.
 class Span(NamedTuple):
     """Whole frames of an uncompressed file: their bytes, and the lines and records before them."""
 
@@ -39,9 +38,6 @@ class Span(NamedTuple):
     stop: int
     lines: int
     records: int
-
-    def __repr__(self) -> str:
-        return _SPAN_REPR.format(*self)
 
 
 class Lines:
