@@ -56,6 +56,7 @@ from molbatch.ragged import (
     sum_by_molecule,
 )
 from molbatch.ragged.columns import as_positions, as_value, is_scalar_index
+from molbatch.ragged.layouts import Gatherable
 from molbatch.ragged.meta import is_key
 from molbatch.ragged.schema import without_unheld
 from molbatch.ragged.summary import describe_schema
@@ -73,7 +74,7 @@ MapFunction: TypeAlias = Callable[[Batch], Molecules | Mapping[Any, object] | li
 _COUNTED_AT_ONCE = 2**16
 
 
-class Dataset(torch.utils.data.Dataset):
+class Dataset(Gatherable, torch.utils.data.Dataset):
     """Molecules held in columns, in memory or in a store.
 
     `data[3]` is a molecule, `data["atoms", "forces"]` a flat column, and a slice, list or mask

@@ -42,7 +42,8 @@ def stack(
     out: LazyStackedTensorDict | None = None,
     per_atom: Iterable[KeyLike] = (),
     levels: Iterable[str] = (),
-    indices: Iterable[KeyLike] = (),
+    indices: Iterable[KeyLike] | Mapping[Any, str] = (),
+    matrices: Iterable[KeyLike] = (),
 ) -> LazyStackedTensorDict:
     """Stack molecules of any sizes into one lazy stack.
 
@@ -54,12 +55,23 @@ def stack(
         out: A lazy stack of the same batch size to fill.
         per_atom: Top-level fields that have a row for each atom, to move into "atoms".
         levels: Groups of fields that have rows of their own.
-        indices: Fields of levels that hold atom indices, besides those named i, j, k and l.
+        indices: Fields of levels that hold atom indices, besides those named i, j, k and l. A
+            mapping, such as `{("angles", "first"): "pairs"}`, names the level of each.
+        matrices: Top-level [n, n, ...] fields with an entry for every two atoms, such as a Hessian,
+            to move into "matrices".
     """
     if is_foreign(molecules):
         molecules = [molecules]
     converted = _convert_foreign(molecules, None)
-    return ragged.stack(converted, dim, out=out, per_atom=per_atom, levels=levels, indices=indices)
+    return ragged.stack(
+        converted,
+        dim,
+        out=out,
+        per_atom=per_atom,
+        levels=levels,
+        indices=indices,
+        matrices=matrices,
+    )
 
 
 @overload

@@ -3,6 +3,7 @@
 Each line of modules imports only from the lines above it:
 
     meta, tensordicts, columns, jagged    keys, declarations, and the tensors of one field
+    matrices                              the rows of atom-by-atom fields
     molecule, collation                   one molecule, and many as columns
     packed, summary, batch, schema        the packed layout, which is the ground truth
     nested, padded, layouts, lazy         the other layouts, and the conversions

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -12,8 +12,9 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from molbatch.devices import check_device
 from molbatch.errors import MissingFieldError, MolbatchError
-from molbatch.keys import Key
+from molbatch.keys import PBC, Key
 from molbatch.ragged.collation import split_molecules
 from molbatch.ragged.columns import (
     Cast,
@@ -22,6 +23,7 @@ from molbatch.ragged.columns import (
     Indices,
     along_rows,
     as_positions,
+    is_inexact,
     is_scalar_index,
     offsets_of,
     take_rows,
@@ -39,9 +41,16 @@ from molbatch.ragged.meta import (
     outdates_pairs,
     show_key,
 )
-from molbatch.ragged.packed import replace_molecules, set_field
+from molbatch.ragged.packed import merge_batches, replace_columns, replace_molecules, set_field
 from molbatch.ragged.summary import describe
-from molbatch.ragged.tensordicts import build_tree, text_stack
+from molbatch.ragged.tensordicts import (
+    batch_dims,
+    build_tree,
+    is_group,
+    leaves_of,
+    nest_leaves,
+    text_stack,
+)
 
 
 # Users' pickles name this class by its path, and hold the constructor's arguments in order.
@@ -62,6 +71,8 @@ class Batch:
     """
 
     __slots__ = ("_ids", "fields", "meta", "offsets", "presence", "size")
+    # With this, a TensorDictModule reads and sets fields, and does not take a batch for a tensor.
+    _is_tensorclass = True
 
     def __init__(
         self,
@@ -121,9 +132,7 @@ class Batch:
     def __delitem__(self, key: KeyLike) -> None:
         if key not in self:
             raise missing_field(as_key(key), self.fields)
-        self._become(self.without([key]))
-        if outdates_pairs(as_key(key)):
-            self.meta = self.meta.without_cutoff()
+        self._become(self.exclude(key))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch, (self.size, self.fields, self.offsets, self.presence, self.meta)
@@ -136,13 +145,124 @@ class Batch:
 
         return batch_html(self)
 
-    def keys(self) -> list[str | Key]:
-        """Return every field's key, as you would type it."""
+    def keys(self, include_nested: bool = True, leaves_only: bool = True) -> list[str | Key]:
+        """Return every field's key, as you would type it. The arguments are tensordict's."""
+        if not (include_nested and leaves_only):
+            ends = (range(1, len(key) + 1 if include_nested else 2) for key in self.fields)
+            paths = {
+                key[:end]: None
+                for key, stops in zip(self.fields, ends, strict=True)
+                for end in stops
+            }
+            return [
+                p[0] if len(p) == 1 else p for p in paths if p in self.fields or not leaves_only
+            ]
         return [key[0] if len(key) == 1 else key for key in self.fields]
 
     def get(self, key: KeyLike, default: object = None) -> Any:
         """Return `batch[key]`, or `default` if there is no such field or group."""
         return self[as_key(key)] if key in self else default
+
+    def values(self) -> list[Tensor | Any]:
+        """Return every field, in the order of `keys`. Text comes as a list."""
+        return [self[key] for key in self.fields]
+
+    def items(self) -> list[tuple[str | Key, Tensor | Any]]:
+        """Return every field with its key."""
+        return list(zip(self.keys(), self.values(), strict=True))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the fields as nested dicts, with each level's "batch". Tensors are shared.
+
+        A dict cannot say what is absent, so absent integers and booleans, which would pass for
+        real zeros, are an error.
+        """
+        leaves = {key: self[key] for key in self.fields}
+        for key, held in self.presence.items():
+            column = self.fields.get(key)
+            exact = isinstance(column, Tensor) and not is_inexact(column) and key != PBC
+            if exact and not self.present_rows(key).all():
+                raise MolbatchError(
+                    f"Molecule {int((~held).nonzero()[0])} does not hold {show_key(key)}, which a "
+                    "dict would show as 0. Exclude the field, or set it to its .double(), which "
+                    "has NaN there."
+                )
+        return nest_leaves(
+            leaves | {(level, "batch"): self.batch_ids(level) for level in self.offsets}
+        )
+
+    def set(self, key: KeyLike, value: object) -> Batch:
+        """Set a field in place, as `batch[key] = value` does, and return the batch."""
+        self[as_key(key)] = value
+        return self
+
+    def update(
+        self, fields: Mapping[Any, Any] | Batch, keys_to_update: Iterable[KeyLike] | None = None
+    ) -> Batch:
+        """Set several fields in place, and return the batch. On an error, none is set.
+
+        `fields` is a dict, which may be nested, or a packed batch of molecules of the same sizes,
+        such as a model's predictions. That brings its levels, units and absent entries along.
+        `keys_to_update` picks some of its fields.
+        """
+        if isinstance(fields, Batch):
+            fields = fields if keys_to_update is None else fields.only(keys_to_update)
+            self._become(merge_batches(self, fields))
+        elif is_group(fields) and not batch_dims(fields):
+            changed, leaves = self, leaves_of(fields)
+            for key in keys_under(
+                leaves, [()] if keys_to_update is None else as_keys(keys_to_update)
+            ):
+                if not self._is_batch_ids(key):
+                    changed = set_field(changed, key, leaves[key])
+            self._become(changed)
+        else:
+            raise MolbatchError(
+                f"update takes a dict of fields or a packed batch, not a {type(fields).__name__}. "
+                "Pack any other layout with mb.pack."
+            )
+        return self
+
+    def apply(self, function: Callable[[Tensor], Tensor]) -> Batch:
+        """Return a batch with a function applied to each numeric field. Absent entries stay so.
+
+        It must keep each field's rows, and leave atomic numbers and indices as integers.
+        """
+        results = {k: function(v) for k, v in self.fields.items() if isinstance(v, Tensor)}
+        return replace_columns(self, results)
+
+    def select(self, *keys: KeyLike, strict: bool = True) -> Batch:
+        """Return a batch with just these fields, groups and levels. `mb.select` picks molecules.
+
+        With `strict=False`, keys that the batch lacks are passed over.
+        """
+        for key in as_keys(keys) if strict else ():
+            if key not in self and key != (self.level_of(key),):
+                raise missing_field(key, self.fields)
+        return self.only(keys)
+
+    def exclude(self, *keys: KeyLike) -> Batch:
+        """Return a batch without these fields, groups and levels, or what points into them."""
+        result = self.without(keys)
+        if any(key in self and outdates_pairs(key) for key in as_keys(keys)):
+            result.meta = result.meta.without_cutoff()
+        return result
+
+    def copy(self) -> Batch:
+        """Return a batch with the same tensors, whose fields can be set without changing this."""
+        return self.with_fields({})
+
+    def empty(self) -> Batch:
+        """Return a batch with the same molecules and levels, and no fields."""
+        return self._restrict([], {*self.offsets})
+
+    def cpu(self) -> Batch:
+        """Return the batch on the CPU."""
+        return self.to("cpu")
+
+    def cuda(self, device: Device | None = None, non_blocking: bool = False) -> Batch:
+        """Return the batch on a GPU, by default the current one."""
+        return self.to(check_device("cuda" if device is None else device), None, non_blocking)
 
     @property
     def device(self) -> torch.device:
@@ -184,7 +304,7 @@ class Batch:
         return key[0] if key[0] in self.offsets else None
 
     def index_keys(self) -> list[Key]:
-        """Return the keys of the fields that hold atom indices."""
+        """Return the keys of the fields that hold indices."""
         return [key for key in self.fields if key[0] in self.offsets and self.meta.is_index(key)]
 
     def level_offsets(self, level: str) -> Tensor:
@@ -276,30 +396,32 @@ class Batch:
         taken = Batch(positions.shape[0], fields, offsets, presence, self.meta)
         if not torch.is_inference_mode_enabled():
             taken._ids = ids
-        return taken.shift_indices(moved_by["atoms"]) if "atoms" in moved_by else taken
+        return taken.shift_indices(moved_by)
 
-    def shift_indices(self, by: Tensor) -> Batch:
-        """Add each molecule's entry of `by` [B] to its atom indices."""
-        keys = self.index_keys()
-        if not keys:
-            return self
-        shifted = self.with_fields({})
-        per_row = {level: by.index_select(0, self.batch_ids(level)) for level, *_ in keys}
-        for key in keys:
-            old = self.column(key)
-            new = old.long() + along_rows(per_row[key[0]], old)
-            # A narrow dtype that counted within a molecule may be too narrow for the batch.
-            fits = self.rows("atoms") - 1 <= torch.iinfo(old.dtype).max
-            shifted.fields[key] = new.to(old.dtype) if fits else new
-        return shifted
+    def shift_indices(self, by: Tensor | Mapping[str, Tensor]) -> Batch:
+        """Add each molecule's [B] shift of a level to the indices into it; by default, of atoms."""
+        shifts = by if isinstance(by, Mapping) else {"atoms": by}
+        targets = {key: self.meta.index_level(key) or "" for key in self.index_keys()}
+        fields: dict[Key, Column] = {}
+        per_row: dict[tuple[str, str], Tensor] = {}
+        for key, target in targets.items():
+            if target in shifts:
+                if (key[0], target) not in per_row:
+                    per_row[key[0], target] = shifts[target].index_select(0, self.batch_ids(key[0]))
+                old = self.column(key)
+                new = old.long() + along_rows(per_row[key[0], target], old)
+                # A narrow dtype that counted within a molecule may be too narrow for the batch.
+                fits = self.rows(target) - 1 <= torch.iinfo(old.dtype).max
+                fields[key] = new.to(old.dtype) if fits else new
+        return self.with_fields(fields, presence=self.presence) if fields else self
 
     def with_local_indices(self) -> Batch:
-        """Return the same columns with atom indices counted within each molecule."""
-        return self.shift_indices(-self.offsets["atoms"][:-1]) if "atoms" in self.offsets else self
+        """Return the same columns with indices counted within each molecule."""
+        return self.shift_indices({level: -first for level, first in self._first_rows().items()})
 
     def with_batch_indices(self) -> Batch:
-        """Return the same columns with local atom indices counted within the batch again."""
-        return self.shift_indices(self.offsets["atoms"][:-1]) if "atoms" in self.offsets else self
+        """Return the same columns with local indices counted within the batch again."""
+        return self.shift_indices(self._first_rows())
 
     def with_fields(
         self,
@@ -327,13 +449,17 @@ class Batch:
         return result
 
     def only(self, keys: Iterable[KeyLike]) -> Batch:
-        """Return a batch with just these fields, groups and levels. Atom counts always stay."""
+        """Return a batch with just these fields, groups and levels.
+
+        The counts of atoms always stay, and so do those of any level that a field points into.
+        """
         kept = keys_under(self.fields, as_keys(keys))
-        return self._restrict(kept, {"atoms", *(key[0] for key in kept)})
+        return self._restrict(kept, {*self.meta.targets_of(kept), *(key[0] for key in kept)})
 
     def without(self, keys: Iterable[KeyLike]) -> Batch:
-        """Return a batch without these fields, groups and levels."""
+        """Return a batch without these fields, groups and levels, and what points into them."""
         paths = as_keys(keys)
+        paths += self.meta.dependents(paths)
         kept = [key for key in self.fields if all(key[: len(path)] != path for path in paths)]
         return self._restrict(kept, {level for level in self.offsets if (level,) not in paths})
 
@@ -347,7 +473,7 @@ class Batch:
             self.meta,
         )
 
-    def _restrict(self, keys: list[Key], levels: set[str]) -> Batch:
+    def _restrict(self, keys: list[Key], levels: Container[str]) -> Batch:
         offsets = {level: value for level, value in self.offsets.items() if level in levels}
         alive = {*keys, *((level,) for level in offsets)}
         meta = self.meta.restrict(alive, offsets)
@@ -355,6 +481,15 @@ class Batch:
         result = Batch(self.size, {key: self.fields[key] for key in keys}, offsets, presence, meta)
         result._ids = {level: ids for level, ids in self._ids.items() if level in offsets}
         return result
+
+    def _first_rows(self) -> dict[str, Tensor]:
+        """Return each molecule's [B] first row in every level that some field points into."""
+        targets = {self.meta.index_level(key) for key in self.index_keys()}
+        return {level: starts[:-1] for level, starts in self.offsets.items() if level in targets}
+
+    def _get_tuple_maybe_non_tensor(self, key: Key, default: object = None) -> Any:
+        """Read an input of a TensorDictModule. A missing one is always an error."""
+        return self[key]
 
     def _become(self, other: Batch) -> None:
         for name in self.__slots__:

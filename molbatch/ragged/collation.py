@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,9 @@ from torch import Tensor
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
 from molbatch.ragged.columns import Column, blank_rows, offsets_of, text_column, to_common_dtype
+from molbatch.ragged.matrices import as_square
 from molbatch.ragged.meta import (
+    MATRICES,
     RESERVED_KEY,
     STANDARD_LEVELS,
     Meta,
@@ -52,7 +55,8 @@ def collate_columns(
                     level = Meta(levels=frozenset([name]))
                     declared = [as_molecule(one, n, (), level) for n, one in enumerate(molecules)]
                     return collate_columns(declared)
-                counts[name] = [shape[0] if shape else 0 for shape in sizes]
+                axes = 1 + meta.is_square(name)
+                counts[name] = [shape[0] ** axes if shape else 0 for shape in sizes]
                 if len(held) < size:
                     absent_levels[name,] = [entry is not None for entry in entries]
         _collect_leaves((name,), entries, values)
@@ -61,6 +65,8 @@ def collate_columns(
     for key, entries in values.items():
         if key[0] in counts and is_reserved_in_level(key):
             raise reserved_name_error(key, [entry is not None for entry in entries].index(True))
+        if key[0] in counts and meta.is_square(key[0]):
+            entries = [None if entry is None else entry.flatten(0, 1) for entry in entries]
         fields[key], held_by = collate_field(key, entries, counts.get(key[0]))
         if held_by is not None:
             partial[key] = held_by
@@ -155,6 +161,7 @@ def _check_alike(key: Key, entries: list[Any], in_level: bool) -> None:
         if tensor.shape[in_level:] != like.shape[in_level:]:
             advice = (
                 f"If it has a row for each atom, say so: mb.stack(molecules, per_atom=[{name}]). "
+                "If it is atom by atom, name it in matrices=[...]. "
                 "For other rows, put it in a top-level group and name that in levels=[...]."
             )
             raise MolbatchError(
@@ -173,9 +180,13 @@ def split_molecules(batch: Batch) -> list[TensorDict]:
     for key, column in batch.with_local_indices().fields.items():
         held_by = batch.presence[key].tolist() if key in batch.presence else [True] * batch.size
         pieces = split_column(column, counts.get(key[0]))
+        if key[0] in counts and batch.meta.is_square(key[0]):
+            pieces = [as_square(piece) for piece in pieces]
         for member, piece, held in zip(members, pieces, held_by, strict=True):
             if held:
                 member[key] = piece
+    if batch.meta.square and MATRICES in counts:
+        counts[MATRICES] = [math.isqrt(entries) for entries in counts[MATRICES]]
     has_level = {level: batch.present(level).tolist() for level in counts}
     molecules = []
     for position, leaves in enumerate(members):

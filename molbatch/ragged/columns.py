@@ -72,16 +72,18 @@ def blank_value(key: Key, like: Tensor) -> float:
     return torch.nan if is_inexact(like) and key != CELL else 0
 
 
-def stays_absent(key: Key, value: object) -> bool:
+def stays_absent(key: Key, value: object, before: object = None) -> bool:
     """Return whether a value for a molecule that lacked a field is just the blank it read as.
 
-    An integer's 0 is not: assigning it is how a user fills it in.
+    An integer's 0 is not: assigning it is how a user fills it in. But where the field `before`
+    held integers or booleans, a float's 0 is what a cast has made of the blank.
     """
     if not isinstance(value, Tensor):
         return all(row is None for row in value) if isinstance(value, list) else value is None
-    if key == CELL:
-        return not value.any()
-    return is_inexact(value) and bool(value.isnan().all())
+    was_cast = isinstance(before, Tensor) and is_inexact(value) and not is_inexact(before)
+    if (key == CELL or was_cast) and not value.any():
+        return True
+    return key != CELL and is_inexact(value) and bool(value.isnan().all())
 
 
 @overload

@@ -16,6 +16,7 @@ from molbatch.ragged.batch import Batch
 from molbatch.ragged.collation import split_molecules
 from molbatch.ragged.columns import Cast, Device, Indices, is_scalar_index, text_column
 from molbatch.ragged.layouts import (
+    Gatherable,
     Layout,
     MoleculeList,
     Molecules,
@@ -30,7 +31,15 @@ from molbatch.ragged.layouts import (
     unbind,
 )
 from molbatch.ragged.lazy import LazyStack, move_lazy, replace_members, stack_grid, to_lazy
-from molbatch.ragged.meta import STANDARD_LEVELS, KeyLike, Meta, as_keys, missing_field, show_key
+from molbatch.ragged.meta import (
+    MATRICES,
+    STANDARD_LEVELS,
+    KeyLike,
+    Meta,
+    as_keys,
+    missing_field,
+    show_key,
+)
 from molbatch.ragged.molecule import as_molecule, move_molecule, share_structure
 from molbatch.ragged.nested import to_nested
 from molbatch.ragged.packed import join, select_rows
@@ -67,18 +76,31 @@ def stack(
     out: LazyStackedTensorDict | None = None,
     per_atom: Iterable[KeyLike] = (),
     levels: Iterable[str] = (),
-    indices: Iterable[KeyLike] = (),
+    indices: Iterable[KeyLike] | Mapping[Any, str] = (),
+    matrices: Iterable[KeyLike] = (),
 ) -> LazyStackedTensorDict:
     """Stack molecules, or equally long stacks of them. `mb.stack` describes the arguments."""
-    atom_keys, index_keys, named_levels = as_keys(per_atom), as_keys(indices), as_keys(levels)
-    level_names = [key[0] for key in (*named_levels, *index_keys)]
-    declared = Meta(frozenset(level_names).difference(STANDARD_LEVELS), frozenset(index_keys))
+    moves = [(key, "atoms") for key in as_keys(per_atom)]
+    moves += [(key, MATRICES) for key in as_keys(matrices)]
+    targets = indices if isinstance(indices, Mapping) else dict.fromkeys(as_keys(indices), "atoms")
+    index_keys, named_levels = as_keys(targets), as_keys(levels)
+    declared = Meta(frozenset(key[0] for key in named_levels).difference(STANDARD_LEVELS))
+    for key, target in zip(index_keys, targets.values(), strict=True):
+        if not isinstance(target, str) or target == MATRICES:
+            raise MolbatchError(
+                f"{show_key(key)} cannot point into {target!r}. Name a level with rows, as in "
+                "indices={('angles', 'first'): 'pairs'}."
+            )
+        declared = declared.declare_index(key, target)
+        named_levels += [key[:1], *([] if target == "atoms" else [(target,)])]
+    if any(level == MATRICES for _, level in moves):
+        declared = declared.declare_square()
     grid = _stack_items(molecules, dim)
-    members = [as_molecule(one, n, atom_keys, declared) for n, one in enumerate(grid.flat)]
-    if members and (atom_keys or level_names):
-        wanted = [key if key[0] == "atoms" else ("atoms", *key) for key in atom_keys]
-        _check_keys_exist(members, [*wanted, *index_keys, *((name,) for name in level_names)])
-        _check_declarations(members, as_keys(level_names) + named_levels, index_keys)
+    members = [as_molecule(one, n, moves, declared) for n, one in enumerate(grid.flat)]
+    if members and (moves or named_levels):
+        wanted = [key if key[0] == level else (level, *key) for key, level in moves]
+        _check_keys_exist(members, [*wanted, *index_keys, *(key[:1] for key in named_levels)])
+        _check_declarations(members, named_levels, index_keys)
     grid = text_column(share_structure(members)).reshape(grid.shape)
     if out is None:
         is_layout = isinstance(molecules, Batch | TensorDictBase)
@@ -95,7 +117,7 @@ def stack(
 
 def _stack_items(molecules: Any, dim: int) -> np.ndarray:
     """Return the molecules of all items as an object array, with the items along `dim`."""
-    if isinstance(molecules, Batch | TensorDictBase | Mapping):
+    if isinstance(molecules, Batch | Gatherable | TensorDictBase | Mapping):
         grid = np.atleast_1d(_grid_of_item(molecules))
     elif isinstance(molecules, str) or not isinstance(molecules, Iterable):
         raise MolbatchError(
@@ -117,8 +139,10 @@ def _stack_items(molecules: Any, dim: int) -> np.ndarray:
 
 
 def _grid_of_item(item: Any) -> np.ndarray:
-    if isinstance(item, Batch | list | tuple):
-        return text_column(list(item)) if isinstance(item, Batch) else _stack_items(item, 0)
+    if isinstance(item, list | tuple):
+        return _stack_items(item, 0)
+    if isinstance(item, Batch | Gatherable):
+        return text_column(unbind(item))
     if isinstance(item, TensorDictBase):
         if layout_of(item) != "padded" or item.batch_dims:
             return grid_of(item)
@@ -149,6 +173,8 @@ def _check_declarations(molecules: Sequence[Any], levels: list[Key], indices: li
 @overload
 def select(x: MoleculesLike, index: int | np.integer, level: None = None) -> TensorDict: ...
 @overload
+def select(x: Gatherable, index: Indices, level: str | None = None) -> Batch: ...
+@overload
 def select(x: MoleculeList, index: Indices, level: str | None = None) -> LazyStack: ...
 @overload
 def select(x: dict[str, Any], index: Indices, level: str | None = None) -> TensorDictBase: ...
@@ -157,13 +183,13 @@ def select(x: SameLayout, index: Indices, level: str | None = None) -> SameLayou
 def select(x: Any, index: Any, level: str | None = None) -> Molecules:
     """Return some molecules, or with `level` some rows, in the layout of `x`.
 
-    Atom indices are renumbered to match.
+    Indices are renumbered to match.
 
     Args:
         x: Molecules in any layout.
         index: An integer (which gives one molecule), slice, list, tensor or boolean mask. With
             `level`, a boolean for each row: [sum n], or laid out like a field of `x`.
-        level: The level to select rows from. Rows of other levels that touch a dropped atom go too.
+        level: The level to select rows from. Rows that point at a dropped row go too.
     """
     if level is not None:
         batch = pack(x)
@@ -173,7 +199,7 @@ def select(x: Any, index: Any, level: str | None = None) -> Molecules:
                 f"Selecting from {level!r} needs one boolean for each row, such as "
                 f'x["atoms", "numbers"] != 1, not {keep.dtype} {list(keep.shape)}.'
             )
-        return like(select_rows(batch, level, keep), x)
+        return like(select_rows(batch, {level: keep}), x)
     layout = layout_of(x)
     if layout == "lazy":
         return (x if isinstance(x, LazyStack) else stack(x))[index]
@@ -184,14 +210,14 @@ def select(x: Any, index: Any, level: str | None = None) -> Molecules:
 
 
 @overload
-def cat(parts: Batch | Iterable[Batch]) -> Batch: ...
+def cat(parts: Batch | Iterable[Batch | Gatherable]) -> Batch: ...
 @overload
 def cat(parts: Iterable[MoleculeList | dict[str, Any]]) -> LazyStack: ...
 @overload
 def cat(parts: Iterable[SameLayout]) -> SameLayout: ...
 def cat(parts: Iterable[Any]) -> Molecules:
     """Join batches end to end, in the layout of the first. A single molecule counts as lazy."""
-    parts = [parts] if isinstance(parts, Batch | TensorDictBase) else list(parts)
+    parts = [parts] if isinstance(parts, Batch | Gatherable | TensorDictBase) else list(parts)
     if not parts:
         raise MolbatchError("mb.cat needs at least one batch. For no molecules, use mb.stack([]).")
     layout = layout_of(parts[0])

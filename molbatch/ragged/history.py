@@ -192,7 +192,7 @@ class History(torch.nn.Module):
 def _check_key(batch: Batch, key: Key, out: Key) -> None:
     if key in batch.index_keys():
         raise MolbatchError(
-            f"{show_key(key)} holds atom indices, which a History cannot keep. Leave it out."
+            f"{show_key(key)} holds indices, which a History cannot keep. Leave it out."
         )
     if batch.level_of(out) != batch.level_of(key):
         raise MolbatchError(

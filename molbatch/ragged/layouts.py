@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -16,7 +17,8 @@ from molbatch.ragged.batch import Batch, layout_error, pack_replacement
 from molbatch.ragged.collation import collate_columns, split_molecules
 from molbatch.ragged.columns import text_column
 from molbatch.ragged.jagged import as_jagged
-from molbatch.ragged.meta import NO_META, RESERVED_KEY, KeyLike, Meta, as_key
+from molbatch.ragged.matrices import as_square
+from molbatch.ragged.meta import MATRICES, NO_META, RESERVED_KEY, KeyLike, Meta, as_key
 from molbatch.ragged.molecule import as_molecule
 from molbatch.ragged.nested import from_nested, to_nested
 from molbatch.ragged.packed import as_rows, check_values
@@ -33,14 +35,25 @@ from molbatch.ragged.padded import (
 )
 from molbatch.ragged.tensordicts import batch_dims, is_group
 
+
+class Gatherable(ABC):
+    """The base of `Dataset`, which the functions on molecules take as one packed batch."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def gather(self, positions: Tensor) -> Batch: ...
+
+
 Molecules: TypeAlias = Batch | TensorDictBase
 """Molecules in any layout, or a single one."""
 
 MoleculeList: TypeAlias = list[Any] | tuple[Any, ...]
 """Separate TensorDicts or dicts, which count as the lazy layout."""
 
-MoleculesLike: TypeAlias = Molecules | MoleculeList | Mapping[str, Any]
-"""What the functions on molecules take: any layout, a list of molecules, or one as a dict."""
+MoleculesLike: TypeAlias = Molecules | Gatherable | MoleculeList | Mapping[str, Any]
+"""What the functions on molecules take: any layout, a dataset, a list, or one as a dict."""
 
 SameLayout = TypeVar("SameLayout", bound=Molecules)
 """For a function whose result has the layout of its argument."""
@@ -49,8 +62,8 @@ Layout = Literal["lazy", "nested", "padded", "packed", "molecule"]
 
 
 def layout_of(x: object) -> Layout:
-    """Return the name of the layout that `x` is in. A list of molecules counts as lazy."""
-    if isinstance(x, Batch):
+    """Return the name of the layout that `x` is in. A list is lazy, and a dataset packed."""
+    if isinstance(x, Batch | Gatherable):
         return "packed"
     if isinstance(x, LazyStackedTensorDict | list | tuple):
         return "lazy"
@@ -65,9 +78,11 @@ def layout_of(x: object) -> Layout:
 
 
 def pack(x: MoleculesLike) -> Batch:
-    """Return any layout as a `Batch`, with rows end to end and atom indices counted within it."""
+    """Return any layout as a `Batch`, with rows end to end and indices counted within it."""
     if isinstance(x, Batch):
         return x
+    if isinstance(x, Gatherable):
+        return x.gather(torch.arange(len(x)))
     layout = layout_of(x)
     if layout == "padded":
         return from_padded(x)
@@ -192,7 +207,7 @@ def molecules_to_assign(
     return [as_molecule(one, position, (), declared) for position, one in enumerate(molecules)]
 
 
-@pack_replacement.register(Batch | TensorDictBase | Mapping | list | tuple)
+@pack_replacement.register(Batch | Gatherable | TensorDictBase | Mapping | list | tuple)
 def _pack_replacement(value: MoleculesLike, places: int, batch: Batch) -> Batch:
     if isinstance(value, Batch) and value.size == places:
         return value
@@ -201,7 +216,7 @@ def _pack_replacement(value: MoleculesLike, places: int, batch: Batch) -> Batch:
 
 def _pack_offsets(x: Any, level: str) -> Batch:
     """Pack just enough of `x` to count a level's rows, so other fields need not be dense."""
-    if not isinstance(x, LazyStackedTensorDict) or level not in _top_names(x):
+    if not isinstance(x, LazyStackedTensorDict) or level not in _top_names(x) - {MATRICES}:
         return pack(x)
     groups = entries_of(x, (level,))
     if not all(group is None or batch_dims(group) for group in groups):
@@ -227,11 +242,16 @@ def batch_ids(x: MoleculesLike, level: str = "atoms") -> Tensor:
 
 
 def mask(x: MoleculesLike, level: str = "atoms") -> Tensor:
-    """Return [B, N], true for a level's real rows. N is a padded width, or else the most rows."""
+    """Return [B, N], true for a level's real rows, or [B, N, N] for the level "matrices".
+
+    N is a padded width, or else the most rows.
+    """
     if layout_of(x) == "padded" and (real := masks_of(x).get(level)) is not None:
-        return real.bool().reshape(real.shape[:-1].numel(), real.shape[-1])
+        grid: Any = x
+        return real.bool().reshape(grid.batch_size.numel(), *real.shape[grid.batch_dims :])
     batch = _pack_offsets(x, level)
-    return level_mask(batch, level, int(batch.counts(level).max()) if batch.size else 0)
+    counts = batch.counts("atoms" if batch.meta.is_square(level) else level)
+    return level_mask(batch, level, int(counts.max()) if batch.size else 0)
 
 
 def present(x: MoleculesLike, key: KeyLike) -> Tensor:
@@ -252,22 +272,27 @@ def rows_of(x: Any, batch: Batch, value: Any, level: str) -> Tensor:
         value: A list of [n, ...], or a jagged, [B, N, ...] (for padded) or [sum n, ...] tensor.
         level: The level that the value belongs to.
     """
+    if layout_of(x) == "molecule" and batch.meta.is_square(level):
+        return as_rows(batch, [value], level)
     if layout_of(x) != "padded":
         return as_rows(batch, value, level, batch_dims(x))
     real = mask(x, level)
-    return as_rows(batch, value, level, x.batch_dims, real.reshape(*x.batch_size, real.shape[1]))
+    return as_rows(batch, value, level, x.batch_dims, real.reshape(*x.batch_size, *real.shape[1:]))
 
 
 def field_like(x: Any, batch: Batch, rows: Tensor, level: str) -> Any:
     """Lay [sum n, ...] rows out like a field of `x`: as a list, jagged, padded with 0, or flat."""
     layout = "nested" if isinstance(x, Tensor) else layout_of(x)
+    square = batch.meta.is_square(level)
+    if layout == "molecule" and square:
+        return as_square(rows)
     if layout == "lazy":
-        pieces = text_column(rows.split(batch.counts(level).tolist()) if batch.size else [])
-        return pieces.reshape(tuple(getattr(x, "batch_size", [-1]))).tolist()
+        pieces = rows.split(batch.counts(level).tolist()) if batch.size else []
+        grid = text_column([as_square(piece) for piece in pieces] if square else pieces)
+        return grid.reshape(tuple(getattr(x, "batch_size", [-1]))).tolist()
     if layout == "nested":
         return as_jagged(rows, batch.level_offsets(level))
     if layout == "padded":
         real = mask(x, level)
-        grid = pad_rows(rows, real.flatten().nonzero().squeeze(1), *real.shape)
-        return grid.reshape(*x.batch_size, *grid.shape[1:])
+        return pad_rows(rows, real.flatten().nonzero().squeeze(1), (*x.batch_size, *real.shape[1:]))
     return rows

@@ -26,6 +26,7 @@ from molbatch.ragged.columns import (
     text_column,
 )
 from molbatch.ragged.layouts import entries_of, grid_of, molecules_to_assign, pack
+from molbatch.ragged.matrices import as_square
 from molbatch.ragged.meta import (
     RESERVED_KEY,
     STANDARD_LEVELS,
@@ -198,7 +199,10 @@ class LazyStack(LazyStackedTensorDict):
         for position, molecule in enumerate(molecules):
             if in_level and values[position] is None:
                 rows = len(molecule[key[0]]) if key[0] in molecule.keys() else 0
-                values[position] = blank_rows(key, like, rows) if tensors else [None] * rows
+                if meta_of(holder).is_square(key[0]):
+                    values[position] = as_square(blank_rows(key, like.flatten(0, 1), rows**2))
+                else:
+                    values[position] = blank_rows(key, like, rows) if tensors else [None] * rows
         return text_column(values).reshape(tuple(self.batch_size)).tolist()
 
     def _set_field(self, key: Key, value: Any) -> None:
@@ -213,12 +217,14 @@ class LazyStack(LazyStackedTensorDict):
                 )
             values = [entry for part in values for entry in part]
         # Check every molecule before changing any.
-        absent = [entry is None for entry in entries_of(self, key)]
-        blanks_are_new = all(absent)
+        entries = entries_of(self, key)
+        before = next((entry for entry in entries if entry is not None), None)
         changed = [
             (molecule, _copy_with_field(molecule, position, key, entry))
             for position, (molecule, entry) in enumerate(zip(molecules, values, strict=True))
-            if blanks_are_new or not (absent[position] and stays_absent(key, entry))
+            if before is None
+            or entries[position] is not None
+            or not stays_absent(key, entry, before)
         ]
         for molecule, new in changed:
             for name in (key[0], RESERVED_KEY):

@@ -16,6 +16,7 @@ KeyLike: TypeAlias = str | Sequence[str]
 RESERVED_KEY = "_molbatch"
 RESERVED_IN_LEVELS = ("mask", "batch")
 STANDARD_LEVELS = ("atoms", "pairs", "bonds")
+MATRICES = "matrices"
 INDEX_NAMES = ("i", "j", "k", "l")
 
 
@@ -106,19 +107,29 @@ class Meta:
         indices: Atom-index fields besides those named i, j, k and l.
         cutoff: The distance in Å up to which the level "pairs" is known to be complete.
         units: The unit of each field whose unit is known.
+        row_indices: Each field that holds rows of a level other than "atoms", with that level.
+        square: Whether the level "matrices" is atom by atom. If not, its name means nothing.
     """
 
     levels: frozenset[str] = frozenset()
     indices: frozenset[Key] = frozenset()
     cutoff: float | None = None
     units: Mapping[Key, str] = field(default_factory=dict)
+    # Older pickles lack these two, and so take the defaults from the class.
+    row_indices: frozenset[tuple[Key, str]] = frozenset()
+    square: bool = False
 
     def __hash__(self) -> int:
         return hash((self.levels, self.indices, self.cutoff, frozenset(self.units.items())))
 
+    @property
+    def needs_version_2(self) -> bool:
+        """Whether it declares something that version 1 of the stored formats cannot."""
+        return self.square or bool(self.row_indices)
+
     def structure(self) -> Meta:
         """Return the levels and indices alone, which hold for any molecule that joins these."""
-        return Meta(self.levels, self.indices)
+        return replace(self, cutoff=None, units={})
 
     def without_cutoff(self) -> Meta:
         """Return the declarations for pairs that are no longer known to be complete."""
@@ -131,11 +142,54 @@ class Meta:
             self.indices.intersection(names),
             self.cutoff if "pairs" in levels else None,
             {key: unit for key, unit in self.units.items() if key in names},
+            frozenset(entry for entry in self.row_indices if entry[0] in names),
+            self.square and MATRICES in levels,
         )
 
+    def is_square(self, level: str | None) -> bool:
+        """Return whether a level holds atom-by-atom matrices."""
+        return self.square and level == MATRICES
+
+    def index_level(self, key: Key) -> str | None:
+        """Return the level whose rows a field of a level holds, or None if it holds no indices."""
+        for declared, level in self.row_indices:
+            if declared == key:
+                return level
+        named = key[-1] in INDEX_NAMES and key[0] != "atoms" and not self.is_square(key[0])
+        return "atoms" if named or key in self.indices else None
+
     def is_index(self, key: Key) -> bool:
-        """Return whether a field of a level holds atom indices."""
-        return key in self.indices or (key[0] != "atoms" and key[-1] in INDEX_NAMES)
+        """Return whether a field of a level holds indices, of atoms or of another level's rows."""
+        return self.index_level(key) is not None
+
+    def declare_index(self, key: Key, level: str) -> Meta:
+        """Return the declarations with a field as indices into a level, and both levels named."""
+        levels = self.levels | {key[0], level}.difference(STANDARD_LEVELS)
+        if level == "atoms":
+            return replace(self, levels=levels, indices=self.indices | {key})
+        return replace(self, levels=levels, row_indices=self.row_indices | {(key, level)})
+
+    def declare_square(self) -> Meta:
+        """Return the declarations with the level "matrices" as atom by atom."""
+        return replace(self, levels=self.levels | {MATRICES}, square=True)
+
+    def targets_of(self, keys: Collection[Key]) -> set[str]:
+        """Return the levels that these fields point into. The atoms always count."""
+        return {"atoms", *(level for key, level in self.row_indices if key in keys)}
+
+    def dependents(self, paths: Collection[Key]) -> list[Key]:
+        """Return the levels and fields that point into these levels, or into such levels in turn.
+
+        A standard level stands on its own, so only its field that points there is listed.
+        """
+        found: list[Key] = []
+        while further := {
+            key if key[0] in STANDARD_LEVELS else key[:1]
+            for key, level in self.row_indices
+            if (level,) in paths or (level,) in found
+        }.difference(found, paths):
+            found += sorted(further)
+        return found
 
 
 NO_META = Meta()
@@ -155,9 +209,20 @@ def merge_meta(metas: Iterable[Meta]) -> Meta:
                     f"{unit} for others. Convert them to one unit before joining them."
                 )
     cutoffs = [meta.cutoff for meta in distinct if meta.cutoff is not None]
+    indices = frozenset().union(*(meta.indices for meta in distinct))
+    row_indices = frozenset().union(*(meta.row_indices for meta in distinct))
+    targets = dict.fromkeys(indices, "atoms")
+    for key, level in sorted(row_indices):
+        if targets.setdefault(key, level) != level:
+            raise MolbatchError(
+                f"The field {show_key(key)} points into {targets[key]!r} for some molecules and "
+                f"into {level!r} for others. Rename one of the two."
+            )
     return Meta(
         levels=frozenset().union(*(meta.levels for meta in distinct)),
-        indices=frozenset().union(*(meta.indices for meta in distinct)),
+        indices=indices,
         cutoff=min(cutoffs) if len(cutoffs) == len(distinct) else None,
         units=units,
+        row_indices=row_indices,
+        square=any(meta.square for meta in distinct),
     )

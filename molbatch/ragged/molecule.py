@@ -13,7 +13,9 @@ from torch import Tensor
 from molbatch.errors import MolbatchError
 from molbatch.keys import NUMBERS, Key
 from molbatch.ragged.columns import Cast, as_value
+from molbatch.ragged.matrices import matrix_size_error
 from molbatch.ragged.meta import (
+    MATRICES,
     NO_META,
     RESERVED_KEY,
     STANDARD_LEVELS,
@@ -48,7 +50,7 @@ def levels_of(molecule: Mapping[str, Any] | TensorDictBase, meta: Meta) -> list[
 
 
 def build_molecule(leaves: Mapping[Key, Any], counts: Mapping[str, int], meta: Meta) -> TensorDict:
-    """Build a molecule from tensors and plain text, given the row count of each level."""
+    """Build a molecule from tensors and plain text, given each level's length."""
     top: dict[Key, Any] = {}
     levels: dict[str, dict[Key, Any]] = {level: {} for level in counts}
     for key, value in leaves.items():
@@ -57,21 +59,21 @@ def build_molecule(leaves: Mapping[Key, Any], counts: Mapping[str, int], meta: M
         else:
             top[key] = value if isinstance(value, Tensor) else text_entry(value)
     for level, fields in levels.items():
-        top[level,] = build_tree(fields, [counts[level]])
+        top[level,] = build_tree(fields, [counts[level]] * (1 + meta.is_square(level)))
     if meta != NO_META:
         top[RESERVED_KEY,] = text_entry(meta)
     return build_tree(top, ())
 
 
 def as_molecule(
-    source: Any, position: int, per_atom: Sequence[Key] = (), declared: Meta = NO_META
+    source: Any, position: int, moves: Sequence[tuple[Key, str]] = (), declared: Meta = NO_META
 ) -> TensorDict:
     """Check a mapping and return it as a new molecule that shares its tensors.
 
     Args:
         source: A TensorDict or dict of fields and groups.
         position: The number that errors give the molecule.
-        per_atom: Top-level fields to move into the level "atoms".
+        moves: Top-level fields, each with the level to move it into.
         declared: Levels and index fields to add to the molecule's own.
     """
     if not is_group(source):
@@ -94,12 +96,14 @@ def as_molecule(
     for key, value in found.items():
         if not all(isinstance(part, str) for part in key):
             raise MolbatchError(f"Molecule {position} has the key {key}. Keys must be text.")
-        if key[0] != "atoms" and any(key[: len(path)] == path for path in per_atom):
-            key = ("atoms", *key)
+        if level := next(
+            (to for path, to in moves if key[: len(path)] == path and key[0] != to), None
+        ):
+            key = (level, *key)
             if key in found:
                 raise MolbatchError(
                     f"Molecule {position} holds both {show_key(key[1:])} and {show_key(key)}. "
-                    "Remove one, or leave it out of per_atom."
+                    f"Remove one, or leave it out of {'per_atom' if level == 'atoms' else level}."
                 )
         in_level = len(key) > 1 and key[0] in (*counts, *STANDARD_LEVELS, *meta.levels)
         if in_level and isinstance(value, list | tuple) and not value:
@@ -111,18 +115,23 @@ def as_molecule(
         if value is None or key in absent:
             continue
         leaves[key] = value
+        if in_level and meta.is_square(key[0]):
+            _check_matrix(key, value, position)
         if in_level:
             counts[key[0]] = _count_rows(key, value, position, counts.get(key[0]))
+    width, atoms = counts.get(MATRICES), counts.get("atoms")
+    if meta.square and width is not None and atoms is not None and width != atoms:
+        raise matrix_size_error(position, atoms, width**2)
     return build_molecule(leaves, {level: rows or 0 for level, rows in counts.items()}, meta)
 
 
 def share_structure(molecules: list[TensorDict]) -> list[TensorDict]:
     """Give every molecule the levels and indices that any declared, so that slices keep them."""
     metas = [meta_of(molecule) for molecule in molecules]
-    structures = {(meta.levels, meta.indices) for meta in metas}
+    structures = {meta.structure() for meta in {id(meta): meta for meta in metas}.values()}
     if len(structures) <= 1:
         return molecules
-    declared = merge_meta([Meta(*structure) for structure in structures])
+    declared = merge_meta(structures)
     return [as_molecule(one, position, (), declared) for position, one in enumerate(molecules)]
 
 
@@ -132,6 +141,15 @@ def reserved_name_error(key: Key, position: int) -> MolbatchError:
         f"Molecule {position} has a field {show_key(key)}, but in a level the names 'mask' "
         "and 'batch' are reserved. Rename it."
     )
+
+
+def _check_matrix(key: Key, value: object, position: int) -> None:
+    if not isinstance(value, Tensor) or value.ndim < 2 or value.shape[0] != value.shape[1]:
+        found = f"has shape {list(value.shape)}" if isinstance(value, Tensor) else "is not numeric"
+        raise MolbatchError(
+            f"The field {show_key(key)} of molecule {position} {found}, but a matrix is "
+            "[n, n, ...] numbers for n atoms. Reshape it, or leave it out of matrices."
+        )
 
 
 def _count_rows(key: Key, value: Any, position: int, expected: int | None) -> int:

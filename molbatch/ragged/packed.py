@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from molbatch.ragged.collation import collate_field, split_column
 from molbatch.ragged.columns import (
     Column,
     along_rows,
+    as_signed,
     as_value,
     blank_rows,
     blank_value,
@@ -27,7 +29,9 @@ from molbatch.ragged.columns import (
     text_column,
 )
 from molbatch.ragged.jagged import jagged_rows
+from molbatch.ragged.matrices import check_square, entry_atoms
 from molbatch.ragged.meta import (
+    MATRICES,
     RESERVED_KEY,
     STANDARD_LEVELS,
     check_one_structure,
@@ -66,35 +70,44 @@ def check_values(local: Batch) -> None:
     """Refuse float atomic numbers, masks and indices, and indices that leave their molecule.
 
     Args:
-        local: A batch whose atom indices still count within each molecule.
+        local: A batch whose indices still count within each molecule.
     """
     if NUMBERS in local.fields:
         _check_integers(NUMBERS, local.fields[NUMBERS])
     for key, held in local.presence.items():
         check_mask(key, held)
+    if local.meta.square and MATRICES in local.offsets:
+        check_square(local)
     for key in local.index_keys():
         _check_integers(key, local.fields[key])
-        if "atoms" not in local.offsets:
-            raise MolbatchError(
-                f"The field {show_key(key)} holds atom indices, but there is no level 'atoms'. "
+        if (target := local.meta.index_level(key)) is None or target not in local.offsets:
+            advice = (
                 "Name the per-atom fields with mb.stack(..., per_atom=[...])."
+                if target == "atoms"
+                else "Keep that level too, or drop this field."
             )
-        _check_range(local, key, local.column(key).long())
+            raise MolbatchError(
+                f"The field {show_key(key)} holds {'atom' if target == 'atoms' else 'row'} "
+                f"indices, but there is no level {target!r}. {advice}"
+            )
+        _check_range(local, key, target)
 
 
-def _check_range(local: Batch, key: Key, indices: Tensor) -> None:
+def _check_range(local: Batch, key: Key, target: str) -> None:
+    indices = local.column(key).long()
     if indices.is_meta:
         return
-    ids, atoms = local.batch_ids(key[0]), local.counts("atoms")
-    outside = (indices < 0) | (indices >= along_rows(atoms[ids], indices))
+    ids, counts = local.batch_ids(key[0]), local.counts(target)
+    outside = (indices < 0) | (indices >= along_rows(counts[ids], indices))
     if key in local.presence:
         outside &= along_rows(local.presence[key][ids], indices)
     if outside.any():
         where = tuple(outside.nonzero()[0])
         molecule = int(ids[where[0]])
+        row, rows = ("atom", "atoms") if target == "atoms" else ("row", f"rows in {target!r}")
         raise MolbatchError(
-            f"The field {show_key(key)} of molecule {molecule} points at its atom "
-            f"{int(indices[where])}, but it has {int(atoms[molecule])} atoms. Atom indices count "
+            f"The field {show_key(key)} of molecule {molecule} points at its {row} "
+            f"{int(indices[where])}, but it has {int(counts[molecule])} {rows}. Indices count "
             "from 0, and cannot leave their molecule."
         )
 
@@ -225,28 +238,52 @@ def _join_field(batches: Sequence[Batch], key: Key, in_level: bool) -> Column:
     return torch.cat(parts) if tensors else np.concatenate(parts)
 
 
-def select_rows(batch: Batch, level: str, keep: Tensor) -> Batch:
-    """Keep the rows where `keep` [sum n] is true. Rows that touch a dropped atom go with it."""
-    if level != "atoms":
-        thinned = _keep_rows(batch, level, keep)
-        if level == "pairs":
-            thinned.meta = batch.meta.without_cutoff()
-        return thinned
-    new_numbers = offsets_of(keep.long())
+def select_rows(batch: Batch, masks: Mapping[str, Tensor]) -> Batch:
+    """Keep the rows of each level where its [sum n] mask is true, and renumber all indices.
+
+    Rows that point at a dropped row go with it, and matrices lose a dropped atom on both axes.
+    """
+    if any(map(batch.meta.is_square, masks)):
+        raise MolbatchError("Matrices keep an entry for every two atoms. Select atoms instead.")
+    keep = _follow_indices(batch, masks)
+    if batch.meta.square and MATRICES in batch.offsets and "atoms" in keep:
+        first = batch.offsets["atoms"][batch.batch_ids(MATRICES)]
+        row, column = (keep["atoms"][first + atom] for atom in entry_atoms(batch))
+        keep[MATRICES] = row & column
     result = batch.with_fields({})
-    survivors = {"atoms": keep}
     for key in batch.index_keys():
-        old = batch.column(key).long()
-        # An absent index field holds its molecule's first place, which may be past the last atom.
-        alive = torch.cat([keep, keep.new_ones(1)])[old]
-        alive |= ~along_rows(batch.present_rows(key), old)
-        alive = alive.flatten(1).all(1) if alive.ndim > 1 else alive
-        result.fields[key] = new_numbers[old].to(batch.column(key).dtype)
-        if key[0] != "atoms":
-            survivors[key[0]] = survivors.get(key[0], alive) & alive
-    for name, rows in survivors.items():
-        result = _keep_rows(result, name, rows)
+        if (target := batch.meta.index_level(key)) in keep:
+            old = batch.column(key)
+            result.fields[key] = offsets_of(keep[target].long())[old.long()].to(old.dtype)
+    for level, rows in keep.items():
+        result = _keep_rows(result, level, rows)
+    # Pairs stay complete only if they went with their atoms.
+    if "pairs" in keep and masks.keys() != {"atoms"}:
+        result.meta = batch.meta.without_cutoff()
     return result
+
+
+def _follow_indices(batch: Batch, masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return the masks without the rows that point at a dropped row, directly or through others."""
+    keep, changed = dict(masks), list(masks)
+    while changed:
+        target = changed.pop()
+        for key in (key for key in batch.index_keys() if batch.meta.index_level(key) == target):
+            indices, level = batch.column(key).long(), key[0]
+            # An absent field holds its molecule's first place, which may be past the last row.
+            alive = torch.cat([keep[target], keep[target].new_ones(1)])[indices]
+            alive |= ~along_rows(batch.present_rows(key), indices)
+            alive = alive.flatten(1).all(1) if alive.ndim > 1 else alive
+            before = keep.setdefault(level, torch.ones_like(alive))
+            if (before & ~alive).any():
+                if level == target == "atoms":
+                    raise MolbatchError(
+                        f"{show_key(key)} points from a kept atom at a dropped one. Keep that "
+                        "atom too, or drop the field first."
+                    )
+                keep[level] = before & alive
+                changed.append(level)
+    return keep
 
 
 def _keep_rows(batch: Batch, level: str, keep: Tensor) -> Batch:
@@ -278,16 +315,70 @@ def set_field(batch: Batch, key: Key, value: object) -> Batch:
         level = batch.level_of(key)
         pieces = split_column(column, batch.counts(level).tolist() if level else None)
         before = zip(batch.presence[key].tolist(), pieces, strict=True)
-        filled = [held or not stays_absent(key, piece) for held, piece in before]
+        filled = [held or not stays_absent(key, piece, batch.fields[key]) for held, piece in before]
         held_by = [a and b for a, b in zip(filled, held_by or filled, strict=True)]
     presence = {}
     if held_by and not all(held_by):
         presence[key] = torch.tensor(held_by, device=batch.device)
     changed = batch.with_fields({key: column}, presence=presence)
+    _blank_absent(changed, key)
     check_values(changed.only([key]).with_local_indices())
     if outdates_pairs(key):
         changed.meta = batch.meta.without_cutoff()
     return changed
+
+
+def replace_columns(batch: Batch, columns: Mapping[Key, object]) -> Batch:
+    """Return a batch with new values for some numeric fields, held by the same molecules."""
+    tensors = {key: column for key, column in columns.items() if isinstance(column, Tensor)}
+    for key in columns:
+        if key not in tensors or tensors[key].shape[:1] != batch.fields[key].shape[:1]:
+            raise MolbatchError(
+                f"The function must give a tensor with the {len(batch.fields[key])} rows of "
+                f"{show_key(key)}. To pick molecules or rows, use mb.select."
+            )
+    device = next((column.device for column in tensors.values()), batch.device)
+    moved = batch.without(tensors).to(device)
+    presence = {key: held.to(device) for key, held in batch.presence.items()}
+    result = type(batch)(batch.size, batch.fields | tensors, moved.offsets, presence, batch.meta)
+    for key, column in tensors.items():
+        _blank_absent(result, key)
+        if outdates_pairs(key) and column is not batch.fields[key]:
+            result.meta = result.meta.without_cutoff()
+    check_values(result.with_local_indices())
+    return result
+
+
+def merge_batches(batch: Batch, other: Batch) -> Batch:
+    """Return a batch with the fields and levels of another one of the same molecules added."""
+    other = other.to(batch.device)
+    shared = batch.offsets.keys() & other.offsets.keys()
+    if other.size != batch.size or not all(
+        batch.offsets[n].equal(other.offsets[n]) for n in shared
+    ):
+        raise MolbatchError(
+            f"These {other.size} molecules differ from the batch's {batch.size} in number, or in "
+            f"the rows of {sorted(shared)}. Exclude that level from one of the two."
+        )
+    parts = [(part.fields, part.offsets) for part in (batch, other)]
+    check_one_structure(batch.fields | other.fields, batch.offsets | other.offsets, parts)
+    units = {key: unit for key, unit in batch.meta.units.items() if key not in other.fields}
+    meta = merge_meta([replace(batch.meta, units=units), other.meta])
+    renewed = [key for key, column in other.fields.items() if column is not batch.fields.get(key)]
+    meta = replace(meta, cutoff=None if any(map(outdates_pairs, renewed)) else batch.meta.cutoff)
+    return batch.with_fields(
+        other.fields, offsets=other.offsets, presence=other.presence, meta=meta
+    )
+
+
+def _blank_absent(batch: Batch, key: Key) -> None:
+    """Give a numeric field its blank wherever it is absent, in a new column."""
+    column = batch.fields[key]
+    # An absent index holds its molecule's first place, and torch cannot fill wide unsigned dtypes.
+    if key in batch.presence and isinstance(column, Tensor) and not batch.meta.is_index(key):
+        absent = ~along_rows(batch.present_rows(key), column)
+        blanked = as_signed(column).masked_fill(absent, blank_value(key, column))
+        batch.fields[key] = blanked if blanked.dtype == column.dtype else blanked.view(column.dtype)
 
 
 def _check_key(batch: Batch, key: Key, value: object) -> None:
@@ -342,7 +433,9 @@ def as_rows(
         for _ in range(dims - 1):
             pieces = [piece for part in pieces for piece in part]
         pieces = [as_value(piece) for piece in pieces]
-        if all(isinstance(piece, Tensor) and piece.ndim for piece in pieces):
+        axes = 1 + batch.meta.is_square(level)
+        if all(isinstance(piece, Tensor) and piece.ndim >= axes for piece in pieces):
+            pieces = [piece.flatten(0, axes - 1) for piece in pieces]
             found = [len(piece) for piece in pieces]
             value = torch.cat([piece for piece in pieces if len(piece)] or pieces)
     elif isinstance(value, list | tuple) and not value:

@@ -25,10 +25,13 @@ from molbatch.ragged.columns import (
     offsets_of,
     take_rows,
 )
+from molbatch.ragged.matrices import entry_atoms, square_mask
 from molbatch.ragged.meta import (
+    MATRICES,
     RESERVED_IN_LEVELS,
     RESERVED_KEY,
     STANDARD_LEVELS,
+    Meta,
     as_key,
     is_reserved_in_level,
     missing_field,
@@ -83,6 +86,8 @@ def choose_widths(
         batch.level_offsets(level)
     widths = {}
     for level in batch.offsets:
+        if batch.meta.is_square(level):
+            continue
         step = check_whole("multiple_of", steps.get(level, 1))
         counts = batch.counts(level)
         most = int(counts.max()) if batch.size else 0
@@ -95,30 +100,43 @@ def choose_widths(
                 f"Molecule {int(counts.argmax())} has {most} rows in {level!r}, which do not fit "
                 f"a width of {width}. Pad to at least {most}."
             )
+    if batch.meta.square and MATRICES in batch.offsets:
+        if exact.get(MATRICES, widths["atoms"]) != widths["atoms"]:
+            raise MolbatchError("Matrices are as wide as the atoms. Give just the atoms' width.")
+        widths[MATRICES] = widths["atoms"]
     return widths
 
 
 def level_mask(batch: Batch, level: str, width: int) -> Tensor:
-    """Return a [B, width] mask that is true for the real rows."""
+    """Return a [B, width] mask of the real rows, or a [B, width, width] one for matrices."""
+    if batch.meta.is_square(level):
+        return square_mask(level_mask(batch, "atoms", width), batch.counts(level) > 0)
     return torch.arange(width, device=batch.device) < batch.counts(level).unsqueeze(1)
 
 
 def _slots_of(batch: Batch, level: str, width: int) -> Tensor:
-    """Return the [sum n] place of each row in the flattened [B, width] grid."""
+    """Return the [sum n] place of each row in the level's flattened grid."""
+    if batch.meta.is_square(level):
+        row, column = entry_atoms(batch)
+        return (batch.batch_ids(level) * width + row) * width + column
     device = batch.device
     gaps = torch.arange(batch.size, device=device) * width - batch.level_offsets(level)[:-1]
     ids = batch.batch_ids(level)
     return torch.arange(ids.shape[0], device=device) + gaps.index_select(0, ids)
 
 
-def pad_rows(rows: Tensor, slots: Tensor, size: int, width: int, fill: float = 0) -> Tensor:
-    """Scatter [sum n, ...] rows to their slots in a new [size, width, ...] tensor."""
-    return _write_rows(rows.new_full((size, width, *rows.shape[1:]), fill), slots, rows)
+def pad_rows(rows: Tensor, slots: Tensor, shape: Sequence[int], fill: float = 0) -> Tensor:
+    """Scatter [sum n, ...] rows to their slots in a new [*shape, ...] tensor."""
+    return _write_rows(rows.new_full((*shape, *rows.shape[1:]), fill), slots, rows)
+
+
+def _grid_shape(batch: Batch, level: str, width: int) -> list[int]:
+    return [batch.size, *[width] * (1 + batch.meta.is_square(level))]
 
 
 def _write_rows(grid: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
-    """Write [sum n, ...] rows into a [B, N, ...] grid, in place."""
-    cells = as_signed(grid).view(grid.shape[0] * grid.shape[1], *rows.shape[1:])
+    """Write [sum n, ...] rows into a level's grid, in place."""
+    cells = as_signed(grid).view(grid.shape[: grid.ndim - rows.ndim + 1].numel(), *rows.shape[1:])
     # Of the ways to place rows, this is the quickest on a CPU.
     targets = slots if rows.ndim == 1 else along_rows(slots, rows).expand_as(rows)
     cells.scatter_(0, targets, as_signed(rows))
@@ -138,8 +156,8 @@ def to_padded(batch: Batch, widths: Mapping[str, int], value: PadValue = 0) -> T
             # It is copied, since the result may be refilled as `out=`.
             top[key] = column.clone() if isinstance(column, Tensor) else text_stack(column)
         elif isinstance(column, Tensor):
-            fill = fills.get(key, 0)
-            levels[level][key[1:]] = pad_rows(column, slots[level], size, widths[level], fill)
+            shape = _grid_shape(batch, level, widths[level])
+            levels[level][key[1:]] = pad_rows(column, slots[level], shape, fills.get(key, 0))
         else:
             levels[level][key[1:]] = _pad_text(column, slots[level], size, widths[level])
     for level, fields in levels.items():
@@ -165,12 +183,13 @@ def _new_padded(entries: Mapping[Any, Any], batch_size: Sequence[int]) -> Tensor
 
 
 def _build_level(batch: Batch, level: str, width: int, fields: dict[Key, Any]) -> TensorDict:
-    ids = torch.arange(batch.size, device=batch.device).unsqueeze(1).expand(-1, width)
+    mask = level_mask(batch, level, width)
+    ids = along_rows(torch.arange(batch.size, device=batch.device), mask).expand_as(mask)
     extras: dict[Key, Any] = {
-        ("mask",): level_mask(batch, level, width),
+        ("mask",): mask,
         ("batch",): ids.contiguous(),
     }
-    return build_tree({**fields, **extras}, [batch.size, width])
+    return build_tree({**fields, **extras}, mask.shape)
 
 
 def _pad_text(column: np.ndarray, slots: Tensor, size: int, width: int) -> TensorDictBase:
@@ -200,7 +219,7 @@ def _fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
         column = batch.column(key)
         if batch.meta.is_index(key) and fill != 0:
             raise MolbatchError(
-                f"{show_key(key)} holds atom indices, which pad with 0 so that gathering with "
+                f"{show_key(key)} holds indices, which pad with 0 so that gathering with "
                 "them stays valid. Leave it out of value=, and use the level's mask."
             )
         if not (is_inexact(column) or _can_hold(column.dtype, fill)):
@@ -224,14 +243,18 @@ def from_padded(padded: TensorDictBase) -> Batch:
     masks = {}
     for level, mask in masks_of(padded).items():
         check_mask((level, "mask"), mask)
-        masks[level] = mask.reshape(size, mask.shape[-1])
-    # Atoms that a user has masked out keep their numbers until the indices are renumbered.
-    kept_atoms = None
-    if "atoms" in masks and _has_holes(masks["atoms"]):
-        reach = masks["atoms"].flip(1).cumsum(1).flip(1) > 0
-        kept_atoms, masks["atoms"] = masks["atoms"][reach], reach
+        masks[level] = mask.reshape(size, *mask.shape[-1 - meta.is_square(level) :])
     if "pairs" in masks and meta.cutoff is not None and _has_holes(masks["pairs"]):
         meta = meta.without_cutoff()
+    # Rows that a user has masked out keep their numbers until the indices are renumbered.
+    kept = {}
+    for level in meta.targets_of(dict(meta.row_indices)) & masks.keys():
+        if _has_holes(masks[level]):
+            reach = masks[level].flip(1).cumsum(1).flip(1) > 0
+            kept[level], masks[level] = masks[level][reach], reach
+    if meta.square and masks.keys() >= {MATRICES, "atoms"}:
+        masks[MATRICES] = square_mask(masks["atoms"], masks[MATRICES].flatten(1).any(1))
+
     slots = {level: mask.flatten().nonzero().squeeze(1) for level, mask in masks.items()}
     fields: dict[Key, Column] = {}
     for key, value in leaves_of(padded).items():
@@ -245,12 +268,12 @@ def from_padded(padded: TensorDictBase) -> Batch:
             column = entry_as_column(value, dims, size)
             fields[key] = column.clone() if isinstance(column, Tensor) else column
         elif not is_reserved_in_level(key):
-            cells = entry_as_column(value, dims + 1, masks[key[0]].numel())
+            cells = entry_as_column(value, dims + masks[key[0]].ndim - 1, masks[key[0]].numel())
             fields[key] = take_rows(cells, slots[key[0]])
-    offsets = {level: offsets_of(mask.sum(1)) for level, mask in masks.items()}
+    offsets = {level: offsets_of(mask.flatten(1).sum(1)) for level, mask in masks.items()}
     local = Batch(size, fields, offsets, meta=meta)
     batch = restore_presence(local, read_extras(reserved, "present"))
-    return batch if kept_atoms is None else select_rows(batch, "atoms", kept_atoms)
+    return select_rows(batch, kept) if kept else batch
 
 
 def _has_holes(mask: Tensor) -> bool:
@@ -264,7 +287,7 @@ def refill(out: TensorDictBase, batch: Batch, value: PadValue) -> None:
     for level in widths:
         for name in RESERVED_IN_LEVELS:
             buffers.pop((level, name), None)
-    local = _add_absent_fields(batch, buffers, widths).with_local_indices()
+    local = _add_absent_fields(batch, buffers, widths, meta_of(out)).with_local_indices()
     _check_buffers(buffers, local, choose_widths(local, widths, 1))
     fills = _fill_values(local, value)
     slots = {level: _slots_of(local, level, width) for level, width in widths.items()}
@@ -285,15 +308,19 @@ def refill(out: TensorDictBase, batch: Batch, value: PadValue) -> None:
     out.set(RESERVED_KEY, reserved_entry(local))
 
 
-def _add_absent_fields(batch: Batch, buffers: dict[Key, Any], widths: dict[str, int]) -> Batch:
+def _add_absent_fields(
+    batch: Batch, buffers: dict[Key, Any], widths: dict[str, int], meta: Meta
+) -> Batch:
     """Return the batch with the fields and levels that only the buffers have, as absent."""
     no_rows = torch.zeros(batch.size + 1, dtype=torch.long, device=batch.device)
     offsets = {level: no_rows for level in widths if level not in batch.offsets}
-    batch, fields = batch.with_fields({}, offsets=offsets), {}
+    declared = batch.meta.declare_square() if meta.square and MATRICES in offsets else None
+    batch, fields = batch.with_fields({}, offsets=offsets, meta=declared), {}
     for key, buffer in buffers.items():
         if key not in batch.fields:
             in_level = key[0] in widths
-            like = buffer.flatten(0, int(in_level)) if isinstance(buffer, Tensor) else None
+            axes = in_level + (in_level and meta.is_square(key[0]))
+            like = buffer.flatten(0, axes) if isinstance(buffer, Tensor) else None
             fields[key] = blank_field(batch, key, like, in_level)
     nobody = no_rows[1:].bool()
     absent = dict.fromkeys([*fields, *((level,) for level in offsets)], nobody)
@@ -302,7 +329,8 @@ def _add_absent_fields(batch: Batch, buffers: dict[Key, Any], widths: dict[str, 
 
 def _check_buffers(buffers: dict[Key, Any], batch: Batch, widths: dict[str, int]) -> None:
     for key, column in batch.fields.items():
-        shape = [batch.size, *([widths[key[0]]] if key[0] in widths else []), *column.shape[1:]]
+        grid = _grid_shape(batch, key[0], widths[key[0]]) if key[0] in widths else [batch.size]
+        shape = [*grid, *column.shape[1:]]
         needed = _describe(column, shape)
         found = _describe(buffers[key], buffers[key].shape) if key in buffers else "nothing"
         if found != needed:

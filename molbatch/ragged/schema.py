@@ -101,7 +101,7 @@ class Schema:
         if keys is None:
             return self
         fields = {key: self.fields[key] for key in keys_under(self.fields, keys)}
-        wanted = {"atoms", *(key[0] for key in fields)}
+        wanted = {*self.meta.targets_of(fields), *(key[0] for key in fields)}
         wanted.update(path[0] for path in keys if path[1:] in ((), ("batch",)))
         levels = tuple(level for level in self.levels if level in wanted)
         alive = {*fields, *((level,) for level in levels)}
@@ -144,6 +144,13 @@ class Schema:
             {"name": name, "partial": (name,) in self.partial, "declared": name in self.meta.levels}
             for name in self.levels
         ]
+        # Version 1 knew neither of these, and fingerprints must not change where they are unused.
+        for key, entry in zip(self.fields, fields, strict=True):
+            if (target := self.meta.index_level(key)) not in (None, "atoms"):
+                entry["index_of"] = target
+        for name, level in zip(self.levels, levels, strict=True):
+            if self.meta.is_square(name):
+                level["square"] = True
         return {"fields": fields, "levels": levels, "cutoff": self.meta.cutoff}
 
     @classmethod
@@ -158,6 +165,10 @@ class Schema:
             frozenset(key for key, entry in fields.items() if entry["atom_index"]),
             saved["cutoff"],
             {key: entry["unit"] for key, entry in fields.items() if entry["unit"] is not None},
+            frozenset(
+                (key, entry["index_of"]) for key, entry in fields.items() if "index_of" in entry
+            ),
+            any(entry.get("square") for entry in levels.values()),
         )
         kinds = {key: Kind(entry["dtype"], tuple(entry["shape"])) for key, entry in fields.items()}
         return cls(kinds, tuple(levels), frozenset(partial), meta)

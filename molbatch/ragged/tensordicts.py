@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
@@ -40,6 +41,14 @@ def build_tree(leaves: Mapping[Key, Any], batch_size: Sequence[int]) -> TensorDi
     for name, group in groups.items():
         entries[name] = build_tree(group, batch_size)
     return new_node(entries, batch_size)
+
+
+def nest_leaves(leaves: Mapping[Key, Any]) -> dict[str, Any]:
+    """Build nested dicts from key paths."""
+    tree: dict[str, Any] = {}
+    for (*groups, name), value in leaves.items():
+        reduce(lambda group, part: group.setdefault(part, {}), groups, tree)[name] = value
+    return tree
 
 
 def is_group(value: object) -> bool:

@@ -16,7 +16,8 @@ from molbatch.keys import Key
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import take_rows
 from molbatch.ragged.jagged import jagged_rows
-from molbatch.ragged.layouts import field_like, pack
+from molbatch.ragged.layouts import Gatherable, field_like, pack
+from molbatch.ragged.matrices import as_square
 from molbatch.ragged.tensordicts import build_tree
 
 # A jagged argument is handled as a batch with this one field.
@@ -142,7 +143,9 @@ def _pack_input(name: str, position: int, value: Any) -> Batch:
         return Batch(len(offsets) - 1, {_JAGGED: rows}, {"atoms": offsets})
     if isinstance(value, Tensor) and value.ndim:
         return Batch(len(value), {("",): value}, {})
-    if isinstance(value, Batch) or (isinstance(value, TensorDictBase) and value.batch_dims):
+    if isinstance(value, Batch | Gatherable) or (
+        isinstance(value, TensorDictBase) and value.batch_dims
+    ):
         return pack(value)
     kind = type(value).__name__ + " with no batch dimension" * hasattr(value, "shape")
     raise MolbatchError(
@@ -156,7 +159,9 @@ def _build_argument(batch: Batch, leaves: dict[Key, Tensor]) -> TensorDictBase:
     top: dict[Key, Any] = {key: value for key, value in leaves.items() if not batch.level_of(key)}
     for level in batch.offsets:
         if fields := {key[1:]: value for key, value in leaves.items() if key[0] == level}:
-            top[level,] = build_tree(fields, next(iter(fields.values())).shape[:1])
+            square = batch.meta.is_square(level)
+            fields = {key: as_square(rows) for key, rows in fields.items()} if square else fields
+            top[level,] = build_tree(fields, next(iter(fields.values())).shape[: 1 + square])
     return build_tree(top, ())
 
 
@@ -210,6 +215,8 @@ def _lay_out_rows(
     if source is None:
         raise MolbatchError(f"{label} is declared for the level {level!r}, which no input has.")
     x, batch = inputs[source], batches[source]
+    if batch.meta.is_square(level):
+        parts = [part.flatten(1, 2) if part.ndim > 2 else part for part in parts]
     for part, rows in zip(parts, groups.row_counts(batch, level) or [1], strict=True):
         if part.shape[1:2] != (rows,):
             raise MolbatchError(
