@@ -57,6 +57,15 @@ def main():
     report.race("select 64 of 128", rivals)
 
     molecules = mb.unbind(thousand)
+    plain = [TensorDict(atoms=dict(m["atoms"].items()), U0=m["U0"]) for m in molecules[:512]]
+    many = [Data(z=m[NUMBERS], pos=m[POSITIONS], y=m["U0"]) for m in plain]
+    rivals = {
+        "molbatch": lambda: mb.pack(mb.stack(plain)),
+        "PyG": lambda: Batch.from_data_list(many),
+    }
+    assert torch.equal(rivals["molbatch"]()[POSITIONS], rivals["PyG"]().pos)
+    report.race("stack and pack 512 TensorDicts", rivals)
+
     rivals = {
         "mb.vmap": lambda: mb.vmap(inertia)(thousand),
         "a loop over the batch": lambda: torch.stack([inertia(one) for one in thousand]),

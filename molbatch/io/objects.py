@@ -139,6 +139,8 @@ def _convert_records(
 
 def _convert_foreign(item: Any, position: int | None) -> Any:
     """Replace the `ase.Atoms` and RDKit molecules in nested lists with tensordicts."""
+    if type(item) is TensorDict:  # The usual item is spared the slower tests.
+        return item
     if is_foreign(item):
         try:
             record = _foreign_to_record(item)

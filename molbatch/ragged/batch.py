@@ -24,6 +24,7 @@ from molbatch.ragged.columns import (
     along_rows,
     as_positions,
     is_inexact,
+    is_integer,
     is_scalar_index,
     offsets_of,
     take_rows,
@@ -405,7 +406,8 @@ class Batch:
         fields: dict[Key, Column] = {}
         per_row: dict[tuple[str, str], Tensor] = {}
         for key, target in targets.items():
-            if target in shifts:
+            # Indices that are not integers are left for `check_values` to refuse.
+            if target in shifts and is_integer(self.fields[key]):
                 if (key[0], target) not in per_row:
                     per_row[key[0], target] = shifts[target].index_select(0, self.batch_ids(key[0]))
                 old = self.column(key)

@@ -40,7 +40,12 @@ from molbatch.ragged.meta import (
     missing_field,
     show_key,
 )
-from molbatch.ragged.molecule import as_molecule, move_molecule, share_structure
+from molbatch.ragged.molecule import (
+    as_molecule,
+    copy_plain_molecules,
+    move_molecule,
+    share_structure,
+)
 from molbatch.ragged.nested import to_nested
 from molbatch.ragged.packed import join, select_rows
 from molbatch.ragged.padded import choose_widths, move_padded, to_padded, widths_of
@@ -95,6 +100,9 @@ def stack(
         named_levels += [key[:1], *([] if target == "atoms" else [(target,)])]
     if any(level == MATRICES for _, level in moves):
         declared = declared.declare_square()
+    is_simple = dim == 0 and out is None and not (moves or named_levels)
+    if is_simple and isinstance(molecules, list) and (plain := copy_plain_molecules(molecules)):
+        return stack_grid(text_column(plain))
     grid = _stack_items(molecules, dim)
     members = [as_molecule(one, n, moves, declared) for n, one in enumerate(grid.flat)]
     if members and (moves or named_levels):

@@ -19,7 +19,7 @@ from molbatch.ragged.columns import text_column
 from molbatch.ragged.jagged import as_jagged
 from molbatch.ragged.matrices import as_square
 from molbatch.ragged.meta import MATRICES, NO_META, RESERVED_KEY, KeyLike, Meta, as_key
-from molbatch.ragged.molecule import as_molecule
+from molbatch.ragged.molecule import as_molecule, copy_plain_molecules
 from molbatch.ragged.nested import from_nested, to_nested
 from molbatch.ragged.packed import as_rows, check_values
 from molbatch.ragged.padded import (
@@ -167,7 +167,7 @@ def entries_of(stack: TensorDictBase, key: Key) -> list[Any]:
 def copy_molecules(x: MoleculesLike) -> list[TensorDict]:
     """Return the molecules of any layout as new tensordicts that nothing else refers to."""
     if isinstance(x, list | tuple):
-        return [_copy_molecule(item, position) for position, item in enumerate(x)]
+        return copy_plain_molecules(x) or [_copy_molecule(item, n) for n, item in enumerate(x)]
     if layout_of(x) == "molecule":
         return [as_molecule(x, 0)]
     return copy_molecules(unbind(x)) if layout_of(x) == "lazy" else unbind(x)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import NonTensorData, TensorDict, TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
@@ -17,6 +17,7 @@ from molbatch.ragged.matrices import matrix_size_error
 from molbatch.ragged.meta import (
     MATRICES,
     NO_META,
+    RESERVED_IN_LEVELS,
     RESERVED_KEY,
     STANDARD_LEVELS,
     Meta,
@@ -31,6 +32,7 @@ from molbatch.ragged.tensordicts import (
     is_group,
     leaves_of,
     meta_of,
+    new_node,
     plain_text,
     read_extras,
     read_meta,
@@ -123,6 +125,43 @@ def as_molecule(
     if meta.square and width is not None and atoms is not None and width != atoms:
         raise matrix_size_error(position, atoms, width**2)
     return build_molecule(leaves, {level: rows or 0 for level, rows in counts.items()}, meta)
+
+
+def copy_plain_molecules(items: Sequence[object]) -> list[TensorDict] | None:
+    """Return what `as_molecule` gives for each item, or None unless all are of the usual kind.
+
+    That is a TensorDict of tensors, strings and standard levels of tensors, with no declarations.
+    Knowing so makes this several times faster. Whatever is wrong is left for `as_molecule` to name.
+    """
+    molecules = []
+    for item in items:
+        if not isinstance(item, TensorDict) or item.batch_size:
+            return None
+        entries, levels = {}, {}
+        for name, value in item.items():
+            if name in STANDARD_LEVELS and (level := _copy_plain_level(value)) is not None:
+                levels[name] = level
+            elif isinstance(value, Tensor) or (
+                type(value) is NonTensorData and type(value.data) is str
+            ):
+                entries[name] = value if isinstance(value, Tensor) else text_entry(value.data)
+            else:
+                return None
+        molecules.append(new_node(entries | levels, ()))
+    return molecules
+
+
+def _copy_plain_level(level: object) -> TensorDict | None:
+    if not isinstance(level, TensorDict):
+        return None
+    fields, rows = dict(level.items()), level.batch_size
+    for name, value in fields.items():
+        if type(value) is not Tensor or name in RESERVED_IN_LEVELS or not (shape := value.shape):
+            return None
+        rows = rows or shape[:1]
+        if rows[0] != shape[0]:
+            return None
+    return new_node(fields, rows) if len(rows) == 1 else None
 
 
 def share_structure(molecules: list[TensorDict]) -> list[TensorDict]:

@@ -1,5 +1,7 @@
 """The methods of a packed batch that users know from dicts and tensordicts."""
 
+import re
+
 import pytest
 import torch
 from tensordict import TensorDict
@@ -135,3 +137,34 @@ def test_the_functions_take_a_dataset(batch):
     assert mb.counts(data).tolist() == mb.mask(data).sum(1).tolist() == [1, 3, 2]
     assert mb.present(data, "toxic").tolist() == [True, False, True]
     assert_close(mb.reduce(data, POSITIONS), mb.vmap(lambda one: one[POSITIONS].sum(0))(data))
+
+
+@pytest.mark.parametrize("batch_size", [[], [2]])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {},
+        {"name": "water", "tags": ["a", "b"]},
+        {"name": "water"},
+        {"about": {"source": torch.ones(())}},
+        {"pairs": {}},
+        {"pairs": {"i": torch.tensor([0, 1]), "j": torch.tensor([1])}},
+        {"pairs": {"mask": torch.tensor([True])}},
+        {"pairs": {"count": torch.tensor(2)}},
+    ],
+)
+def test_tensordicts_stack_as_dicts_do(batch_size, extra):
+    """Plain TensorDicts take a faster way than dicts, which must lead to the same."""
+    atoms = {"numbers": torch.tensor([1, 8]), "positions": torch.eye(2, 3)}
+    rest = {"energy": torch.tensor(1.0), **extra}
+    molecule = TensorDict({"atoms": TensorDict(atoms, batch_size), **rest})
+    try:
+        expected = mb.stack([{"atoms": atoms, **rest}])
+    except mb.MolbatchError as error:
+        with pytest.raises(mb.MolbatchError, match=re.escape(str(error))):
+            mb.stack([molecule])
+        return
+    found = mb.stack([molecule, molecule])
+    assert mb.equal(found[1:], expected) and mb.pack(found).keys() == mb.pack(expected).keys()
+    found[0]["atoms", "q"] = torch.ones(2)
+    assert ("atoms", "q") not in molecule and ("atoms", "q") not in found[1]
