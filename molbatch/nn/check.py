@@ -19,7 +19,7 @@ from molbatch.nn.inputs import PaddedInputs, pad_inputs
 from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import prepare
 from molbatch.nn.specimens import Specimen
-from molbatch.nn.targets import make_targets
+from molbatch.nn.targets import targets_of
 from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, show_key
 
@@ -90,15 +90,15 @@ class _Trial:
             "multiplicity": 1 + model.uses_multiplicity,
         }
         self.specimens = [replace(self.neutral[0], **state), *self.neutral[1:]]
-        self.targets = make_targets(model.targets, model.units)
+        self.targets = targets_of(model)
         self.answers = self.ask(self.specimens)
 
-    def batch(self, chosen: Sequence[Specimen]) -> Batch:
-        return specimens.as_batch(chosen, self.model.device)
+    def batch(self, structures: Sequence[Specimen]) -> Batch:
+        return specimens.as_batch(structures, self.model.device)
 
-    def ask(self, chosen: Sequence[Specimen]) -> list[Answer]:
+    def ask(self, structures: Sequence[Specimen]) -> list[Answer]:
         """Return each structure's predictions, computed alone."""
-        return [_split_answers(self.model(self.batch([specimen])))[0] for specimen in chosen]
+        return [_split_answers(self.model(self.batch([specimen])))[0] for specimen in structures]
 
     def expect_same(self, found: Sequence[Answer], when: str) -> None:
         for specimen, got, answer in zip(self.specimens, found, self.answers, strict=True):

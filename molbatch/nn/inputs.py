@@ -102,6 +102,10 @@ class Structures(NamedTuple):
     near: Tensor | None = None
     padding: Padding | None = None
 
+    def architecture_inputs(self) -> PackedInputs:
+        """Return the inputs with just the pairs within the architecture's own cutoff."""
+        return self.inputs if self.near is None else select_pairs(self.inputs, self.near)
+
     def sum(self, rows: Tensor) -> Tensor:
         """Return each molecule's [B, ...] sum of its atoms' [n, ...] rows."""
         return segment_sum(rows, self.inputs.batch, self.inputs.charge.shape[0])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.keys import ENERGIES, FORCES, STRESS, Key
-from molbatch.nn.inputs import PackedInputs, Padding, Structures, pad_inputs, select_pairs
+from molbatch.nn.inputs import PackedInputs, Padding, Structures, pad_inputs
 from molbatch.nn.targets import KINDS
 from molbatch.nn.terms import Term
 from molbatch.ragged import segment_sum
@@ -43,7 +43,7 @@ def compute(
         structures = structures._replace(cell=variables[-1])
     for variable in variables if forces or stress else ():
         variable.requires_grad_()
-    own = inputs if structures.near is None else select_pairs(inputs, structures.near)
+    own = structures.architecture_inputs()
     raw = _run_architecture(model, own, structures.padding)
 
     fields: Fields = {}

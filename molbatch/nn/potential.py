@@ -11,8 +11,9 @@ from ase.data import chemical_symbols
 from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor, nn
 
-from molbatch.checks import check_finite, check_positive
+from molbatch.checks import check_finite
 from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.geometry.neighbors import check_cutoff
 from molbatch.keys import CELL, ENERGY, POSITIONS, UNITS, Key
 from molbatch.nn.elements import References, as_elements, as_references, list_symbols, symbol_of
 from molbatch.nn.files import save_model
@@ -99,7 +100,7 @@ class Potential(nn.Module):
         self.elements = as_elements(elements)
         if not self.elements:
             raise MolbatchError("A model needs at least one element, as in elements=[1, 6, 8].")
-        self.cutoff = check_positive("The cutoff in Å", cutoff)
+        self.cutoff = check_cutoff(cutoff)
         self.targets = check_kinds(targets or {}, energy)
         if zbl and "energy" not in self.targets:
             raise MolbatchError("ZBL adds to the energy, which this model lacks. Drop zbl=True.")

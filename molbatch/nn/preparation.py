@@ -27,9 +27,7 @@ from molbatch.keys import (
     POSITIONS,
     Key,
 )
-from molbatch.nn.elements import (
-    symbol_of,
-)
+from molbatch.nn.elements import symbol_of
 from molbatch.nn.inputs import PackedInputs, Structures, select_pairs
 from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, Molecules, layout_of, pack, unbind

@@ -18,11 +18,11 @@ class ExactBuffers(nn.Module):
         self.register_buffer(name, torch.tensor(table.copy()), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keeping_dtype(buffer: Tensor) -> Tensor:
+        def move_only(buffer: Tensor) -> Tensor:
             moved = fn(buffer)
             return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
 
-        return super()._apply(keeping_dtype, recurse)
+        return super()._apply(move_only, recurse)
 
 
 class Scaling(ExactBuffers):

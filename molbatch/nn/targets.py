@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from molbatch.geometry.structures import is_periodic
 from molbatch.keys import DIPOLE, ENERGY, FORCES, STRESS, UNITS, Key
 from molbatch.nn.inputs import Structures
 from molbatch.ragged import Batch, show_key
+
+if TYPE_CHECKING:
+    from molbatch.nn.potential import Potential
 
 _TAKEN_NAMES = ("energies", "forces", "stress", "atoms", "pairs", "bonds", "mask", "batch")
 
@@ -27,7 +30,7 @@ class Target:
     atom if `per_atom` is set and a frame otherwise.
 
     Attributes:
-        unit: It is empty if unknown.
+        unit: Its unit, or "" if that is unknown.
         shape: The shape of one row.
         periodic: True or False if only structures that are, or are not, periodic have the field.
         has_references: Whether each element has a reference value, which is fitted before training.
@@ -59,10 +62,9 @@ class Target:
         return errors.square().sum(1) if squared else errors.norm(dim=1)
 
     def metrics(self) -> list[Metric]:
-        """Return the lines that it has in a table of errors."""
-        return (
-            [Metric(self, False), Metric(self, True)] if self.extensive else [Metric(self, False)]
-        )
+        """Return this target's lines in a table of errors."""
+        whole = Metric(self, divided=False)
+        return [whole, Metric(self, divided=True)] if self.extensive else [whole]
 
     def rows(self, batch: Batch) -> Tensor:
         """Return the field of a batch of labels or of predictions, as [rows, components]."""
@@ -185,6 +187,11 @@ def make_targets(kinds: Mapping[str, str], units: Mapping[str, str]) -> list[Tar
         else:
             targets.append(KINDS[kind](name, units.get(name, KINDS[kind].default_unit)))
     return targets
+
+
+def targets_of(model: Potential) -> list[Target]:
+    """Return all that a model can predict."""
+    return make_targets(model.targets, model.units)
 
 
 def check_kinds(kinds: Mapping[str, str], energy: bool) -> dict[str, str]:

@@ -68,7 +68,7 @@ class Fire(Optimizer):
         )
 
     def keep(self, positions: Tensor) -> None:
-        """All of the state is in the batch."""
+        """Do nothing, since all of FIRE's state is in the batch."""
 
     def step(self, batch: Batch, value: Tensor, gradient: Tensor) -> Batch:
         force, velocity = -gradient, batch.column((ROWS, "velocity"))

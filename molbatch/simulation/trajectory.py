@@ -45,12 +45,8 @@ class TrajectoryWriter:
     def __init__(
         self, path: Path, complete: Callable[[Batch], Batch], overwrite: bool, append: bool
     ) -> None:
-        self._path, self._complete, self._overwrite, self._append = (
-            path,
-            complete,
-            overwrite,
-            append,
-        )
+        self._path, self._complete = path, complete
+        self._overwrite, self._append = overwrite, append
         self._held: list[Batch] = []
         self._atoms, self._written_at = 0, time.monotonic()
 
@@ -173,11 +169,11 @@ def _last_places(frames: Batch) -> dict[int, int]:
 def _same_structures(a: Batch, b: Batch) -> bool:
     return torch.equal(a.counts(), b.counts()) and all(
         torch.allclose(ours.double(), theirs.double(), atol=1e-4, equal_nan=True)
-        for ours, theirs in zip(_definition(a), _definition(b), strict=True)
+        for ours, theirs in zip(_defining_fields(a), _defining_fields(b), strict=True)
     )
 
 
-def _definition(batch: Batch) -> list[Tensor]:
+def _defining_fields(batch: Batch) -> list[Tensor]:
     """Return all that a run takes from its structures, with defaults for what they lack."""
     pbc = periodic_axes(batch)
     no_cell = torch.zeros(batch.size, 3, 3, dtype=torch.float64, device=batch.device)

@@ -24,7 +24,7 @@ VERSION = 1
 
 @dataclass
 class Checkpoint:
-    """Holds named tensors, and whatever else JSON can hold."""
+    """A checkpoint holds named tensors, and a state of plain JSON values."""
 
     tensors: dict[str, Tensor]
     state: dict[str, Any]

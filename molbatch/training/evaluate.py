@@ -18,7 +18,7 @@ from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import NUMBERS
 from molbatch.nn import Potential, load_model
 from molbatch.nn.committee import eval_mode
-from molbatch.nn.targets import Metric, Target, make_targets
+from molbatch.nn.targets import Metric, Target, targets_of
 from molbatch.options import ReadKeywords
 from molbatch.paths import PathLike, as_path, replacing
 from molbatch.ragged import Batch, sum_by_molecule
@@ -72,9 +72,10 @@ def evaluate(
         model = load_model(model).to(choose_device(device))
     dataset = open_dataset(data, **reading)
     frames = dataset if split is None else load_part(dataset, split, part or TEST)
-    targets = make_targets(model.targets, model.units)
+    targets = targets_of(model)
     survey = Survey(frames, targets, group_by)
-    survey.check(model, targets)
+    survey.check_structures()
+    survey.check_labels(model)
     if group_by is not None:
         survey.require((group_by,))
     home = model.device
@@ -102,7 +103,7 @@ def evaluate(
 
 
 class Evaluation:
-    """One pass over a part, in which each frame is seen by exactly one rank.
+    """Measures errors in one pass over a part, in which exactly one rank sees each frame.
 
     Attributes:
         metrics: The errors, over all ranks.

@@ -30,7 +30,7 @@ class Interrupts:
         self.received = number
 
 
-def leave(number: int) -> NoReturn:
+def exit_on_signal(number: int) -> NoReturn:
     """Do what the signal would have done."""
     if number == signal.SIGINT:
         raise KeyboardInterrupt

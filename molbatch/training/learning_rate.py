@@ -17,7 +17,7 @@ def rate_factor(progress: float, step: int) -> float:
 
 @dataclass
 class RunLimits:
-    """RunLimits in steps, epochs and time. Whichever is nearest to its end sets the progress.
+    """A run is limited in steps, epochs and time. The limit that is nearest sets the progress.
 
     Attributes:
         deadline: The `time.monotonic()` by which everything must be done.

@@ -75,7 +75,7 @@ class State:
 
 @dataclass
 class Trainer:
-    """Every rank runs one. They add their gradients, so their weights stay equal.
+    """Each rank runs a trainer. The ranks add their gradients, so their weights stay equal.
 
     Attributes:
         started: The `time.monotonic()` at which this call or command began.
@@ -293,7 +293,7 @@ class Trainer:
     def _validate(self, progress: float) -> None:
         state, validation = self.state, self.parts.validation
         steps = state.step - (state.history[-1]["step"] if state.history else 0)
-        with self._with_average():
+        with self._use_average():
             result = self.evaluate(validation) if len(validation) else None
             loss = None if result is None else result.loss
             state.stale += 1
@@ -320,7 +320,7 @@ class Trainer:
         self.monitor.report_validation(line)
 
     @contextmanager
-    def _with_average(self) -> Iterator[None]:
+    def _use_average(self) -> Iterator[None]:
         """Give the model its averaged weights for a while, if the run keeps any."""
         self._swap_average()
         try:

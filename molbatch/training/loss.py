@@ -88,7 +88,7 @@ class Loss:
 
     @property
     def keys(self) -> list[Key]:
-        """The fields that it reads."""
+        """The keys of the labels and weights that the loss reads."""
         return [*(target.key for target in self.totals), *self.weights.keys()]
 
     def __call__(self, predicted: Batch, batch: Batch) -> Tensor:

@@ -13,7 +13,7 @@ from molbatch.geometry.neighbors import count_pairs
 from molbatch.keys import ENERGY, FORCES, NUMBERS
 from molbatch.nn import Potential
 from molbatch.nn.elements import as_references, list_symbols
-from molbatch.nn.targets import ENERGY_TARGET, FORCES_TARGET, Target, make_targets
+from molbatch.nn.targets import ENERGY_TARGET, FORCES_TARGET, Target, targets_of
 from molbatch.training.element_fit import ElementFit, element_shares
 from molbatch.training.frames import FRAME_KEYS, predict_targets
 from molbatch.training.settings import TrainSettings
@@ -37,7 +37,7 @@ def calibrate(model: Potential, parts: Parts, new: set[int], settings: TrainSett
     origin, given = (
         _choose_references(parts, new, settings) if "energy" in model.targets else (None, {})
     )
-    targets = [t for t in make_targets(model.targets, model.units) if t.name in model.targets]
+    targets = [t for t in targets_of(model) if t.name in model.targets]
     for target in targets:
         is_energy = target == ENERGY_TARGET
         if not target.has_references or (is_energy and origin == "keep"):

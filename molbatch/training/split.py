@@ -25,12 +25,8 @@ from molbatch.training.settings import TrainSettings
 from molbatch.training.survey import Survey, has_state
 
 # These names are stored, in this order, in a run's split.
-PART_NAMES = TRAINING, VALIDATION, TEST, ISOLATED = (
-    "training",
-    "validation",
-    "test",
-    "isolated_atoms",
-)
+PART_NAMES = ("training", "validation", "test", "isolated_atoms")
+TRAINING, VALIDATION, TEST, ISOLATED = PART_NAMES
 
 
 @dataclass(frozen=True)
@@ -96,15 +92,15 @@ def divide(
         frames = numbered_view(source, positions)
         part = Survey(frames, targets, settings.group_by, weights, fit=name == TRAINING)
         if name != ISOLATED:
-            part.check()
+            part.check_structures()
         return part
 
     isolated, rest = separate_isolated_atoms(data, cutoff)
     positions = {TRAINING: rest, VALIDATION: rest[:0], TEST: rest[:0], ISOLATED: isolated}
     if sizes := _held_out_sizes(settings, len(rest), validation is not None):
         split = data[rest].split(training=None, **sizes, by=settings.split_by, seed=settings.seed)
-        positions |= {name: rest[chosen] for name, chosen in split.positions.items()}
-    parts = {name: survey(name, chosen) for name, chosen in positions.items()}
+        positions |= {name: rest[places] for name, places in split.positions.items()}
+    parts = {name: survey(name, places) for name, places in positions.items()}
 
     for name in (VALIDATION, TEST):
         if unseen := parts[name].elements - parts[TRAINING].elements:

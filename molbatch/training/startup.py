@@ -1,4 +1,4 @@
-"""From settings and data to the model, the parts and the loss of a new or a resumed run."""
+"""A new or a resumed run starts here: settings and data become a model, parts and a loss."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from molbatch.keys import CHARGE, MULTIPLICITY
 from molbatch.nn import Potential, load_model
 from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.elements import list_symbols
-from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, KINDS, Target, make_targets
+from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, KINDS, make_targets, targets_of
 from molbatch.paths import as_path
 from molbatch.training import references, resuming
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.loss import Loss, RowWeights
 from molbatch.training.settings import TrainSettings
-from molbatch.training.split import TEST, TRAINING, VALIDATION, Parts, divide
+from molbatch.training.split import ISOLATED, Parts, divide
 from molbatch.training.survey import Survey
 
 DEFAULT_ARCHITECTURE = "moments"
@@ -34,7 +34,7 @@ _OF_THE_MODEL = (*_SIZES, "zbl")
 
 
 class Plan(NamedTuple):
-    """What a run trains, on what, and how. The settings have every default filled in."""
+    """A plan holds all that a run needs to start. Its settings have every default filled in."""
 
     model: Potential
     loss: Loss
@@ -57,7 +57,7 @@ def plan_new_run(
         parts = divide(data, validation, settings, settings.cutoff or 0.0, targets)
         model = _build_model(parts.training, kinds, settings)
     else:
-        parts = divide(data, validation, settings, model.cutoff, _targets_of(model))
+        parts = divide(data, validation, settings, model.cutoff, targets_of(model))
 
     trained, elements = model.is_calibrated, parts.training.elements
     new = elements - set(model.elements if trained else ())
@@ -71,12 +71,9 @@ def plan_new_run(
             MolbatchWarning,
             stacklevel=2,
         )
-    for name, part in {
-        TRAINING: parts.training,
-        VALIDATION: parts.validation,
-        TEST: parts.test,
-    }.items():
-        _require_accepted(model, part, name)
+    for name, part in parts.by_name().items():
+        if name != ISOLATED:
+            _require_accepted(model, part, name)
     model.to(device, getattr(torch, settings.dtype or "", model.dtype)).eval()
 
     loss = _build_loss(model, parts, settings)
@@ -105,7 +102,7 @@ def plan_resumed_run(
 ) -> Plan:
     """Divide the data as the run did, and build a model for the checkpoint to fill."""
     model = resuming.rebuild_model(saved, model, device)
-    parts = divide(data, validation, settings, model.cutoff, _targets_of(model))
+    parts = divide(data, validation, settings, model.cutoff, targets_of(model))
     resuming.require_same_data(saved, parts)
     loss = _build_loss(model, parts, settings)
     loss.spreads = saved.state["spreads"]
@@ -156,10 +153,6 @@ def parse_targets(texts: tuple[str, ...]) -> dict[str, str]:
     return kinds
 
 
-def _targets_of(model: Potential) -> list[Target]:
-    return make_targets(model.targets, model.units)
-
-
 def _add_default_sizes(settings: TrainSettings) -> TrainSettings:
     name = settings.model or DEFAULT_ARCHITECTURE
     parameters = inspect.signature(ARCHITECTURES[name]).parameters
@@ -177,11 +170,11 @@ def _add_default_schedule(
 ) -> TrainSettings:
     """Return the settings with the limit, the learning rate and the batch size filled in."""
     rate = model.training_defaults(settings.minutes).get("learning_rate", RATE)
-    chosen: dict[str, Any] = {
+    defaults: dict[str, Any] = {
         "learning_rate": settings.learning_rate or (FINE_TUNING_RATE if trained else rate)
     }
     if not (settings.minutes or settings.epochs or settings.steps):
-        chosen["epochs"] = DEFAULT_EPOCHS
+        defaults["epochs"] = DEFAULT_EPOCHS
     if not (settings.batch_size or settings.max_atoms):
         # A step wants enough labels to point the right way, and no more: some 64 atoms' forces or
         # 16 frames' energies. Larger sets are noisier, and a GPU takes more in the same time.
@@ -189,8 +182,8 @@ def _add_default_schedule(
         frames = 64 * len(part) / max(part.atoms, 1) if per_atom else 16
         on_gpu = model.device.type == "cuda"
         frames *= min(max((len(part) / 2000) ** 0.33, 1), 8) * (4 if on_gpu else 1)
-        chosen["batch_size"] = max(1, min(round(frames), len(part)))
-    return dataclasses.replace(settings, **chosen)
+        defaults["batch_size"] = max(1, min(round(frames), len(part)))
+    return dataclasses.replace(settings, **defaults)
 
 
 def _build_model(part: Survey, kinds: dict[str, str], settings: TrainSettings) -> Potential:
@@ -201,7 +194,7 @@ def _build_model(part: Survey, kinds: dict[str, str], settings: TrainSettings) -
     weights, units = RowWeights(settings), part.frames.meta.units
     energy = any(weights.of_target(t) and part.holds(t.key) for t in ENERGY_AND_DERIVATIVES)
     if not (energy or kinds):
-        raise _nothing_to_learn(part)
+        raise _nothing_to_learn_error(part)
     options = {key: value for key in _OF_THE_MODEL if (value := getattr(settings, key)) is not None}
     return ARCHITECTURES[str(settings.model)](
         sorted(part.elements),
@@ -231,7 +224,7 @@ def _require_accepted(model: Potential, part: Survey, name: str) -> None:
 
 def _build_loss(model: Potential, parts: Parts, settings: TrainSettings) -> Loss:
     """Return a loss with a term for each target that has a weight and a training label."""
-    part, targets, weights = parts.training, _targets_of(model), RowWeights(settings)
+    part, targets, weights = parts.training, targets_of(model), RowWeights(settings)
     further = [name for name in model.targets if name != "energy"]
     if unknown := [name for name in settings.target_weights or {} if name not in further]:
         raise MolbatchError(f"target_weights names {unknown}, but the targets are {further}.")
@@ -245,11 +238,11 @@ def _build_loss(model: Potential, parts: Parts, settings: TrainSettings) -> Loss
         if unknown := [name for name in settings.group_weights or {} if name not in groups]:
             raise MolbatchError(f"group_weights names {unknown}, but the groups are {groups}.")
     for survey in (part, parts.validation, parts.test):
-        survey.check(model, targets)
+        survey.check_labels(model)
 
     loss = Loss(weights, {t: part.totals[t.key] for t in targets if part.totals[t.key] > 0})
     if not loss.targets:
-        raise _nothing_to_learn(part)
+        raise _nothing_to_learn_error(part)
     for target in targets:
         expected = weights.of_target(target) and (target.name in further or part.holds(target.key))
         if expected and target not in loss.targets:
@@ -267,7 +260,7 @@ def _build_loss(model: Potential, parts: Parts, settings: TrainSettings) -> Loss
     return loss
 
 
-def _nothing_to_learn(part: Survey) -> MolbatchError:
+def _nothing_to_learn_error(part: Survey) -> MolbatchError:
     fields = ", ".join(k if isinstance(k, str) else ".".join(k) for k in part.frames.keys())
     return MolbatchError(
         "There is nothing to learn: no training frame has an energy, forces, stress or target "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,7 +14,7 @@ from molbatch.io.repair import require_complete
 from molbatch.keys import DEFAULT_STATE, NUMBERS, POSITIONS, Key
 from molbatch.nn import Potential
 from molbatch.nn.preparation import STATE_TOLERANCE
-from molbatch.nn.targets import Target
+from molbatch.nn.targets import Target, targets_of
 from molbatch.ragged import Batch, as_keys, missing_field, show_key
 from molbatch.training.element_fit import ElementFit
 from molbatch.training.frames import FRAME_KEYS, group_names, name_frames
@@ -24,10 +24,10 @@ ATOMS_A_CHUNK = 50_000
 
 
 class Survey:
-    """What some frames hold.
+    """A survey records the elements, labels, groups and weights that some frames hold.
 
     A survey comes before the model, and so before it is known which labels count. It therefore
-    keeps the faults that it finds, and `check` raises those that matter.
+    keeps the faults that it finds, and its checks raise those that matter.
 
     Args:
         frames: A dataset, or a view whose frames keep their numbers.
@@ -69,7 +69,7 @@ class Survey:
         masks: dict[Key, list[Tensor]] = {key: [] for key in wanted}
         keys = [key for key in (*FRAME_KEYS, *wanted) if key != POSITIONS]
         for batch in numbered_chunks(frames, keys, ATOMS_A_CHUNK):
-            with self._keeping_fault(None):
+            with self._defer_fault(None):
                 require_complete(batch)
             self.atoms += batch.rows()
             self.elements.update(batch.column(NUMBERS).unique().tolist())
@@ -79,7 +79,7 @@ class Survey:
                 parts.append(batch.present(key))
             for target in targets:
                 if target.key in masks and masks[target.key][-1].any():
-                    with self._keeping_fault(target.key):
+                    with self._defer_fault(target.key):
                         self._read_labels(target, batch, weights)
         self._held = {key: held for key, m in masks.items() if m and (held := torch.cat(m)).any()}
 
@@ -95,16 +95,20 @@ class Survey:
         return self._held[key].nonzero().flatten()
 
     def require(self, key: Key) -> None:
+        """Raise an error that lists the fields, unless some frame holds this one."""
         if not self.holds(key):
             raise missing_field(key, [other for other in self._fields if other != key])
 
-    def check(self, model: Potential | None = None, targets: Iterable[Target] = ()) -> None:
-        """Refuse incomplete structures, and any of these labels that the model cannot use."""
+    def check_structures(self) -> None:
+        """Refuse frames that are incomplete, such as 2D drawings."""
         if None in self._faults:
             raise self._faults[None]
-        for target in targets:
+
+    def check_labels(self, model: Potential) -> None:
+        """Refuse labels of the model's targets that are faulty, or are in another unit."""
+        for target in targets_of(model):
             unit = self.frames.meta.units.get(target.key) if self.holds(target.key) else None
-            if model is not None and unit and model.units.get(target.name, unit) != unit:
+            if unit and model.units.get(target.name, unit) != unit:
                 raise MolbatchError(
                     f"The model predicts {target.name!r} in {model.units[target.name]}, and the "
                     f"data has it in {unit}. Convert the data."
@@ -126,7 +130,7 @@ class Survey:
             self.totals[target.key] += weights.total(target, batch)
 
     @contextmanager
-    def _keeping_fault(self, key: Key | None) -> Iterator[None]:
+    def _defer_fault(self, key: Key | None) -> Iterator[None]:
         try:
             yield
         except MolbatchError as error:

@@ -22,7 +22,7 @@ from molbatch.training import resuming
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.distributed import join_ranks
 from molbatch.training.evaluate import Evaluation, save_figure
-from molbatch.training.interrupts import Interrupts, leave
+from molbatch.training.interrupts import Interrupts, exit_on_signal
 from molbatch.training.loop import Trainer
 from molbatch.training.monitor import Monitor
 from molbatch.training.run_folder import RunFolder
@@ -134,7 +134,7 @@ def train_since(
             trainer.restore(checkpoint)
             monitor.say(f"Resuming at step {trainer.state.step}.")
         sources = {"data": paths_in(data), "validation": paths_in(validation)}
-        _carry_out(trainer, {name: paths for name, paths in sources.items() if paths})
+        _run_to_end(trainer, {name: paths for name, paths in sources.items() if paths})
     return trainer.model.eval()
 
 
@@ -152,7 +152,8 @@ def _open_sources(
     return dataset, None if validation is None else open_source(validation, data)
 
 
-def _carry_out(trainer: Trainer, sources: Mapping[str, Any]) -> None:
+def _run_to_end(trainer: Trainer, sources: Mapping[str, Any]) -> None:
+    """Write the run's first files, train until a limit or a signal, and then conclude."""
     folder, monitor, leads = trainer.folder, trainer.monitor, trainer.ranks.leads
     with Interrupts() as interrupts:
         if leads:
@@ -165,20 +166,20 @@ def _carry_out(trainer: Trainer, sources: Mapping[str, Any]) -> None:
             trainer.save()
             # Now, so that the time that it takes is not taken after the deadline.
             import_module("molbatch.viz")
-        monitor.say(_introduce(trainer))
+        monitor.say(_describe_start(trainer))
         with monitor.watch(trainer.state.step):
             signal = trainer.run(interrupts)
         trainer.ranks.wait()  # No rank leaves before the checkpoint is written.
     if signal:
         monitor.say(f"Stopped and saved at step {trainer.state.step}. Continue with --resume.")
-        leave(signal)
+        exit_on_signal(signal)
     _conclude(trainer)
     trainer.ranks.wait()
     if interrupts.received:
-        leave(interrupts.received)
+        exit_on_signal(interrupts.received)
 
 
-def _introduce(trainer: Trainer) -> str:
+def _describe_start(trainer: Trainer) -> str:
     model, parts, settings, ranks = trainer.model, trainer.parts, trainer.settings, trainer.ranks
     sizes = [f"{len(p)} {name.replace('_', ' ')}" for name, p in parts.by_name().items()]
     weights = sum(parameter.numel() for parameter in model.parameters())

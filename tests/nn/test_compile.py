@@ -287,7 +287,7 @@ def step_on_fake_tensors(model):
     state = tracing.State(model)
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
-        state.replaced_by([*map(moved, state.tensors)]),
+        state.substitute([*map(moved, state.tensors)]),
     ):
         fields, presence = compute(
             model, tree_map_only(torch.Tensor, moved, structures), True, True, True

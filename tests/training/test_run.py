@@ -288,7 +288,7 @@ def test_each_frame_is_read_once_before_the_first_step(tmp_path, monkeypatch):
         raise InterruptedError
 
     monkeypatch.setattr("molbatch.training.references._SAMPLED_FRAMES", 5)
-    monkeypatch.setattr("molbatch.training.train._carry_out", stop)
+    monkeypatch.setattr("molbatch.training.train._run_to_end", stop)
     monkeypatch.setattr(mb.Dataset, "gather", counting)
     with pytest.raises(InterruptedError):
         train(frames(100), tmp_path, test_size=10, group_by="config_type")

@@ -87,7 +87,7 @@ class PaiNN(Potential):
 
 
 class Message(nn.Module):
-    """Equations 7 and 8. In the first layer there are no vectors yet to pass on."""
+    """The message block of the paper's equations 7 and 8. The first has no vectors to pass on."""
 
     def __init__(self, features: int, radial: int, first: bool) -> None:
         super().__init__()
@@ -120,7 +120,7 @@ class Message(nn.Module):
 
 
 class Update(nn.Module):
-    """Equations 9 and 10. After the last layer nothing reads the vectors, so they stay."""
+    """The update block of the paper's equations 9 and 10. The last leaves the vectors alone."""
 
     def __init__(self, features: int, last: bool) -> None:
         super().__init__()

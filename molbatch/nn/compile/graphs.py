@@ -16,7 +16,7 @@ from torch import Tensor
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import Key
 from molbatch.nn.compile import agreement, tracing
-from molbatch.nn.inputs import PackedInputs, Padding, Structures, plan_padding, select_pairs
+from molbatch.nn.inputs import PackedInputs, Padding, Structures, plan_padding
 from molbatch.nn.outputs import Fields, compute
 from molbatch.nn.targets import KINDS
 from molbatch.ragged import show_key
@@ -150,9 +150,7 @@ class _Call:
         self.axes: list[Any] = [*_INPUT_AXES, *map(_FURTHER_AXES.get, self._further)]
         self._molecules = len(structures.inputs.charge)
         if model.form == "padded":
-            near = structures.near
-            own = structures.inputs if near is None else select_pairs(structures.inputs, near)
-            tensors += plan_padding(own, model.cutoff)
+            tensors += plan_padding(structures.architecture_inputs(), model.cutoff)
             self.axes += _PADDING_AXES
         elif self._molecules == 1:
             # A second molecule, without atoms, spares the size 1 a graph of its own.
@@ -178,7 +176,7 @@ class _Call:
         padding = Padding(*given) if self.model.form == "padded" else None
         structures = Structures(inputs, **further, padding=padding)
         with (
-            self._state.replaced_by(arguments[len(self.axes) :]),
+            self._state.substitute(arguments[len(self.axes) :]),
             torch.set_grad_enabled(differentiable or forces or stress),
         ):
             fields, presence = compute(self.model, structures, *self._asked)

@@ -25,7 +25,7 @@ _PLAIN = frozenset({bool, int, float, str})
 
 
 class State:
-    """What a module holds at this moment.
+    """A snapshot of a module's tensors and settings, by which a graph is chosen and called.
 
     Attributes:
         tensors: Its parameters and buffers, which a graph takes as arguments and never keeps.
@@ -60,7 +60,7 @@ class State:
         self.signature = tuple(signature)
 
     @contextmanager
-    def replaced_by(self, tensors: Sequence[Tensor]) -> Iterator[None]:
+    def substitute(self, tensors: Sequence[Tensor]) -> Iterator[None]:
         """Make the module hold these in place of `tensors` for a while."""
         try:
             self._put(tensors)

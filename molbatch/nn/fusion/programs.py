@@ -138,7 +138,7 @@ class HalfPairs(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """What a program runs over."""
+    """An extent gives the rows and channels that a program runs over."""
 
     rows: int
     channels: int
