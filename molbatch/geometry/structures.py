@@ -32,11 +32,12 @@ def is_periodic(batch: Batch) -> Tensor:
 def identify(batch: Batch, position: int) -> tuple[int, str | None]:
     """Return the number and the name that messages give the structure at a position in a batch.
 
-    The number is its "dataset_index" if the batch has that field, and else the position. So code
+    The number is its "dataset_index" if it has one, and else the position. So code
     that cuts a batch from larger data adds that field once, and every error below it is right.
     """
     index, names = batch.fields.get(DATASET_INDEX), batch.fields.get(NAME)
     numbered = isinstance(index, Tensor) and index.ndim == 1 and not index.is_floating_point()
+    numbered = numbered and bool(batch.present(DATASET_INDEX)[position])
     name = None if names is None or isinstance(names, Tensor) else names[position]
     return int(batch.column(DATASET_INDEX)[position]) if numbered else position, name
 

@@ -19,7 +19,7 @@ from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.repair import require_complete
 from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.committee import Committee, Models
-from molbatch.nn.preparation import INPUT_KEYS
+from molbatch.nn.preparation import INPUT_KEYS, require_atoms
 from molbatch.options import PredictOptions, ReadKeywords
 from molbatch.paths import PathLike, paths_in
 from molbatch.ragged import Batch, Molecules, SameLayout, join, reduce, show_key
@@ -98,6 +98,8 @@ def predict_chunks(
         raise MolbatchError(f"The prefix must be text, such as {PREFIX!r}, not {prefix!r}.")
     done = 0
     for chunk in chunks:
+        if chunk.size:
+            require_atoms(chunk.fields)
         numbers = torch.arange(done, done + chunk.size, device=chunk.device)
         numbered, done = chunk.with_fields({DATASET_INDEX: numbers}), done + chunk.size
         require_complete(numbered)

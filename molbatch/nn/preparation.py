@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,7 +30,7 @@ from molbatch.keys import (
 from molbatch.nn.elements import symbol_of
 from molbatch.nn.inputs import PackedInputs, Structures, select_pairs
 from molbatch.nn.terms import reach_of
-from molbatch.ragged import Batch, Molecules, layout_of, pack, unbind
+from molbatch.ragged import Batch, Molecules, layout_of, missing_field, pack, unbind
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
@@ -53,15 +53,33 @@ def pack_inputs(x: Molecules | Sequence[object]) -> Batch:
         return pack([molecule.select(*INPUT_KEYS, strict=False) for molecule in unbind(x)])
 
 
+def require_atoms(keys: Collection[Key]) -> None:
+    """Refuse data without numbers or positions, while the message can still list its own fields."""
+    for key in (NUMBERS, POSITIONS):
+        if key not in keys:
+            raise missing_field(key, keys)
+
+
+def read_numbers(batch: Batch) -> Tensor:
+    """Return the [n] atomic numbers, if they are one whole number an atom."""
+    numbers = batch.column(NUMBERS)
+    if numbers.is_floating_point() or numbers.ndim != 1:
+        raise MolbatchError(
+            f"{NUMBERS} must be one whole number an atom, not {numbers.dtype} of shape "
+            f"{list(numbers.shape)}. Cast molecules with mb.to, which leaves integers alone."
+        )
+    return numbers.long()
+
+
 def prepare(model: Potential, batch: Batch, trust_pairs: bool) -> Structures:
     """Check a batch against a model, find its pairs unless it holds them, and take the vectors."""
     if batch.size == 0:
         batch = _empty_batch(model)
+    numbers, real = read_numbers(batch), _find_real(batch)
     _require_geometry(model, batch)
-    species = _find_species(model, batch)
-    charge = _read_state(model, batch, CHARGE, model.uses_charge)
-    multiplicity = _read_state(model, batch, MULTIPLICITY, model.uses_multiplicity)
-    real = ~batch.column(FILLER) if FILLER in batch.fields else None
+    species = _find_species(model, batch, numbers, real)
+    charge = _read_state(model, batch, CHARGE, model.uses_charge, real)
+    multiplicity = _read_state(model, batch, MULTIPLICITY, model.uses_multiplicity, real)
 
     reach = reach_of(model)
     known = batch.meta.cutoff if trust_pairs and PAIR_I in batch.fields else None
@@ -126,12 +144,7 @@ def _find_pairs(batch: Batch, cutoff: float, real: Tensor | None) -> Batch:
 
 
 def _require_geometry(model: Potential, batch: Batch) -> None:
-    numbers, positions = batch.column(NUMBERS), batch.column(POSITIONS)
-    if numbers.is_floating_point() or numbers.ndim != 1:
-        raise MolbatchError(
-            f"{NUMBERS} must be one whole number an atom, not {numbers.dtype} of shape "
-            f"{list(numbers.shape)}. Cast molecules with mb.to, which leaves integers alone."
-        )
+    positions = batch.column(POSITIONS)
     if not positions.is_floating_point() or positions.shape[1:] != (3,):
         raise MolbatchError(
             f"{POSITIONS} must be three floats an atom, not {positions.dtype} of shape "
@@ -150,13 +163,25 @@ def _require_geometry(model: Potential, batch: Batch) -> None:
                 raise structure_error(batch, _first(lacking), fault)
 
 
-def _find_species(model: Potential, batch: Batch) -> Tensor:
-    numbers = batch.column(NUMBERS).long()
+def _find_real(batch: Batch) -> Tensor | None:
+    """Return [B] false for a loader's filler molecules, or None if the batch marks none."""
+    if FILLER not in batch.fields:
+        return None
+    filler = batch.fields[FILLER]
+    if not isinstance(filler, Tensor) or filler.dtype != torch.bool or filler.ndim != 1:
+        raise MolbatchError(
+            "The field 'filler' marks the molecules that only pad a batch, so it must be true or "
+            "false for each. If it means something else in your data, rename it."
+        )
+    return ~filler
+
+
+def _find_species(model: Potential, batch: Batch, numbers: Tensor, real: Tensor | None) -> Tensor:
     table = model.species_of_number
     species = table.index_select(0, numbers.clamp(0, table.shape[0] - 1))
     unknown = species < 0
-    if FILLER in batch.fields:
-        unknown = unknown & ~batch.column(FILLER)[batch.batch_ids()]
+    if real is not None:
+        unknown = unknown & real[batch.batch_ids()]
         species = species.clamp(min=0)
     if unknown.any():
         atom = _first(unknown)
@@ -171,7 +196,9 @@ def _find_species(model: Potential, batch: Batch) -> Tensor:
     return species
 
 
-def _read_state(model: Potential, batch: Batch, key: Key, used: bool) -> Tensor:
+def _read_state(
+    model: Potential, batch: Batch, key: Key, used: bool, real: Tensor | None
+) -> Tensor:
     """Return the [B] charge or multiplicity, which is the default for molecules that have none."""
     (name,), default = key, DEFAULT_STATE[key]
     if key not in batch.fields:
@@ -182,8 +209,8 @@ def _read_state(model: Potential, batch: Batch, key: Key, used: bool) -> Tensor:
             f"The field {name!r} must be one number a molecule, not {list(values.shape[1:])}."
         )
     values = batch.column_or(key, values.new_full((), default, dtype=model.dtype)).flatten()
-    if FILLER in batch.fields:
-        values = torch.where(batch.column(FILLER), default, values)
+    if real is not None:
+        values = torch.where(real, values, default)
     if used:
         wrong = ~values.isfinite() | (values < 1 if key == MULTIPLICITY else False)
         advice = "which is impossible. Correct it."

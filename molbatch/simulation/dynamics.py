@@ -140,7 +140,8 @@ def dynamics(
     surface = Surface(model, max_atoms)
     source, give_back = open_systems(x)
     inputs = surface.select_inputs(source)
-    start = source.to(surface.device)
+    # Messages number the structures by their places in `x`, as "replica" does.
+    start = source.without([DATASET_INDEX]).to(surface.device)
     momenta = _given_momenta(start)
     state = _begin_runs(start, inputs, steps)
 

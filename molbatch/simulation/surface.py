@@ -26,7 +26,7 @@ from molbatch.keys import (
 )
 from molbatch.nn.committee import Committee, Models, eval_mode
 from molbatch.nn.prediction import atom_budget, warn_of_unread_state
-from molbatch.nn.preparation import INPUT_KEYS, prepare
+from molbatch.nn.preparation import INPUT_KEYS, prepare, require_atoms
 from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, Column, max_by_molecule
 
@@ -88,10 +88,11 @@ class Surface:
         Their "dataset_index" is each structure's place in `source`. What the model can never
         take, such as an unknown element, is refused here, before any work.
         """
-        require_complete(source)
+        require_complete(source.without([DATASET_INDEX]))
         warn_of_unread_state(source)
         if FILLER in source.fields and source.column(FILLER).any():
             raise MolbatchError("The batch has filler molecules. Select the real ones first.")
+        require_atoms(source.fields)
         inputs = source.only(INPUT_KEYS).without([DATASET_INDEX, FILLER]).detach()
         inputs = inputs.to(self.device, torch.float64)
         index = torch.arange(source.size, device=self.device)

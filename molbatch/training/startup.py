@@ -169,7 +169,9 @@ def _add_default_schedule(
     settings: TrainSettings, model: Potential, part: Survey, loss: Loss, trained: bool
 ) -> TrainSettings:
     """Return the settings with the limit, the learning rate and the batch size filled in."""
-    rate = model.training_defaults(settings.minutes).get("learning_rate", RATE)
+    # A user's subclass may have an attribute of its own by that name.
+    built_in = next((kind for kind in ARCHITECTURES.values() if isinstance(model, kind)), Potential)
+    rate = built_in.training_defaults(settings.minutes).get("learning_rate", RATE)
     defaults: dict[str, Any] = {
         "learning_rate": settings.learning_rate or (FINE_TUNING_RATE if trained else rate)
     }

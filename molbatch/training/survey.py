@@ -11,9 +11,9 @@ from torch import Tensor
 from molbatch.data.dataset import Dataset, numbered_chunks
 from molbatch.errors import MolbatchError
 from molbatch.io.repair import require_complete
-from molbatch.keys import DEFAULT_STATE, NUMBERS, POSITIONS, Key
+from molbatch.keys import DEFAULT_STATE, POSITIONS, Key
 from molbatch.nn import Potential
-from molbatch.nn.preparation import STATE_TOLERANCE
+from molbatch.nn.preparation import STATE_TOLERANCE, read_numbers, require_atoms
 from molbatch.nn.targets import Target, targets_of
 from molbatch.ragged import Batch, as_keys, missing_field, show_key
 from molbatch.training.element_fit import ElementFit
@@ -62,17 +62,18 @@ class Survey:
             target.key: ElementFit() for target in targets if fit and target.has_references
         }
         self._fields = as_keys(frames.keys())
+        require_atoms(self._fields)
         self._faults: dict[Key | None, MolbatchError] = {}
 
         further = [*([(group_by,)] if group_by else []), *(weights.keys() if weights else [])]
         wanted = [key for key in (*self.totals, *further) if key in self._fields]
         masks: dict[Key, list[Tensor]] = {key: [] for key in wanted}
-        keys = [key for key in (*FRAME_KEYS, *wanted) if key != POSITIONS]
+        keys = [key for key in FRAME_KEYS if key != POSITIONS] + wanted
         for batch in numbered_chunks(frames, keys, ATOMS_A_CHUNK):
             with self._defer_fault(None):
                 require_complete(batch)
             self.atoms += batch.rows()
-            self.elements.update(batch.column(NUMBERS).unique().tolist())
+            self.elements.update(read_numbers(batch).unique().tolist())
             self.states.update(key for key in DEFAULT_STATE if has_state(batch, key).any())
             self.groups.update(group_names(batch, group_by) if group_by else ())
             for key, parts in masks.items():
@@ -141,5 +142,5 @@ def has_state(batch: Batch, key: Key) -> Tensor:
     """Return [B] whether each frame has a charge, or a multiplicity, other than the default."""
     if key not in batch.fields:
         return torch.zeros(batch.size, dtype=torch.bool)
-    excess = batch.column(key).reshape(batch.size, -1) - DEFAULT_STATE[key]
+    excess = batch.column(key).reshape(batch.size, -1).double() - DEFAULT_STATE[key]
     return batch.present(key) & (excess.abs() >= STATE_TOLERANCE).any(1)

@@ -64,3 +64,33 @@ def test_a_users_own_numbering_comes_back_unchanged(run):
     x["dataset_index"], x["index"] = [70, 30], [9, 8]
     result = RUNS[run](x)
     assert result["dataset_index"].tolist() == [70, 30] and result["index"].tolist() == [9, 8]
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_errors_count_structures_within_the_input_whatever_its_dataset_index(run):
+    x = packed([dimer(), dimer()])
+    x["dataset_index"], x["is_2d"] = [70, 80], [False, True]
+    with pytest.raises(mb.MolbatchError, match="Structure 1 is a 2D drawing"):
+        RUNS[run](x)
+
+
+def test_bad_momenta_are_reported_by_the_structures_place():
+    x = packed([dimer(), dimer()])
+    x["dataset_index"], x["atoms", "momenta"] = [70, 80], torch.full((4, 3), torch.nan)
+    with pytest.raises(mb.MolbatchError, match=r"Structure 0 has .*momenta"):
+        RUNS["dynamics"](x)
+
+
+def test_a_structure_without_a_dataset_index_is_not_called_number_zero():
+    numbered, fused = mb.unbind(mb.stack([dimer(), dimer(0.0)]))
+    numbered["dataset_index"] = torch.tensor(70)
+    with pytest.raises(mb.MolbatchError, match="Structure 1 has atoms 0 and 1 at the same place"):
+        morse()([numbered, fused])
+
+
+@pytest.mark.parametrize("value", [0, 0.5, "silica"])
+def test_a_field_filler_that_means_something_else_is_named(value):
+    x = packed([dimer()])
+    x["filler"] = [value]
+    with pytest.raises(mb.MolbatchError, match=r"'filler' marks .* rename it"):
+        RUNS["predict"](x)

@@ -115,3 +115,37 @@ def test_predict_refuses_a_device_as_train_does():
     result = CliRunner().invoke(app, ["predict", "model", "a.xyz", "b.xyz", "--device", "meta"])
     assert isinstance(result.exception, mb.MolbatchError)
     assert "must be cpu, cuda" in str(result.exception)
+
+
+def test_a_subclass_may_use_any_attribute_name_that_the_release_left_free(tmp_path):
+    class Mine(mb.nn.Moments):
+        training_defaults = "mine"
+
+        def __init__(self, elements):
+            super().__init__(elements, 3.0, features=8, layers=1)
+            self.basis = "def2-SVP"
+
+    assert train(frames(), tmp_path, Mine([1, 6, 8])).basis == "def2-SVP"
+
+
+@pytest.mark.parametrize("name", ["numbers", "positions"])
+def test_missing_atoms_are_reported_with_the_datas_own_fields(name, tmp_path):
+    data = mb.stack(frames()).exclude(("atoms", name))
+    model = tiny_model()
+    calls = [lambda x: train(x, tmp_path), lambda x: mb.evaluate(model, x)]
+    for call in [*calls, lambda x: mb.predict(model, x), lambda x: mb.relax(model, x)]:
+        with pytest.raises(mb.MolbatchError, match=f"no field .*{name}.*config_type") as caught:
+            call(data)
+        assert "dataset_index" not in str(caught.value)
+
+
+def test_fields_of_odd_shapes_and_types_get_no_raw_error(tmp_path):
+    with pytest.raises(mb.MolbatchError, match="must be one number each"):
+        train(frames(), tmp_path, atom_weight_key="positions")
+    neutral = mb.stack([{**molecule, "charge": False} for molecule in frames(4)])
+    assert mb.evaluate(tiny_model(), neutral).frames == 4
+    molecules = frames()
+    for molecule in molecules:
+        molecule["atoms"]["numbers"] = molecule["atoms"]["numbers"][:, None]
+    with pytest.raises(mb.MolbatchError, match="one whole number an atom"):
+        train(molecules, tmp_path)

@@ -56,7 +56,7 @@ class Moments(Potential):
         features, layers = check_whole("features", features), check_whole("layers", layers)
         radial = check_whole("radial", radial)
         self.radial = radial
-        self.basis = PairBasis(radial)
+        self._basis = PairBasis(radial)
         self.dipoles = [name for name, kind in self.targets.items() if kind == "dipole"]
         self.embedding = AtomEmbedding(self, 2 * features)
         self.sender = _draw_weights(2 * features, features)
@@ -77,7 +77,7 @@ class Moments(Potential):
 
     def per_atom(self, inputs: PackedInputs) -> dict[str, Tensor]:
         pairs = Pairs(inputs)
-        angular, bessel, envelope = self.basis(pairs.vectors / self.cutoff)
+        angular, bessel, envelope = self._basis(pairs.vectors / self.cutoff)
         radial = self.radial_network(bessel, inputs.species, pairs)
         radial = radial * (envelope * (2 * self.average_neighbors.rsqrt()))
         scalars = self.embedding(inputs)
