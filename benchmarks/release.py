@@ -46,7 +46,13 @@ class Version:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=folder,
-            env={"OMP_NUM_THREADS": "1", **os.environ, "PYTHONPATH": str(root)},
+            # As in an install, bytecode is kept, so that imports are not timed compiling source.
+            env={
+                "OMP_NUM_THREADS": "1",
+                **os.environ,
+                "PYTHONPATH": str(root),
+                "PYTHONDONTWRITEBYTECODE": "",
+            },
         )
 
     def send(self, function: str, *arguments: object) -> None:
