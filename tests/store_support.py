@@ -47,3 +47,41 @@ def plain(ids, **fields):
 
 def everything(data):
     return data.gather(torch.arange(len(data)))
+
+
+def declared_frames(sizes=(3, 1, 4, 2, 5, 3)):
+    """Dicts with a Hessian (but for the fourth) and angles that point into pairs and atoms."""
+    rng, frames = torch.Generator().manual_seed(0), []
+    for n in sizes:
+        i, j = (~torch.eye(n, dtype=torch.bool)).nonzero().T
+        first = torch.arange(len(i)).flip(0)[::2].clone()
+        frames.append(
+            {
+                "atoms": {
+                    "numbers": torch.arange(1, n + 1),
+                    "positions": torch.randint(99, (n, 3), generator=rng).double() / 8,
+                },
+                "pairs": {"i": i, "j": j},
+                "angles": {"first": first, "i": i[first]},
+                "hessian": torch.randn(n, n, 3, 3, generator=rng, dtype=torch.float64),
+            }
+        )
+    for frame in frames[3:4]:
+        del frame["hessian"]
+    return frames
+
+
+def declared(frames):
+    return mb.stack(frames, matrices=["hessian"], indices={("angles", "first"): "pairs"})
+
+
+def assert_holds(x, frames):
+    """Compare molecules with the dicts that they were made from, alone and packed."""
+    batch = mb.pack(x)
+    assert len(batch) == len(frames)
+    for molecule, frame in zip(batch, frames, strict=True):
+        assert molecule["angles", "first"].equal(frame["angles"]["first"])
+        assert ("matrices" in molecule) == ("hessian" in frame)
+        if "hessian" in frame:
+            assert molecule["matrices", "hessian"].equal(frame["hessian"])
+    assert batch["pairs", "i"][batch["angles", "first"]].equal(batch["angles", "i"])

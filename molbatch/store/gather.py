@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
 
 class Columns(ABC):
-    """Parts with one schema and local atom indices, which never change.
+    """Parts with one schema and local indices, which never change.
 
     A subclass fills in a part's addresses, then sets `mapped[part]`.
     """

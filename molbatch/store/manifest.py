@@ -16,7 +16,7 @@ from molbatch.errors import MolbatchError
 from molbatch.paths import PathLike, replacing
 from molbatch.ragged.schema import Schema
 
-FORMAT, VERSION = "molbatch-store", 1
+FORMAT, VERSION = "molbatch-store", 2
 # Arrow's readers pass over names that start with "_", so they can be given the folder.
 MANIFEST, STAGING, LOCK, CACHE = "_manifest.json", "_unfinished", "_lock", "_cache"
 SPLITS = "_splits.npz"
@@ -52,7 +52,7 @@ class Manifest:
     def save(self, folder: Path) -> None:
         content = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": version_for(self.schema),
             "molecules": sum(part.molecules for part in self.parts),
             "fingerprint": self.fingerprint,
             **self.schema.to_dict(),
@@ -87,6 +87,12 @@ class Manifest:
                 "again with --overwrite."
             ) from error
         return manifest
+
+
+def version_for(schema: Schema) -> int:
+    """Return the oldest version of stores and Parquet files that can hold these fields."""
+    in_use = schema.meta.restrict(set(schema.fields), schema.levels)
+    return 2 if in_use.needs_version_2 else 1
 
 
 def is_store(path: PathLike) -> bool:

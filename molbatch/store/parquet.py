@@ -22,9 +22,9 @@ from molbatch.ragged.meta import STANDARD_LEVELS
 from molbatch.ragged.packed import check_values
 from molbatch.ragged.schema import JSON, TEXT, Kind, Schema, without_unheld
 from molbatch.store.arrow import column_names, decode_text, to_arrow
+from molbatch.store.manifest import VERSION, version_for
 from molbatch.store.parts import read_part, write_parts
 
-VERSION = 1
 _METADATA = b"molbatch"
 _CHUNK_MOLECULES = 4096
 
@@ -38,7 +38,7 @@ def write_parquet(path: PathLike, chunks: Iterable[Batch], overwrite: bool = Tru
         # Parquet needs all its columns first, and the last chunk may bring a new one.
         staged = write_parts(Path(scratch), "chunks", chunks)
         schema = Schema.union(written.schema for written in staged)
-        about = json.dumps({"version": VERSION, **schema.to_dict()})
+        about = json.dumps({"version": version_for(schema), **schema.to_dict()})
         columns = to_arrow(schema.empty(), schema, compact=True).schema
         with pq.ParquetWriter(
             temporary,
@@ -82,13 +82,15 @@ def _read_schema(columns: pa.Schema) -> Schema:
 def _to_batch(table: pa.RecordBatch, schema: Schema) -> Batch:
     keys = {name: key for key, name in column_names(schema).items()}
     batch = Batch(table.num_rows, {}, {}, meta=schema.meta)
+    # A level that fields point into must stay, even if none of these molecules has it.
+    targets = {(level,) for _, level in schema.meta.row_indices}
     level_held: dict[str, np.ndarray] = {}
     counts: dict[str, np.ndarray] = {}
     found: dict[Key, tuple[pa.Array, np.ndarray]] = {}
     for name, array in zip(table.schema.names, table.columns, strict=True):
         key = keys.get(name) or tuple(name.split("."))
         held = array.is_valid().to_numpy(zero_copy_only=False)
-        if name.startswith("__index_level_") or not held.any():
+        if name.startswith("__index_level_") or not (held.any() or key in targets):
             continue
         if len(key) > 1 or key[0] not in schema.levels:
             found[key] = array, held

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError
-from molbatch.ragged import Batch
+from molbatch.ragged import Batch, show_key
 from molbatch.ragged.schema import Schema
 from molbatch.store.manifest import (
     CACHE,
@@ -65,6 +65,8 @@ class Change:
         sources = [(self.folder, Written(part, base.schema)) for part in base.parts]
         sources += [(self.staging, written) for written in staged]
         schema = Schema.union(written.schema for _, written in sources)
+        for own in (base.schema, *(written.schema for written in staged)):
+            _require_same_meaning(own, schema)
         placed = [self._conform_part(n, *source, schema) for n, source in enumerate(sources)]
         parts = []
         for index, (folder, part) in enumerate(placed):
@@ -93,6 +95,18 @@ class Change:
             return folder, written.part
         path = self.staging / f"conformed-{index:08d}.arrow"
         return self.staging, write_part(path, read_part(folder, written), schema).part
+
+
+def _require_same_meaning(old: Schema, new: Schema) -> None:
+    """Refuse a joint schema whose declarations would change what some parts' fields mean."""
+    for key in old.fields:
+        was_index = key[0] in old.levels and old.meta.is_index(key)
+        is_redirected = was_index and old.meta.index_level(key) != new.meta.index_level(key)
+        if is_redirected or old.meta.is_square(key[0]) != new.meta.is_square(key[0]):
+            raise MolbatchError(
+                f"The field {show_key(key)} is declared as a matrix or an index in one way for "
+                "some molecules and in another for the rest. Rename it in one of the two."
+            )
 
 
 @contextmanager

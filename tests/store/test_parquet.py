@@ -46,7 +46,7 @@ def test_bad_files_are_named(path, tmp_path):
     bad, table = tmp_path / "bad.parquet", pq.read_table(path)
     bad.write_bytes(path.read_bytes()[:-50])
     refused("")
-    pq.write_table(table.replace_schema_metadata({"molbatch": json.dumps({"version": 2})}), bad)
+    pq.write_table(table.replace_schema_metadata({"molbatch": json.dumps({"version": 3})}), bad)
     refused("Upgrade")
     pd.DataFrame({"smiles": ["C"]}).to_parquet(bad)
     refused("atoms.numbers")

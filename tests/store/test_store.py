@@ -228,7 +228,7 @@ def test_a_damaged_lost_or_newer_manifest_is_explained(store):
     path = store / "_manifest.json"
     saved = json.loads(path.read_text())
     cases = {
-        "Upgrade molbatch": json.dumps(saved | {"version": 2}),
+        "Upgrade molbatch": json.dumps(saved | {"version": 3}),
         "have been changed": json.dumps(saved | {"parts": saved["parts"][:-1]}),
         "is damaged": path.read_text()[:100],
     }
