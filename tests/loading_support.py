@@ -45,3 +45,40 @@ def ids(batches):
 
 def flat(lists):
     return sorted(item for one in lists for item in one)
+
+
+HESSIAN, IJ, IK = ("matrices", "hessian"), ("triplets", "ij"), ("triplets", "ik")
+
+
+def springs(positions):
+    """An energy that no rotation changes, so its Hessian is an oracle for rotated ones."""
+    squares = (positions[:, None] - positions).square().sum(2)
+    return (squares + 1).sqrt().sum()
+
+
+def hessian_of(positions):
+    return torch.autograd.functional.hessian(springs, positions).transpose(1, 2)
+
+
+def linked(count=7, cutoff=2.5):
+    """Molecules with pair lengths "d", triplets found by loops, and mostly a Hessian."""
+    frames = []
+    for one in mb.neighbors(mb.stack(molecules(count, largest=6)), cutoff):
+        i, j = one["pairs", "i"], one["pairs", "j"]
+        found = [(a, b) for a in range(len(i)) for b in range(len(i)) if a != b and i[a] == i[b]]
+        ij, ik = torch.tensor(found, dtype=torch.long).view(-1, 2).T
+        positions = one["atoms", "positions"]
+        one["pairs", "d"] = (positions[j] - positions[i]).norm(dim=1)
+        one["triplets"] = {"i": i[ij], "j": j[ij], "k": j[ik], "ij": ij, "ik": ik}
+        if one["id"] != 2:
+            one["hessian"] = hessian_of(positions)
+        frames.append(one)
+    return mb.pack(mb.stack(frames, matrices=["hessian"], indices={IJ: "pairs", IK: "pairs"}))
+
+
+def assert_linked(x):
+    """Each triplet's pairs must be the ones between its atoms."""
+    batch = mb.pack(x)
+    for pair, end in ((IJ, "j"), (IK, "k")):
+        assert torch.equal(batch["pairs", "i"][batch[pair]], batch["triplets", "i"])
+        assert torch.equal(batch["pairs", "j"][batch[pair]], batch["triplets", end])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,13 +14,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from molbatch.errors import MolbatchError
+from molbatch.data.absence import any_by_molecule, false_zeros
+from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import FORCES, NUMBERS, PAIR_I, PAIR_J, POSITIONS, Key
 from molbatch.ragged import (
     Batch,
     Column,
     Meta,
     Molecules,
+    blank_rows,
     join,
     offsets_of,
     pack,
@@ -26,8 +30,9 @@ from molbatch.ragged import (
     text_column,
 )
 from molbatch.ragged.collation import split_column
-from molbatch.ragged.columns import as_value, take_rows
-from molbatch.ragged.meta import merge_meta
+from molbatch.ragged.columns import along_rows, as_value, take_rows
+from molbatch.ragged.matrices import entry_atoms
+from molbatch.ragged.meta import keys_under, merge_meta
 from molbatch.ragged.packed import check_values
 from molbatch.ragged.schema import Schema
 from molbatch.store.arrow import column_names
@@ -57,6 +62,8 @@ class Origin:
     meta: Meta
     rows: dict[str, int]
     absent: frozenset[Key]
+    # If a field points into the pairs, this checksum shows whether they are still the same.
+    edges: int | None = None
 
 
 def to_pyg(x: Molecules | Sequence[Mapping[str, object]]) -> PygBatch:
@@ -64,11 +71,21 @@ def to_pyg(x: Molecules | Sequence[Mapping[str, object]]) -> PygBatch:
 
     Atomic numbers become `z`, positions `pos`, and pairs `edge_index`, whose rows are j and i.
     Other fields keep their names; those of further levels gain the level's, as in `bonds_order`.
+    Indices count within the batch, whatever level they point into, also after PyG rebatches.
     """
     pyg = _import_pyg()
     batch = pack(x).with_local_indices()
     if batch.size == 0:
         raise MolbatchError("PyG has no batch of no graphs. Skip empty batches before to_pyg.")
+    if zeros := false_zeros(batch):
+        name = show_key(zeros[0])
+        warnings.warn(
+            f"PyG has no absent values, so it sees 0 in {', '.join(map(show_key, zeros))} for the "
+            f"molecules that lack them. For NaN there, cast first: batch[{name}] = "
+            f"batch[{name}].float(). Or keep only the molecules of mb.present(batch, {name}).",
+            MolbatchWarning,
+            stacklevel=2,
+        )
     keys = _attribute_names(batch)
     counts = {
         level: batch.counts(level).tolist() for level in dict.fromkeys(["atoms", *batch.offsets])
@@ -79,19 +96,26 @@ def to_pyg(x: Molecules | Sequence[Mapping[str, object]]) -> PygBatch:
         ones = [1] * batch.size if isinstance(column, Tensor) else None
         parts[name] = split_column(column, counts.get(key[0], ones))
         if key in batch.index_keys():  # PyG joins indices along their last dimension.
-            parts[name] = [part.movedim(0, -1) for part in parts[name]]
+            # PyG shifts them in their own dtype, which may be too narrow for a batch.
+            dtype = torch.long if batch.meta.index_level(key) != "atoms" else None
+            parts[name] = [part.movedim(0, -1).to(dtype=dtype) for part in parts[name]]
     if _ENDS[0] in batch.fields and _ENDS[1] in batch.fields:
         edges = torch.stack([batch.column(key).long() for key in _ENDS])
         parts["edge_index"] = edges.split(counts["pairs"], 1)
     held = {key: mask.tolist() for key, mask in batch.presence.items()}
     # PyG code may move atoms or drop edges, after which the pairs are complete to no cutoff.
     meta = dataclasses.replace(batch.meta, cutoff=None)
-    graphs = []
+    graphs, graph_class = [], pyg.Data
+    if meta.row_indices:
+        from molbatch.data.pyg_graph import Graph as graph_class  # It imports PyG.
+    followed = "edge_index" in parts and "pairs" in meta.targets_of(batch.fields)
     for n in range(batch.size):
         rows = {level: each[n] for level, each in counts.items()}
-        origin = Origin(keys, meta, rows, frozenset(key for key in held if not held[key][n]))
+        absent = frozenset(key for key in held if not held[key][n])
+        checksum = _checksum(parts["edge_index"][n]) if followed else None
+        origin = Origin(keys, meta, rows, absent, checksum)
         own = {name: part[n] for name, part in parts.items()}
-        graphs.append(pyg.Data(**own, **{_ORIGIN: origin}, num_nodes=rows["atoms"]))
+        graphs.append(graph_class(**own, **{_ORIGIN: origin}, num_nodes=rows["atoms"]))
     return pyg.Batch.from_data_list(graphs)
 
 
@@ -160,7 +184,55 @@ def _from_graphs(graphs: PygBatch, named: dict[str, Key]) -> Batch:
         if key in fields or (len(key) == 1 and key[0] in offsets)
     }
     batch = Batch(size, fields, offsets, presence, meta)
+    if order is not None:
+        _follow_sorted_pairs(batch, values["edge_index"], order, origins)
     check_values(batch.with_local_indices())
+    return _blank_absent(batch)
+
+
+def _checksum(edges: Tensor) -> int:
+    return zlib.crc32(edges.long().numpy(force=True).tobytes())
+
+
+def _follow_sorted_pairs(batch: Batch, edges: Tensor, order: Tensor, origins: list[Origin]) -> None:
+    """Renumber the indices into the pairs, which are PyG's [2, P] `edges` in this [P] order."""
+    keys = [key for key in batch.index_keys() if batch.meta.index_level(key) == "pairs"]
+    if not keys:
+        return
+    pieces = zip(
+        origins,
+        edges.split(batch.counts("pairs").tolist(), 1),
+        batch.offsets["atoms"],
+        strict=False,
+    )
+    if any(origin.edges not in (None, _checksum(own - first)) for origin, own, first in pieces):
+        raise MolbatchError(
+            f"edge_index has changed since to_pyg, so {show_key(keys[0])} no longer points at the "
+            "right pairs. Delete that attribute, or change the pairs with mb.select before to_pyg."
+        )
+    # An absent index may lie just past the last pair.
+    new_rows = torch.cat([order.argsort(), order.new_tensor([len(order)])])
+    for key in keys:
+        old = batch.column(key)
+        held = along_rows(batch.present_rows(key), old)
+        batch.fields[key] = torch.where(held, new_rows[old.long()].to(old.dtype), old)
+
+
+def _blank_absent(batch: Batch) -> Batch:
+    """Put the blanks back in absent entries, which PyG code may have cast or computed with."""
+    for key in batch.presence.keys() & batch.fields.keys() - set(batch.index_keys()):
+        column = batch.fields[key]
+        if isinstance(column, Tensor):
+            written = any_by_molecule(batch, key, (column != 0) & ~column.isnan())
+            if (written & ~batch.present(key)).any():
+                warnings.warn(
+                    f"Some graphs have values for {show_key(key)}, which their molecules lacked in "
+                    "to_pyg. Those stay absent. To fill them in, assign the field in molbatch.",
+                    MolbatchWarning,
+                    stacklevel=4,
+                )
+            held = along_rows(batch.present_rows(key), column)
+            batch.fields[key] = torch.where(held, column, blank_rows(key, column, 1))
     return batch
 
 
@@ -226,30 +298,60 @@ def _import_pyg() -> ModuleType:
     return data
 
 
-def to_data_frame(batch: Batch) -> pandas.DataFrame:
+def molecule_table(batch: Batch) -> pandas.DataFrame:
     """Return a table of a batch that has only per-molecule fields, with each level's counts."""
+    names = column_names(Schema.of(batch))
+    columns = dict(batch.fields)
+    columns.update({(level,): batch.counts(level) for level in batch.offsets})
+    return _import_pandas().DataFrame(
+        {names[key]: _series(column, batch.presence.get(key)) for key, column in columns.items()},
+        index=range(batch.size),
+    )
+
+
+def level_table(batch: Batch, level: str) -> pandas.DataFrame:
+    """Return a table of a level's rows, with a column for each component and local indices."""
+    ids, local = batch.batch_ids(level), batch.with_local_indices()
+    rows = torch.arange(len(ids)) - batch.offsets[level][ids]
+    places = entry_atoms(batch) if batch.meta.is_square(level) else [rows]
+    numbers = zip(("molecule", "row", "column"), (ids, *places), strict=False)
+    columns = [(name, False, values.numpy()) for name, values in numbers]
+    for key in keys_under(batch.fields, [(level,)]):
+        column, held = local.fields[key], batch.present_rows(key) if key in batch.presence else None
+        for place in np.ndindex(*column.shape[1:]):
+            name = "_".join([".".join(key[1:]), *map(str, place)])
+            columns.append((name, not place, _series(column[:, *place], held)))
+    # A field keeps its own name, and a name that is made up here gives way.
+    reserved = {name for name, is_field, _ in columns if is_field}
+    table: dict[str, Any] = {}
+    for name, is_field, values in columns:
+        while name in table or (name in reserved and not is_field):
+            name += "_"
+        table[name] = values
+    return _import_pandas().DataFrame(table)
+
+
+def _series(column: Column, held: Tensor | None) -> Any:
+    """Return a column as pandas takes it, with NA where the mask `held` is false."""
+    if isinstance(column, Tensor):
+        values = (column.float() if column.dtype == torch.bfloat16 else column).numpy()
+    else:
+        values = column
+    if values.ndim > 1:
+        values = text_column(list(values))
+    elif held is not None and values.dtype.kind in "iub":
+        values = _import_pandas().array(values)  # A nullable dtype: an absent integer is not 0.
+    if held is not None:
+        values[~held.numpy()] = np.nan if values.dtype.kind in "fc" else None
+    return values
+
+
+def _import_pandas() -> ModuleType:
     try:
         import pandas  # It is optional.
     except ImportError as error:
         raise MolbatchError("to_pandas needs pandas: pip install pandas.") from error
-
-    def series(column: Column, held: Tensor | None) -> Any:
-        values = column.numpy() if isinstance(column, Tensor) else column
-        if values.ndim > 1:
-            values = text_column(list(values))
-        elif held is not None and values.dtype.kind in "iub":
-            values = pandas.array(values)  # A nullable dtype: an absent integer is not 0.
-        if held is not None:
-            values[~held.numpy()] = np.nan if values.dtype.kind in "fc" else None
-        return values
-
-    names = column_names(Schema.of(batch))
-    columns = dict(batch.fields)
-    columns.update({(level,): batch.counts(level) for level in batch.offsets})
-    return pandas.DataFrame(
-        {names[key]: series(column, batch.presence.get(key)) for key, column in columns.items()},
-        index=range(batch.size),
-    )
+    return pandas
 
 
 def collate(items: Molecules | Sequence[Molecules | Mapping[str, object]]) -> Batch:

@@ -14,7 +14,8 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
 from molbatch.checks import check_whole
-from molbatch.data.bridges import to_data_frame
+from molbatch.data.absence import Watch
+from molbatch.data.bridges import level_table, molecule_table
 from molbatch.data.sources import (
     CHUNK_ATOMS,
     Computation,
@@ -53,7 +54,6 @@ from molbatch.ragged import (
     join,
     missing_field,
     pack,
-    sum_by_molecule,
 )
 from molbatch.ragged.columns import as_positions, as_value, is_scalar_index
 from molbatch.ragged.layouts import Gatherable
@@ -184,7 +184,7 @@ class Dataset(Gatherable, torch.utils.data.Dataset):
         step = size or 2**16
         for start in range(0, len(source), step):
             positions = np.arange(start, min(start + step, len(source)))
-            for span in [positions] if size else source.spans(positions):
+            for span in [positions] if size else source.spans(positions, paths):
                 yield source.gather(span, paths)
 
     def counts(self, level: str = "atoms") -> Tensor:
@@ -225,8 +225,12 @@ class Dataset(Gatherable, torch.utils.data.Dataset):
         """Return a view of the molecules for which `keep` is true. It maps a batch to [B] bool."""
         if not callable(keep):
             raise MolbatchError("filter takes a function. To select by a mask, use data[mask].")
-        masks = [_check_mask(keep(chunk), chunk.size) for chunk in self.chunks()]
-        return self[torch.cat([torch.zeros(0, dtype=torch.bool), *masks])]
+        masks, warned = [torch.zeros(0, dtype=torch.bool)], set[Key]()
+        for chunk in self.chunks():
+            watch = Watch(chunk, "filter's function", warned)
+            masks.append(_check_mask(keep(watch.batch), chunk.size))
+            watch.check_selection(masks[-1])
+        return self[torch.cat(masks)]
 
     def map(
         self,
@@ -238,13 +242,14 @@ class Dataset(Gatherable, torch.utils.data.Dataset):
         """Return a new dataset of `function`'s results, in memory or in the store `out`.
 
         `function` gets packed batches. It returns molecules in any layout, or a dict of columns to
-        add to the batch.
+        add to the batch. A cast of a field, under any key, is absent wherever that field is.
         """
         if not callable(function):
             raise MolbatchError(
                 'map takes a function, as in map(lambda batch: {"size": mb.counts(batch)}).'
             )
-        chunks = (_map_chunk(function, chunk) for chunk in self.chunks())
+        warned: set[Key] = set()
+        chunks = (_map_chunk(function, chunk, warned) for chunk in self.chunks())
         provenance = self._provenance()
         if out is not None:
             write_store(_check_store_name(out), chunks, overwrite=overwrite, provenance=provenance)
@@ -268,12 +273,24 @@ class Dataset(Gatherable, torch.utils.data.Dataset):
         """Return the split that was saved to `path`, or with this store."""
         return read_split(self, path)
 
-    def to_pandas(self) -> pandas.DataFrame:
-        """Return the per-molecule fields and each level's counts, with a row for each molecule."""
-        schema = self._source.schema
-        keys = [key for key in schema.fields if key[0] not in schema.levels]
-        keys += [(level, "batch") for level in schema.levels]
-        return to_data_frame(self.gather(np.arange(len(self)), keys))
+    def to_pandas(self, level: str | None = None) -> pandas.DataFrame:
+        """Return a table with a row for each molecule, or for each row of a level. Absent is NA.
+
+        The table of molecules has their own fields and each level's counts. That of a level has
+        the columns "molecule" and "row" (and "column" for matrices), then its fields, with a
+        column for each component. Rows and indices count within the molecule.
+        """
+        schema, everyone = self._source.schema, np.arange(len(self))
+        if level is None:
+            keys = [key for key in schema.fields if key[0] not in schema.levels]
+            keys += [(name, "batch") for name in schema.levels]
+            return molecule_table(self.gather(everyone, keys))
+        if level not in schema.levels:
+            raise MolbatchError(
+                f"There is no level {level!r}; the levels are {list(schema.levels)}. For a row a "
+                "molecule, leave `level` out."
+            )
+        return level_table(self.gather(everyone, [level]), level)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> Dataset:
         """Write a store, and return it opened. For other formats, use `mb.write`."""
@@ -365,7 +382,7 @@ def numbered_chunks(
     `share` picks some of the chunks, as `slice(rank, None, world_size)` does for one process.
     """
     paths = _as_paths(keys)
-    for span in list(data._source.spans(np.arange(len(data)), atoms))[share]:
+    for span in list(data._source.spans(np.arange(len(data)), paths, atoms))[share]:
         yield data.gather(span, paths).with_fields({DATASET_INDEX: frame_numbers(data, span)})
 
 
@@ -420,28 +437,20 @@ def _check_mask(result: object, size: int) -> Tensor:
     return mask.cpu()
 
 
-def _map_chunk(function: MapFunction, chunk: Batch) -> Batch:
+def _map_chunk(function: MapFunction, chunk: Batch, warned: set[Key]) -> Batch:
     """Return the molecules that `function` gives, or the chunk with the columns that it gives."""
-    result = function(chunk)
+    watch = Watch(chunk, "map's function", warned)
+    result = function(watch.batch)
     if isinstance(result, Batch | TensorDictBase | list):
-        return pack(result).detach().to("cpu")
+        return watch.keep_absent(pack(result).detach().to("cpu"))
     if not isinstance(result, Mapping):
         raise MolbatchError(
             f"map's function returned {type(result).__name__}. Return the batch, or a dict of "
             'columns to add, as in lambda batch: {"size": mb.counts(batch)}.'
         )
     for name, column in result.items():
-        key = as_key(name)
-        held = chunk.presence.get(key)
-        chunk[key] = column
-        new = chunk.fields[key]
-        if held is not None and isinstance(new, Tensor) and new.is_floating_point():
-            # Arithmetic on an absent value gives NaN, and that is still an absent value.
-            filled = (~new.isnan()).reshape(len(new), new.shape[1:].numel()).any(1)
-            if level := chunk.level_of(key):
-                filled = sum_by_molecule(chunk, filled.long(), level) > 0
-            chunk.presence[key] = held | filled
-    return chunk.detach()
+        watch.batch[as_key(name)] = column
+    return watch.keep_absent(watch.batch.detach())
 
 
 def _as_paths(keys: Iterable[KeyLike] | None) -> Keys:

@@ -18,6 +18,7 @@ from molbatch.io.read import read_packed
 from molbatch.options import ReadKeywords, ReadOptions
 from molbatch.paths import PathLike, paths_in
 from molbatch.ragged import Batch, KeyLike, Molecules, as_layout, like, pack, unbind
+from molbatch.ragged.meta import RESERVED_KEY
 
 Data: TypeAlias = Molecules | Dataset | Atoms | PathLike | Mapping[str, object] | Sequence[object]
 """Any layout, a dataset, files as for `mb.read`, or whatever `mb.stack` takes."""
@@ -57,6 +58,13 @@ def open_in_place(x: Data) -> Indexable:
     return pack(x) if isinstance(x, Batch | TensorDictBase) else as_dataset(x)
 
 
+def chunks_of(molecules: Indexable, keys: Sequence[KeyLike]) -> Iterable[Batch]:
+    """Return some fields of all molecules as packed batches on the CPU, a dataset's in turn."""
+    if isinstance(molecules, Dataset):
+        return molecules.chunks(keys=keys)
+    return [gather_molecules(molecules, range(len(molecules)), keys)]
+
+
 def gather_molecules(
     molecules: Indexable, positions: Iterable[int], keys: Sequence[KeyLike] | None = None
 ) -> Batch:
@@ -69,8 +77,11 @@ def gather_molecules(
         batch = batch.take(torch.from_numpy(index).to(batch.device))
     else:
         chosen = [molecules[position] for position in index]
-        # Selecting comes first, as a lazy stack can hold fields that have no packed form.
-        batch = pack(
-            chosen if keys is None else [one.select(*keys, strict=False) for one in chosen]
-        )
+        try:
+            batch = pack(chosen) if keys is None else pack(chosen).only(keys)
+        except MolbatchError:
+            if keys is None:
+                raise
+            # A lazy stack can hold other fields that have no packed form.
+            batch = pack([one.select(*keys, RESERVED_KEY, strict=False) for one in chosen])
     return batch.detach().to("cpu")

@@ -28,7 +28,7 @@ from molbatch.store.memory import MemoryColumns
 
 CHUNK_ATOMS = 200_000
 CHUNK_MOLECULES = 8192
-_COUNTS_ONLY = (("atoms", "batch"),)
+_ROWS_PER_ATOM = 4
 
 Provenance = dict[str, Any]
 """Where some molecules came from, as JSON: sources, options and the reading's report."""
@@ -84,15 +84,33 @@ class Source(ABC):
         """Return the numbers that messages give the molecules at these positions."""
         return positions
 
-    def spans(self, positions: np.ndarray, atoms: int = CHUNK_ATOMS) -> Iterable[np.ndarray]:
-        """Cut the positions into runs of about this many atoms, to gather at once."""
+    def spans(
+        self, positions: np.ndarray, keys: Keys, atoms: int = CHUNK_ATOMS
+    ) -> Iterable[np.ndarray]:
+        """Cut the positions into runs of about this many atoms, to gather these fields at once."""
         for start in range(0, len(positions), CHUNK_MOLECULES):
             span = positions[start : start + CHUNK_MOLECULES]
             if "atoms" not in self.schema.levels:
                 yield span
                 continue
-            firsts = self.gather(span, _COUNTS_ONLY).offsets["atoms"][:-1].numpy()
-            yield from np.split(span, np.flatnonzero(np.diff(firsts // atoms)) + 1)
+            sizes = self.sizes(span, keys)
+            yield from np.split(
+                span, np.flatnonzero(np.diff((sizes.cumsum() - sizes) // atoms)) + 1
+            )
+
+    def sizes(self, positions: np.ndarray, keys: Keys) -> np.ndarray:
+        """Return the [n] atoms of some molecules, raised for matrices and triplets among the keys.
+
+        Those have far more rows than there are atoms, and would not fit in memory otherwise.
+        """
+        schema = self.schema.only(keys)
+        others = (
+            [level for level in schema.levels if level != "atoms"]
+            if schema.meta.needs_version_2
+            else []
+        )
+        batch = self.gather(positions, tuple((level, "batch") for level in ("atoms", *others)))
+        return (batch.counts() + sum(map(batch.counts, others)) // _ROWS_PER_ATOM).numpy()
 
     def cached_values(self, computation: Computation, positions: np.ndarray) -> np.ndarray:
         """Return the values at one or more positions, computing only those not yet known."""
@@ -104,7 +122,7 @@ class Source(ABC):
         missing[positions] = True
         if known is not None:
             missing &= ~known.done
-        for span in self.spans(np.flatnonzero(missing)):
+        for span in self.spans(np.flatnonzero(missing), computation.keys):
             values = computation.compute(self.gather(span, computation.keys)).numpy(force=True)
             if known is None:
                 blank = np.zeros((size, *values.shape[1:]), dtype=values.dtype)

@@ -15,7 +15,7 @@ from molbatch.data.sources import Computation, Root, Source
 from molbatch.errors import MolbatchError
 from molbatch.keys import Key
 from molbatch.ragged import Batch, Column, Meta, join, show_key
-from molbatch.ragged.meta import merge_meta
+from molbatch.ragged.meta import INDEX_NAMES, merge_meta
 from molbatch.ragged.schema import Schema
 from molbatch.store.gather import Keys, check_range
 from molbatch.store.manifest import digest
@@ -287,8 +287,8 @@ def _prefix_key(name: str | None, key: Key, schema: Schema) -> Key:
         return key
     if key[0] not in schema.levels:
         return (name, *key)
-    # These index the named source's atoms, so nothing may take them for indices into "atoms".
-    if len(key) > 1 and schema.meta.is_index(key):
+    # These index the named source's levels, so nothing may take them for indices into "atoms".
+    if len(key) > 1 and (schema.meta.is_index(key) or key[-1] in INDEX_NAMES):
         key = (*key[:-1], f"local_{key[-1]}")
     return (f"{name}_{key[0]}", *key[1:])
 

@@ -17,6 +17,7 @@ from molbatch.keys import Key
 
 if TYPE_CHECKING:
     from molbatch.ragged.batch import Batch
+    from molbatch.ragged.meta import Meta
     from molbatch.ragged.schema import Schema
 
 
@@ -109,11 +110,12 @@ def describe(batch: Batch, title: str) -> str:
     lines = [f"{title} of {count_text(batch.size, 'molecule')} on {batch.device}"]
     for level in (None, *summary.levels):
         if level is not None:
-            cutoff = batch.meta.cutoff if level == "pairs" else None
-            lines.append(f"  {printable_text(level)}: {_sizes_text(summary.levels[level], cutoff)}")
+            sizes = _sizes_text(summary.levels[level], level_notes(batch.meta, level))
+            lines.append(f"  {printable_text(level)}: {sizes}")
         for one in summary.fields.values():
             if one.level == level:
-                parts = [one.name, one.kind, *([] if one.unit is None else [one.unit])]
+                unit = unit_text(batch.meta, one.key)
+                parts = [one.name, one.kind, *([unit] if unit else [])]
                 parts += [f"(in {one.present} of {batch.size})"] * (one.present < batch.size)
                 lines.append(("    " if level else "  ") + " ".join(map(printable_text, parts)))
     return "\n".join(lines)
@@ -123,10 +125,24 @@ def describe_schema(schema: Schema, title: str, size: int) -> str:
     """Return the repr of `size` molecules that are not read: each field's kind and unit."""
     lines = [f"{title} of {count_text(size, 'molecule')}"]
     for key, kind in schema.fields.items():
-        notes = [schema.meta.units.get(key, ""), "(in some)" * (key in schema.partial)]
+        notes = [unit_text(schema.meta, key), "(atom by atom)" * schema.meta.is_square(key[0])]
+        notes.append("(in some)" * (key in schema.partial))
         line = " ".join(filter(None, [".".join(key), str(kind), *notes]))
         lines.append(f"  {printable_text(line)}")
     return "\n".join(lines)
+
+
+def level_notes(meta: Meta, level: str) -> list[str]:
+    """Return what is declared about a level: the pairs' cutoff, or that it holds matrices."""
+    if level == "pairs" and meta.cutoff is not None:
+        return [f"within {meta.cutoff:g} Å"]
+    return ["atom by atom"] * meta.is_square(level)
+
+
+def unit_text(meta: Meta, key: Key) -> str:
+    """Return a field's unit, or for indices into a level other than the atoms "rows of pairs"."""
+    target = dict(meta.row_indices).get(key)
+    return meta.units.get(key, "") if target is None else f"rows of {target}"
 
 
 def tabulate_fields(fields: Iterable[FieldSummary], molecules: int) -> list[str]:
@@ -155,11 +171,11 @@ def count_text(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def _sizes_text(rows: dict[str, int], cutoff: float | None) -> str:
+def _sizes_text(rows: dict[str, int], notes: list[str]) -> str:
     if not rows:
         return ""
     text = f"{rows['total']} rows"
     if "min" in rows:
         low, high = rows["min"], rows["max"]
         text += f", {low} each" if low == high else f", {low} to {high} each"
-    return text if cutoff is None else f"{text}, within {cutoff:g} Å"
+    return ", ".join([text, *notes])

@@ -16,7 +16,14 @@ from tensordict import TensorDictBase
 
 from molbatch import ragged
 from molbatch.data.dataset import Dataset
-from molbatch.data.opening import Data, Indexable, as_dataset, gather_molecules, open_in_place
+from molbatch.data.opening import (
+    Data,
+    Indexable,
+    as_dataset,
+    chunks_of,
+    gather_molecules,
+    open_in_place,
+)
 from molbatch.errors import MolbatchError
 from molbatch.keys import FILLER, NUMBERS
 from molbatch.nn.elements import symbol_of
@@ -33,8 +40,15 @@ def size_distribution(x: Data | Mapping[str, Data], level: str = "atoms") -> Fig
         x: Any layout or dataset; or a dict of them by name, such as a split, to compare shares.
         level: What to count: "atoms", "pairs", "bonds" or a level of your own.
     """
-    sizes = {name: _level_counts(part, level) for name, part in _parts_by_name(x).items()}
-    _require_molecules({name: len(counts) for name, counts in sizes.items()})
+    sizes, lacking = {}, 0
+    for name, part in parts_by_name(x).items():
+        part = part if isinstance(part, ragged.Batch | TensorDictBase) else as_dataset(part)
+        counts = _level_counts(part, level)
+        held = part.present(level) if isinstance(part, Dataset) else ragged.present(part, level)
+        sizes[name] = counts[held.numpy(force=True) | (counts > 0)]
+        lacking += len(counts) - len(sizes[name])
+    require_molecules({name: len(counts) for name, counts in sizes.items()})
+    left_out = f"{lacking:,} without {level} left out" if lacking else ""
     figure = new_figure(6.4, 3.0)
     axes = figure.add_subplot()
     edges = bin_edges(np.concatenate(list(sizes.values())), max(_MOST_BINS // len(sizes), 10))
@@ -42,13 +56,14 @@ def size_distribution(x: Data | Mapping[str, Data], level: str = "atoms") -> Fig
         [(name, counts)] = sizes.items()
         draw_histogram(axes, counts, edges)
         title = f"{len(counts):,} molecules, mean {counts.mean():.1f} {level}"
+        title += f"; {left_out}" if lacking else ""
         label_axes(axes, f"{name}: {title}" if name else title, level, "molecules")
         return figure
     shares = [np.histogram(counts, edges)[0] / len(counts) for counts in sizes.values()]
-    _draw_side_by_side(axes, edges, shares)
+    draw_side_by_side(axes, edges, shares)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
-    label_axes(axes, "", level, "share of molecules")
+    label_axes(axes, left_out, level, "share of molecules")
     names = [f"{name} ({len(counts):,})" for name, counts in sizes.items()]
     add_legend(figure, [bars[0] for bars in axes.containers], names)
     return figure
@@ -60,8 +75,8 @@ def element_distribution(x: Data | Mapping[str, Data]) -> Figure:
     Args:
         x: Any layout or dataset; or a dict of them by name, such as a split, to compare them.
     """
-    parts = {name: open_in_place(part) for name, part in _parts_by_name(x).items()}
-    _require_molecules({name: len(part) for name, part in parts.items()})
+    parts = {name: open_in_place(part) for name, part in parts_by_name(x).items()}
+    require_molecules({name: len(part) for name, part in parts.items()})
     tallies = {name: _tally_elements(part) for name, part in parts.items()}
     numbers = sorted({number for tally in tallies.values() for number in tally})
     if not numbers:
@@ -70,8 +85,8 @@ def element_distribution(x: Data | Mapping[str, Data]) -> Figure:
     top, bottom = figure.subplots(2, sharex=True)
     found = np.array([[tally.get(z, (0, 0)) for z in numbers] for tally in tallies.values()])
     edges = np.arange(len(numbers) + 1) - 0.5
-    _draw_side_by_side(top, edges, found[..., 0])
-    _draw_side_by_side(bottom, edges, found[..., 1] / [[len(part)] for part in parts.values()])
+    draw_side_by_side(top, edges, found[..., 0])
+    draw_side_by_side(bottom, edges, found[..., 1] / [[len(part)] for part in parts.values()])
     # The rare elements are the ones to notice, and a linear scale would hide them.
     top.set_yscale("log")
     top.set_ylim(bottom=0.5)
@@ -93,10 +108,10 @@ def padding_mask(x: Data, level: str = "atoms") -> Figure:
     filler molecules of a loader with fixed shapes count as padding.
     """
     counts = _level_counts(x, level)
-    _require_molecules({"": len(counts)})
+    require_molecules({"": len(counts)})
     width = int(counts.max())
     if isinstance(x, ragged.Batch | TensorDictBase):
-        width = ragged.mask(x, level).shape[1]
+        width = ragged.mask(x, level).shape[1:].numel()
         filler = gather_molecules(open_in_place(x), range(len(counts)), [FILLER]).get(FILLER)
         if filler is not None:
             counts = np.where(filler.numpy(), 0, counts)
@@ -140,7 +155,7 @@ def draw_histogram(axes: Axes, counts: np.ndarray, edges: np.ndarray) -> None:
         axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
 
 
-def _draw_side_by_side(axes: Axes, edges: np.ndarray, series: Iterable[np.ndarray]) -> None:
+def draw_side_by_side(axes: Axes, edges: np.ndarray, series: Iterable[np.ndarray]) -> None:
     """Draw a bar for each series in each bin."""
     series = list(series)
     widths = np.diff(edges)
@@ -149,7 +164,7 @@ def _draw_side_by_side(axes: Axes, edges: np.ndarray, series: Iterable[np.ndarra
         axes.bar(at, heights, 0.8 * widths / len(series), color=COLORS[place % len(COLORS)])
 
 
-def _parts_by_name(x: Any) -> dict[str, Data]:
+def parts_by_name(x: Any) -> dict[str, Data]:
     """Return a dict of batches or datasets as it is, and anything else under an empty name."""
     named = isinstance(x, Mapping) and not isinstance(x, TensorDictBase) and len(x) > 0
     kinds = Dataset | ragged.Batch | TensorDictBase
@@ -164,7 +179,7 @@ def _level_counts(x: Data, level: str) -> np.ndarray:
     return as_dataset(x).counts(level).numpy()
 
 
-def _require_molecules(lengths: Mapping[str, int]) -> None:
+def require_molecules(lengths: Mapping[str, int]) -> None:
     for name, length in lengths.items():
         if length == 0:
             subject = f"{name!r} has" if name else "there are"
@@ -173,12 +188,8 @@ def _require_molecules(lengths: Mapping[str, int]) -> None:
 
 def _tally_elements(molecules: Indexable) -> dict[int, np.ndarray]:
     """Return, for each atomic number, the count of its atoms and of the molecules with it."""
-    if isinstance(molecules, Dataset):
-        chunks = molecules.chunks(keys=[NUMBERS])
-    else:
-        chunks = iter([gather_molecules(molecules, range(len(molecules)), [NUMBERS])])
     tally: dict[int, np.ndarray] = {}
-    for chunk in chunks:
+    for chunk in chunks_of(molecules, [NUMBERS]):
         if NUMBERS not in chunk.fields:
             continue
         known = chunk.present_rows(NUMBERS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
-from tensordict import LazyStackedTensorDict
+from tensordict import TensorDictBase
 from torch import Tensor
 
 from molbatch.data.audit import Finding
@@ -14,9 +14,11 @@ from molbatch.data.inspection import Inspection
 from molbatch.data.opening import Indexable, gather_molecules, open_in_place
 from molbatch.errors import MolbatchError
 from molbatch.keys import NUMBERS, Key
-from molbatch.ragged import Batch
+from molbatch.ragged import Batch, Meta, Molecules, layout_of
+from molbatch.ragged.meta import MATRICES
+from molbatch.ragged.padded import widths_of
 from molbatch.ragged.schema import Kind
-from molbatch.ragged.summary import FieldSummary, Summary, present_values
+from molbatch.ragged.summary import FieldSummary, Summary, level_notes, present_values, unit_text
 from molbatch.viz import markup
 from molbatch.viz.data_plots import bin_edges, draw_histogram
 from molbatch.viz.figures import label_axes, new_figure
@@ -27,19 +29,32 @@ _MOST_MOLECULES, _MOST_ATOMS = 5000, 500_000
 _PICTURES, _PICTURE_SIZE, _MOST_ATOMS_DRAWN = 6, 120, 500
 _FRAMES_DRAWN = 4
 _HEADER = ("field", "type", "unit", "finite range", "held by")
+_TITLES = {
+    "packed": "Batch",
+    "lazy": "LazyStack",
+    "nested": "Nested batch",
+    "padded": "Padded batch",
+}
 _COUNTS_ONLY = [("atoms", "batch")]
 
 
-def batch_html(x: Batch | LazyStackedTensorDict) -> str:
-    """Return the fields, the sizes and a few molecules of a packed batch or a lazy stack."""
+def batch_html(x: Molecules) -> str:
+    """Return the fields, the sizes and a few molecules of any layout, or of one molecule."""
     try:
-        if not isinstance(x, Batch):
-            shape = "" if x.batch_dims == 1 else f" in shape {list(x.batch_size)}"
-            return _overview_html("LazyStack", open_in_place(x), shape)
-        if x.device.type != "meta":
-            return _overview_html("Batch", x, "" if x.device.type == "cpu" else f" on {x.device}")
+        molecules, detail = open_in_place(x), ""
+        if isinstance(x, TensorDictBase) and x.batch_dims > 1:
+            detail += f" in shape {list(x.batch_size)}"
+        if layout_of(x) == "padded":
+            widths = (f"{n} {level}" for level, n in widths_of(x).items() if level != MATRICES)
+            detail += f", padded to {', '.join(widths)}"
+        device = str(molecules.device) if isinstance(molecules, Batch) else "cpu"
+        if device != "cpu":
+            detail += f" on {device}"
+        if device != "meta":
+            lone = isinstance(x, TensorDictBase) and x.batch_dims == 0
+            return _overview_html(None if lone else _TITLES[layout_of(x)], molecules, detail)
     except MolbatchError:
-        pass  # A lazy stack may hold fields that have no packed form, and its repr knows those.
+        pass  # A tensordict may hold fields that have no packed form, and its repr knows those.
     return f"<pre>{'<br>'.join(map(markup.text, repr(x).splitlines()))}</pre>"
 
 
@@ -56,7 +71,7 @@ def inspection_html(report: Inspection) -> str:
     ranges = {
         one.key: "" if one.min is None else _range_text(one.min, one.max) for one in report.fields
     }
-    rows = _table_rows(report.molecules, report.levels, report.fields, ranges)
+    rows = _table_rows(report.molecules, report.levels, report.fields, ranges, report.data.meta)
     notes = [f"{report.periodic:,} periodic."] if report.periodic else []
     if report.elements:
         notes.append("Atoms: " + ", ".join(f"{s} {n:,}" for s, n in report.elements.items()))
@@ -78,15 +93,18 @@ def _finding_html(finding: Finding, data: Dataset) -> str:
     )
 
 
-def _overview_html(kind: str, molecules: Indexable, detail: str = "") -> str:
+def _overview_html(kind: str | None, molecules: Indexable, detail: str = "") -> str:
+    """Return the overview of a kind of collection, or with None of a lone molecule."""
     total = len(molecules)
-    title = f"<div><b>{kind}</b> of {markup.plural(total, 'molecule')}{markup.text(detail)}</div>"
+    what = f"<b>{kind}</b> of {markup.plural(total, 'molecule')}" if kind else "<b>Molecule</b>"
+    title = f"<div>{what}{markup.text(detail)}</div>"
     positions = _sample_positions(molecules)
     batch = gather_molecules(molecules, positions)
     summary, sampled = Summary(Kind.of).add(batch), batch.size < total
-    ranges = {key: _values_text(batch, key) for key in batch.fields}
+    local = batch.with_local_indices()
+    ranges = {key: _values_text(local, key) for key in batch.fields}
     rows = _table_rows(
-        batch.size, summary.levels, summary.fields.values(), ranges, batch.meta.cutoff, sampled
+        batch.size, summary.levels, summary.fields.values(), ranges, batch.meta, sampled
     )
     body = markup.columns(markup.table(_HEADER, rows), _histogram_html(batch))
     if sampled:
@@ -102,7 +120,7 @@ def _sample_positions(molecules: Indexable) -> np.ndarray:
     total = len(molecules)
     positions = np.random.default_rng(0).choice(total, min(total, _MOST_MOLECULES), replace=False)
     if isinstance(molecules, Dataset) and "atoms" in molecules.levels:
-        atoms = molecules.gather(positions, _COUNTS_ONLY).counts().numpy().cumsum()
+        atoms = molecules._source.sizes(positions, None).cumsum()
         positions = positions[: 1 + np.searchsorted(atoms, _MOST_ATOMS)]
     return np.sort(positions)
 
@@ -128,7 +146,7 @@ def _table_rows(
     levels: Mapping[str, Mapping[str, int]],
     fields: Collection[FieldSummary],
     ranges: Mapping[Key, str],
-    cutoff: float | None = None,
+    meta: Meta,
     sampled: bool = False,
 ) -> Iterator[list[str]]:
     """Yield a row for each field of a summary, with a heading before those of each level."""
@@ -138,8 +156,7 @@ def _table_rows(
             parts = [] if sampled else [markup.plural(rows["total"], "row")]
             if "min" in rows:
                 parts.append(f"{_range_text(rows['min'], rows['max'])} each")
-            if level == "pairs" and cutoff is not None:
-                parts.append(f"within {cutoff:g} Å")
+            parts += level_notes(meta, level)
             yield [f"{level}: {', '.join(parts)}"]
         for one in fields:
             if one.level == level:
@@ -147,7 +164,7 @@ def _table_rows(
                 share = (
                     everyone if one.present == molecules else f"{one.present:,} of {molecules:,}"
                 )
-                yield [one.name, one.kind, one.unit or "", ranges[one.key], share]
+                yield [one.name, one.kind, unit_text(meta, one.key), ranges[one.key], share]
 
 
 def _values_text(batch: Batch, key: Key) -> str:

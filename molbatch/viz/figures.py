@@ -29,6 +29,11 @@ def new_figure(width: float, height: float) -> Plot:
     return Plot(figsize=(width, height), dpi=100, layout="constrained")
 
 
+def axis_label(text: str, unit: str) -> str:
+    """Return "forces (eV/Å)", or the text alone if there is no unit."""
+    return f"{text} ({unit})" if unit else text
+
+
 def label_axes(axes: Axes, title: str, x: str, y: str) -> None:
     """Set the title and both labels as plain text, and drop the top and right borders."""
     # Names and units come from users' files, where a dollar sign is no formula.

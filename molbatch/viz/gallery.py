@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
 from molbatch.checks import check_positive, check_whole
@@ -16,6 +17,7 @@ from molbatch.keys import CHARGE, FORCES, GEOMETRY_KEYS, NAME, NUMBERS, POSITION
 from molbatch.paths import PathLike, replacing
 from molbatch.ragged import Batch, KeyLike, as_key, as_keys, missing_field, show_key
 from molbatch.viz import markup
+from molbatch.viz.coloring import color_atoms
 from molbatch.viz.pictures import interactive_picture, still_picture, structural_formula
 from molbatch.viz.scenes import has_geometry, scene_of, title_of
 
@@ -52,6 +54,7 @@ def show(
     *,
     arrows: KeyLike | bool = True,
     arrow_scale: float | None = None,
+    color_by: KeyLike | None = None,
     labels: Iterable[KeyLike] | str = (),
     limit: int = 12,
     size: int = 220,
@@ -60,12 +63,14 @@ def show(
     """Draw molecules, each over its position and its name or formula.
 
     Args:
-        x: Data layout, a dataset, or anything else that `mb.Dataset` takes.
+        x: Any layout, a dataset, or anything else that `mb.Dataset` takes.
         view: "3d" can be turned with the mouse, given py3Dmol; "still" is the same picture without
             a script; "2d" is RDKit's structural formula.
         arrows: A per-atom field of [n, 3] vectors, or False. By default the forces, or else the
             predicted forces, if there are any.
         arrow_scale: Å for each unit of that field. By default the longest arrow is 1.2 Å.
+        color_by: A per-atom field to colour the atoms by, on one scale for all pictures. Vectors
+            count by their length. By default atoms have the colours of their elements.
         labels: Per-molecule fields to print under each picture.
         limit: The most molecules to draw, from the start.
         size: Each picture's side in pixels.
@@ -74,9 +79,12 @@ def show(
     if view not in VIEWS:
         raise MolbatchError(f"There is no view {view!r}. Use one of {VIEWS}.")
     limit, size = check_whole("limit", limit), check_whole("size", size)
+    colored = [] if color_by is None else [_atom_key("color_by", color_by)]
+    if colored and view == "2d":
+        raise MolbatchError('A structural formula cannot show color_by. Use view="3d" or "still".')
     molecules = open_in_place(x)
     count = min(limit, len(molecules))
-    needed = [*_DRAWN_KEYS, *as_keys(labels), *_arrow_candidates(arrows)]
+    needed = [*_DRAWN_KEYS, *as_keys(labels), *_arrow_candidates(arrows), *colored]
     try:
         batch = gather_molecules(molecules, range(count))
     except MolbatchError:  # Some other field of a lazy stack has no packed form.
@@ -100,10 +108,12 @@ def show(
     if view == "3d" and find_spec("py3Dmol") is None:
         view = "still"
         notes.append("To turn the molecules with the mouse, pip install py3Dmol.")
+    colors, legend = color_atoms(batch, colored[0]) if colored and count else (None, "")
     pictures = draw_cards(
-        batch, range(count), view, size, labels=keys, arrows=field, scale=scale, script=script
-    )
-    return Gallery(f"<div>{pictures}{markup.note(' '.join(notes))}</div>", count)
+        batch, range(count), view, size,
+        labels=keys, arrows=field, scale=scale, colors=colors, script=script,
+    )  # fmt: skip
+    return Gallery(f"<div>{pictures}{legend}{markup.note(' '.join(notes))}</div>", count)
 
 
 def draw_cards(
@@ -115,22 +125,29 @@ def draw_cards(
     labels: Sequence[Key] = (),
     arrows: Key | None = None,
     scale: float = 1.0,
+    colors: np.ndarray | None = None,
     script: str | None = None,
     most_atoms: float = math.inf,
 ) -> str:
-    """Return the HTML of a captioned picture for each molecule, numbered by `positions`."""
+    """Return the HTML of a captioned picture for each molecule, numbered by `positions`.
+
+    `colors` has one for each atom of the batch.
+    """
     parts = []
     for place, position in enumerate(positions):
         one = batch[place : place + 1]
         lines = [title_of(one, position), *(_label_text(one, key) for key in labels)]
         flat = view == "2d" or not has_geometry(one)
         picture = structural_formula(one, size) if flat and one.rows() <= most_atoms else ""
-        if not picture and not has_geometry(one):
+        if picture and colors is not None:
+            lines.append("no positions, so not coloured")
+        elif not picture and not has_geometry(one):
             lines.append("no atoms with positions")
         elif not picture and one.rows() > most_atoms:
             lines.append(f"{one.rows():,} atoms; mb.show draws them")
         elif not picture:
-            scene = scene_of(one, arrows, scale)
+            own = None if colors is None else colors[slice(*batch.offsets["atoms"][place:][:2])]
+            scene = scene_of(one, arrows, scale, own)
             lines += scene.faults + ["no structural formula"] * (view == "2d")
             if view == "3d":
                 picture = interactive_picture(scene, size, script)
@@ -143,13 +160,18 @@ def draw_cards(
 def _arrow_candidates(arrows: KeyLike | bool) -> Sequence[Key]:
     if arrows is None or isinstance(arrows, bool):
         return _FORCES if arrows else ()
-    if not isinstance(arrows, str | tuple | list):
+    return [_atom_key("arrows", arrows)]
+
+
+def _atom_key(option: str, name: object) -> Key:
+    """Return the key of the per-atom field that an option names, with or without its level."""
+    if not isinstance(name, str | tuple | list):
         raise MolbatchError(
-            f"`arrows` takes a field's key, not a {type(arrows).__name__}. Store the vectors "
-            'first, as in x["atoms", "mine"] = vectors, and pass arrows="mine".'
+            f"`{option}` takes a field's key, not a {type(name).__name__}. Store the values "
+            f'first, as in x["atoms", "mine"] = values, and pass {option}="mine".'
         )
-    key = as_key(arrows)
-    return [key if key[:1] == ("atoms",) else ("atoms", *key)]
+    key = as_key(name)
+    return key if key[:1] == ("atoms",) else ("atoms", *key)
 
 
 def _arrow_field(batch: Batch, arrows: KeyLike | bool) -> Key | None:

@@ -30,6 +30,12 @@ def note(message: str) -> str:
     return f'<div style="color:#808080;font-size:90%;margin:2px 0">{text(message)}</div>'
 
 
+def swatches(colors: Iterable[str], width: int) -> str:
+    """Return blocks of colours such as "#ff0d0d" in a row, each `width` pixels wide."""
+    style = f"display:inline-block;vertical-align:middle;height:12px;width:{width}px"
+    return "".join(f'<span style="{style};background-color:{color}"></span>' for color in colors)
+
+
 def card(picture: str, captions: Iterable[object], width: int) -> str:
     """Return a picture over lines of text. Cards flow like words."""
     lines = "".join(f"<div>{text(line, 120)}</div>" for line in captions)

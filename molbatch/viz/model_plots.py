@@ -23,7 +23,16 @@ from molbatch.nn import Potential, load_model, predict
 from molbatch.nn.elements import as_elements, symbol_of
 from molbatch.paths import PathLike, as_path
 from molbatch.ragged import Batch
-from molbatch.viz.figures import BLUE, COLORS, GREY, ORANGE, add_legend, label_axes, new_figure
+from molbatch.viz.figures import (
+    BLUE,
+    COLORS,
+    GREY,
+    ORANGE,
+    add_legend,
+    axis_label,
+    label_axes,
+    new_figure,
+)
 
 _LINE_STYLES = ("-", "--", ":", "-.")
 
@@ -54,7 +63,7 @@ def learning_curves(run: PathLike | Sequence[Mapping[str, Any]]) -> Figure:
             axes,
             name.replace("_", " "),
             "step",
-            _axis_label("validation error", errors[-1]["unit"]),
+            axis_label("validation error", errors[-1]["unit"]),
         )
     for axes in (loss_axes, *error_axes):
         _scale_axes(axes)
@@ -102,7 +111,7 @@ def parity_plot(
         axes.locator_params(nbins=5)
         axes.ticklabel_format(useOffset=False)
         unit = (units or {}).get(name, "")
-        label_axes(axes, name, _axis_label("reference", unit), _axis_label("predicted", unit))
+        label_axes(axes, name, axis_label("reference", unit), axis_label("predicted", unit))
         note = (notes or {}).get(name, "")
         axes.text(
             0.04, 0.96, note, transform=axes.transAxes, va="top", size=9, parse_math=False,
@@ -214,10 +223,6 @@ def _scale_axes(axes: Axes) -> None:
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(axis="y", color="#e6e6e6")
     axes.locator_params(axis="x", nbins=5, integer=True)
-
-
-def _axis_label(text: str, unit: str) -> str:
-    return f"{text} ({unit})" if unit else text
 
 
 def _default_pairs(model: Potential) -> list[tuple[int, int]]:

@@ -38,7 +38,7 @@ def still_picture(scene: Scene, size: int) -> str:
 
     radii = scene.radii()
     shapes = [(-np.inf, line(start, end, "e")) for start, end in scene.edges]
-    for at, radius, color in zip(scene.positions, radii, scene.colors(), strict=True):
+    for at, radius, color in zip(scene.positions, radii, scene.colors, strict=True):
         x, y = to_canvas(at)
         ball = f'<circle cx="{x:.0f}" cy="{y:.0f}" r="{radius * zoom:.0f}" fill="{color}"/>'
         shapes.append((at[2], ball))
@@ -93,10 +93,12 @@ def interactive_picture(scene: Scene, size: int, script: str | None) -> str:
     ]
     view.addModel()
     view.getModel().addAtoms([{**atom, "index": index} for index, atom in enumerate(atoms)])
-    elements = zip(atoms, scene.radii().round(2).tolist(), scene.colors(), strict=True)
-    for symbol, (radius, color) in {atom["elem"]: rest for atom, *rest in elements}.items():
+    alike: dict[tuple[float, str], list[int]] = {}
+    for index, look in enumerate(zip(scene.radii().round(2).tolist(), scene.colors, strict=True)):
+        alike.setdefault(look, []).append(index)
+    for (radius, color), indices in alike.items():
         ball, stick = {"radius": radius, "color": color}, {"radius": 0.08, "color": "#888888"}
-        view.setStyle({"elem": symbol}, {"sphere": ball, "stick": stick})
+        view.setStyle({"index": indices}, {"sphere": ball, "stick": stick})
     for tail, tip in scene.arrows:
         if (length := float(np.linalg.norm(tip - tail))) > 0.05:
             shape = {
@@ -140,7 +142,7 @@ def structural_formula(one: Batch, size: int) -> str:
         return ""
     try:
         with rdBase.BlockLogs():
-            [mol] = to_rdkit(one)
+            [mol] = to_rdkit(one.without(one.offsets.keys() - {"atoms", "bonds"}))
             if not one.present("bonds").all() and mol.GetNumBonds() == 0:
                 charge = round(float(one.column_or(CHARGE, torch.zeros(1))))
                 rdDetermineBonds.DetermineBonds(mol, charge=charge, maxIterations=_MOST_TRIES)

@@ -15,6 +15,7 @@ from ase.formula import Formula
 from molbatch.geometry.structures import is_periodic
 from molbatch.keys import BOND_I, BOND_J, CELL, FILLER, NAME, NUMBERS, POSITIONS, Key
 from molbatch.ragged import Batch
+from molbatch.viz.coloring import hex_colors
 from molbatch.viz.markup import plural
 
 ARROW_COLOR = "#d01c8b"
@@ -33,6 +34,7 @@ class Scene:
 
     Attributes:
         numbers: The [n] atomic numbers, with 0 for whatever is no element.
+        colors: The [n] colours of the balls, as in "#ff0d0d".
         positions: The [n, 3] centres of the balls.
         bonds: The [m, 2] atoms that sticks join.
         arrows: The [k, 2, 3] tails and tips of the arrows.
@@ -41,6 +43,7 @@ class Scene:
     """
 
     numbers: np.ndarray
+    colors: list[str]
     positions: np.ndarray
     bonds: np.ndarray
     arrows: np.ndarray
@@ -51,11 +54,6 @@ class Scene:
         """Return the [n] radii of the balls."""
         return _ball_radii(self.numbers)
 
-    def colors(self) -> list[str]:
-        """Return Jmol's colour for each atom, as in "#ff0d0d"."""
-        rows = jmol_colors[np.where(self.numbers < len(jmol_colors), self.numbers, 0)]
-        return ["#" + bytes((255 * row).round().astype(np.uint8)).hex() for row in rows]
-
 
 def has_geometry(one: Batch) -> bool:
     """Return whether a batch of one molecule has numbers and [n, 3] positions."""
@@ -63,8 +61,13 @@ def has_geometry(one: Batch) -> bool:
     return held and one.fields[POSITIONS].shape[1:] == (3,) and one.fields[NUMBERS].ndim == 1
 
 
-def scene_of(one: Batch, arrows: Key | None = None, scale: float = 1.0) -> Scene:
-    """Return the scene of a batch of one molecule. Arrows are the field `arrows` times `scale`."""
+def scene_of(
+    one: Batch, arrows: Key | None = None, scale: float = 1.0, colors: np.ndarray | None = None
+) -> Scene:
+    """Return the scene of a batch of one molecule.
+
+    Arrows are the field `arrows` times `scale`. The [n] `colors` are by default Jmol's.
+    """
     positions = one.column(POSITIONS).double().numpy()
     placed = np.isfinite(positions).all(1)
     lost = int((~placed).sum())
@@ -96,7 +99,11 @@ def scene_of(one: Batch, arrows: Key | None = None, scale: float = 1.0) -> Scene
     centre = points.mean(0) if len(points) else np.zeros(3)
     turn = _widest_view(positions - centre) if cell is None else _OBLIQUE
     positions, segments, edges = ((part - centre) @ turn for part in (positions, segments, edges))
-    return Scene(numbers, positions, bonds, segments, edges, faults)
+    if colors is None:
+        fills = hex_colors(jmol_colors[np.where(numbers < len(jmol_colors), numbers, 0)])
+    else:
+        fills = colors[placed].tolist()
+    return Scene(numbers, fills, positions, bonds, segments, edges, faults)
 
 
 def title_of(one: Batch, position: int) -> str:

@@ -5,6 +5,7 @@ from loading_support import molecules
 import molbatch as mb
 
 pyg = pytest.importorskip("torch_geometric")
+pytestmark = pytest.mark.filterwarnings("ignore:PyG has no absent values")
 
 
 def rich_batch():

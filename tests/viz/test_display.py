@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from ase.build import molecule
 from viz_support import AWKWARD, Page, named
 
 import molbatch as mb
+from molbatch.viz.display import batch_html
 
 HOLDERS = {"lazy": lambda x: x, "packed": mb.pack, "dataset": mb.Dataset, "audit": mb.inspect}
 each_holder = pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
@@ -97,3 +100,20 @@ def test_molecules_without_positions_are_drawn_as_formulas(tmp_path):
     for page in (Page(data), Page(mb.show(data))):
         assert len(page.shapes("path")) == 2 and all(page.shapes("path"))
         assert not any(page.shapes("circle")) and "1: ethanol" in page.lines
+
+
+@pytest.mark.parametrize(
+    ("hold", "title"),
+    [
+        (mb.densify, "Nested batch of 3 molecules"),
+        (lambda x: mb.pad(x, to=8), "Padded batch of 3 molecules, padded to 8 atoms"),
+        (lambda x: mb.pad(x)[1], "Molecule, padded to 5 atoms"),
+        (lambda x: x[1], "Molecule"),
+    ],
+)
+def test_every_layout_and_a_lone_molecule_show_as_a_lazy_stack_does(hold, title):
+    lazy = named("H2O", "CH4", "CO")
+    page = Page(SimpleNamespace(_repr_html_=lambda: batch_html(hold(lazy))))
+    expected = Page(lazy if "batch" in title else lazy[1:2])
+    assert title in page.lines and sorted(page.rows) == sorted(expected.rows)
+    assert page.images == expected.images

@@ -74,7 +74,7 @@ class Limits(NamedTuple):
         budget = self.budget(builder, Sizes(counts["atoms"], counts["atoms"][:0]), padded)
         limits = {"atoms": min(budget.atoms, budget.slots), "pairs": budget.pairs}
         limits = {level: limit for level, limit in limits.items() if limit < UNLIMITED}
-        return capacity_of(counts, budget.molecules, limits, padded)
+        return capacity_of(counts, budget.molecules, limits, padded, builder.empty_batch().meta)
 
     def require_within(self, batch: Batch) -> None:
         """Refuse a batch that a transform has made larger than it was planned."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from molbatch.data.absence import Watch, any_by_molecule
 from molbatch.data.dataset import Dataset, frame_numbers
-from molbatch.data.loader.transforms import Center
-from molbatch.errors import MolbatchError, StructureError
+from molbatch.data.loader.transforms import Center, RandomRotation
+from molbatch.errors import MolbatchError, MolbatchWarning, StructureError
 from molbatch.geometry.neighbors import check_cutoff, count_pairs, neighbors
 from molbatch.geometry.structures import structure_error
-from molbatch.keys import CHARGE, DATASET_INDEX, GEOMETRY_KEYS, POSITIONS, Key
-from molbatch.ragged import Batch, KeyLike, Molecules, as_keys, missing_field, pack
+from molbatch.keys import CHARGE, DATASET_INDEX, GEOMETRY_KEYS, PAIR_I, PAIR_KEYS, POSITIONS, Key
+from molbatch.ragged import Batch, KeyLike, Meta, Molecules, as_keys, missing_field, pack, show_key
 from molbatch.ragged.columns import Cast
+from molbatch.ragged.meta import keys_under
 
 Transform = Callable[..., Molecules]
 """A function of a packed batch, and of `generator` if it has a parameter of that name."""
@@ -26,10 +29,15 @@ Transform = Callable[..., Molecules]
 # besides the data. In those caches, `_BROKEN` stands for a structure that the search refuses.
 _PAIR_COUNTS_NAME = "pairs-{cutoff!r}-{dtype}{moved}"
 _BROKEN = -1
+# Stores' caches hold this name too.
+_PAIRS_MATCH_NAME = "pairs-match-{cutoff!r}"
 
 
 class Builder:
-    """A builder gathers, transforms, casts, and only then finds pairs, so that they fit."""
+    """A builder gathers, transforms, casts, and only then finds pairs, so that they fit.
+
+    It gathers stored pairs in place of that only if they are certainly the same.
+    """
 
     def __init__(
         self,
@@ -47,6 +55,7 @@ class Builder:
         self.cutoff = None if cutoff is None else check_cutoff(cutoff)
         self.with_index = with_index
         self._seeded = [_takes_generator(transform) for transform in self.transforms]
+        self._warned: set[Key] = set()
 
     def keys(self) -> list[Key] | None:
         """Return the fields to gather from the data as it is now, or None for all."""
@@ -57,17 +66,19 @@ class Builder:
             raise missing_field(POSITIONS, known)
         wanted = known if self.fields is None else list(self.fields)
         if self.cutoff is not None:
-            wanted = [path for path in wanted if path[0] != "pairs"]
+            wanted = self._choose_pairs(wanted, known)
         for path in wanted if len(self.data) else ():
             if not any(key[: len(path)] == path for key in known):
                 raise missing_field(path, known)
+        if "pairs" in self.data.meta.targets_of(keys_under(known, wanted)):
+            wanted += PAIR_KEYS
         # Pairs mean nothing without their geometry, nor a centred dipole without the charge.
         if self.cutoff is not None or any(path[0] == "pairs" for path in wanted):
             wanted += GEOMETRY_KEYS
         centres = any(isinstance(transform, Center) for transform in self.transforms)
         if centres and any(path[-1].endswith("dipole") for path in wanted):
             wanted.append(CHARGE)
-        keys = [key for key in known if any(key[: len(path)] == path for path in wanted)]
+        keys = keys_under(known, wanted)
         return None if keys == known else keys
 
     def build(
@@ -75,14 +86,18 @@ class Builder:
     ) -> Batch:
         """Return the batch of the molecules at [B] positions. `seed` is called for transforms."""
         batch = data.gather(positions, keys)
+        finds_pairs = self.cutoff is not None and PAIR_I not in batch.fields
         if self.with_index:
             batch = _add_index(batch, data, positions)
         if batch.size and self.transforms:
             batch = self._apply_transforms(batch, torch.Generator().manual_seed(seed()))
         if self.dtype is not None:
             batch = self._cast(batch)
-        if self.cutoff is None:
+        if self.cutoff is None or not finds_pairs:
             return batch
+        if "pairs" in batch.offsets:
+            self._warn_of_dropping(_on_pairs(batch.fields, batch.meta), "transforms come first")
+            batch = batch.without(["pairs"])
         try:
             return neighbors(batch, self.cutoff)
         except StructureError as error:
@@ -104,14 +119,18 @@ class Builder:
         moved = "-moved" if self.transforms else ""
         return _PAIR_COUNTS_NAME.format(cutoff=self.cutoff, dtype=dtype, moved=moved)
 
+    def empty_batch(self) -> Batch:
+        """Return the stored levels and declarations that the batches will have."""
+        return self.data.gather(torch.arange(0), self.keys())
+
     def levels(self) -> list[str]:
         """Return the levels that the batches will have."""
-        stored = self.data.gather(torch.arange(0), self.keys()).offsets
+        stored = self.empty_batch().offsets
         return list(dict.fromkeys(["atoms", *stored, *(["pairs"] if self.cutoff else [])]))
 
     def counts(self, level: str) -> np.ndarray:
         """Return each molecule's [N] rows in a level. With transforms, pairs are upper bounds."""
-        if level != "pairs" or self.cutoff is None:
+        if level != "pairs" or self.cutoff is None or PAIR_I in self.empty_batch().fields:
             return self.data.counts(level).int().numpy()
         known = as_keys(self.data.keys())
         keys = [key for key in GEOMETRY_KEYS if key in known]
@@ -120,6 +139,65 @@ class Builder:
             # Searching the broken structure again raises the error that says what is wrong.
             count_pairs(self._cast(self.gather_one(int(counts.argmin()))), self.cutoff)
         return counts.numpy()
+
+    def _choose_pairs(self, wanted: list[Key], known: list[Key]) -> list[Key]:
+        """Return the wanted keys with the stored pairs if more rests on them and they are right.
+
+        Otherwise the pairs are left to the search, and what rests on the stored ones is dropped.
+        """
+        meta = self.data.meta
+        if resting := _on_pairs(keys_under(known, wanted), meta):
+            if not (reason := self._reason_to_search(known)):
+                return [*wanted, *PAIR_KEYS]
+            self._warn_of_dropping(resting, reason)
+        dropped = [("pairs",), *meta.dependents([("pairs",)])]
+        unknown = [path for path in wanted if not keys_under(known, [path])]
+        named = [*keys_under(known, wanted), *unknown]
+        return [key for key in named if not keys_under([key], dropped)]
+
+    def _reason_to_search(self, known: list[Key]) -> str:
+        """Return why the stored pairs cannot serve for the cutoff, or "" if they can."""
+        stored = self.data.meta.cutoff
+        if stored is None or not set(known).issuperset(PAIR_KEYS):
+            return "the stored ones have no known cutoff"
+        if stored != self.cutoff:
+            return f"the stored ones reach {stored} Å"
+        if any(type(transform) not in (Center, RandomRotation) for transform in self.transforms):
+            return "a transform of your own may move the atoms"
+        # The recorded cutoff survives a change of the positions in place, so it is not trusted.
+        name, keys = _PAIRS_MATCH_NAME.format(cutoff=stored), [*GEOMETRY_KEYS, *PAIR_KEYS]
+        matches = self.data.per_molecule_cache(name, self._match_pairs, keys)
+        if not matches.all():
+            return (
+                f"the stored ones of molecule {int((~matches).nonzero()[0])} do not fit its atoms"
+            )
+        return ""
+
+    def _match_pairs(self, stored: Batch) -> Tensor:
+        """Return [B] whether each molecule's stored pairs are those that the search finds."""
+        assert self.cutoff is not None
+        try:
+            found = neighbors(stored.without(["pairs"]), self.cutoff)
+        except StructureError:
+            return torch.zeros(stored.size, dtype=torch.bool)
+        matches = found.counts("pairs") == stored.counts("pairs")
+        alike = matches.nonzero().squeeze(1)
+        found, stored = found.take(alike), stored.take(alike)
+        for key in PAIR_KEYS:
+            matches[alike] &= ~any_by_molecule(found, key, found.column(key) != stored.column(key))
+        return matches
+
+    def _warn_of_dropping(self, keys: list[Key], reason: str) -> None:
+        if self._warned.issuperset(keys):
+            return
+        self._warned.update(keys)
+        warnings.warn(
+            f"The loader finds its own pairs within {self.cutoff} Å, since {reason}, and so drops "
+            f"{', '.join(map(show_key, keys))}. To keep them, leave out cutoff=. If you do not "
+            "need stored fields, leave them out with fields=.",
+            MolbatchWarning,
+            stacklevel=5,
+        )
 
     def _count_pairs(self, batch: Batch) -> Tensor:
         assert self.cutoff is not None
@@ -153,11 +231,18 @@ class Builder:
 
     def _apply_transforms(self, batch: Batch, generator: torch.Generator) -> Batch:
         for transform, seeded in zip(self.transforms, self._seeded, strict=True):
-            result = transform(batch, generator=generator) if seeded else transform(batch)
+            watch = Watch(batch, "A transform", self._warned)
+            result = transform(watch.batch, **({"generator": generator} if seeded else {}))
             if result is None:
                 raise MolbatchError(f"The transform {transform!r} gave None. Return the batch.")
-            batch = pack(result)
+            batch = watch.keep_absent(pack(result))
         return batch
+
+
+def _on_pairs(keys: Iterable[Key], meta: Meta) -> list[Key]:
+    """Return the keys that new pairs would cost: further fields of pairs, and what points there."""
+    lost = keys_under(keys, [("pairs",), *meta.dependents([("pairs",)])])
+    return [key for key in lost if key not in PAIR_KEYS]
 
 
 def _add_index(batch: Batch, data: Dataset, positions: np.ndarray) -> Batch:

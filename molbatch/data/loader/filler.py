@@ -22,7 +22,9 @@ from molbatch.keys import (
     POSITIONS,
     Key,
 )
-from molbatch.ragged import Batch, Column, blank_rows, offsets_of
+from molbatch.ragged import Batch, Column, Meta, blank_rows, offsets_of
+from molbatch.ragged.columns import along_rows
+from molbatch.ragged.meta import MATRICES
 from molbatch.ragged.padded import to_padded
 
 # Filler atoms are at least this far apart, in Å, in case a model builds pairs of its own.
@@ -39,7 +41,11 @@ class Capacity(NamedTuple):
 
 
 def capacity_of(
-    counts: Mapping[str, np.ndarray], molecules: int, limits: Mapping[str, int], padded: bool
+    counts: Mapping[str, np.ndarray],
+    molecules: int,
+    limits: Mapping[str, int],
+    padded: bool,
+    meta: Meta,
 ) -> Capacity:
     """Return shapes that hold any batch within the budgets, whatever the shuffle.
 
@@ -48,13 +54,19 @@ def capacity_of(
         molecules: The most real molecules in a batch.
         limits: The most real rows in a batch, for the levels that have a budget.
         padded: Whether the shapes are for the padded layout.
+        meta: The declarations of the levels.
     """
     molecules = min(molecules, len(counts["atoms"]))
     for level, limit in limits.items():
         molecules = min(molecules, int((np.sort(counts[level]).cumsum() <= limit).sum()))
     if padded:
         widths = {level: int(rows.max(initial=0)) for level, rows in counts.items()}
-        return Capacity(molecules, {**widths, "atoms": padded_width(counts)}, True)
+        as_atoms = {
+            level: padded_width(counts)
+            for level in counts
+            if level == "atoms" or meta.is_square(level)
+        }
+        return Capacity(molecules, widths | as_atoms, True)
     totals = {}
     for level, rows in counts.items():
         totals[level] = int(np.sort(rows)[len(rows) - molecules :].sum())
@@ -62,8 +74,22 @@ def capacity_of(
             if not rows[counts[other] == 0].any():
                 densest = (rows / np.maximum(counts[other], 1)).max(initial=0)
                 totals[level] = min(totals[level], math.ceil(limit * densest))
-    # One filler molecule of two atoms is always there, to hold the filler pairs.
-    return Capacity(molecules + 1, {**totals, "atoms": totals["atoms"] + 2}, False)
+    totals = {level: total + _least_filler(meta, level) for level, total in totals.items()}
+    return Capacity(molecules + 1, totals, False)
+
+
+def _least_filler(meta: Meta, level: str) -> int:
+    """Return the rows that packed filler always has in a level, for its indices to point at."""
+    return 2 if level == "atoms" else int(level in dict(meta.row_indices).values())
+
+
+def refuse_matrices(batch: Batch) -> None:
+    """Refuse matrices in packed batches of fixed shapes, where filler would need n² spare rows."""
+    if batch.meta.square and MATRICES in batch.offsets:
+        raise MolbatchError(
+            f"Packed batches of fixed shapes cannot hold the level {MATRICES!r}, which has n² rows "
+            'for n atoms. Use layout="padded", or leave it out with fields=.'
+        )
 
 
 def padded_width(counts: Mapping[str, np.ndarray]) -> int:
@@ -87,15 +113,30 @@ def add_filler(batch: Batch, capacity: Capacity, element: int) -> Batch:
         offsets[level] = offsets_of(torch.cat([batch.counts(level), counts]))
         extra[level] = int(counts.sum())
     fields: dict[Key, Column] = {}
+    held = {*_HELD_BY_FILLER, *((level,) for level in offsets if not batch.meta.is_square(level))}
     for key, column in batch.fields.items():
         rows = _filler_rows(batch, key, extra.get(key[0], spare), element)
+        if (
+            isinstance(rows, Tensor)
+            and key[0] in offsets
+            and (target := batch.meta.index_level(key))
+        ):
+            # Indices point at their molecule's first row, but pairs go from that to the second.
+            firsts = offsets[target][batch.size : -1].repeat_interleave(
+                offsets[key[0]][batch.size :].diff()
+            )
+            second = target == "atoms" and key[-1] != "i" and not capacity.padded
+            # The rows are new, so the dtype may need widening.
+            rows = along_rows(firsts + second, rows).expand_as(rows)
+            # The one atom of padded filler has no rows of another level to point at.
+            if not (capacity.padded and key[0] == "atoms" != target):
+                held.add(key)
         join = torch.cat if isinstance(column, Tensor) else np.concatenate
         fields[key] = join([column, rows])  # type: ignore[list-item]
     filler = torch.arange(capacity.molecules) >= batch.size
-    held = {*_HELD_BY_FILLER, *batch.index_keys(), *((level,) for level in offsets)}
     presence = {
         key: torch.cat([batch.present(key), torch.full((spare,), key in held)])
-        for key in {**batch.fields, **batch.presence}
+        for key in (*batch.fields, *((level,) for level in offsets))
         if key not in held or key in batch.presence
     }
     return Batch(capacity.molecules, {**fields, FILLER: filler}, offsets, presence, batch.meta)
@@ -126,9 +167,6 @@ def _filler_rows(batch: Batch, key: Key, rows: int, element: int) -> Column:
         return grid.to(column.dtype) * _spacing(batch)
     if key == NUMBERS:
         return column.new_full(shape, int(column[0]) if len(column) else element)
-    if key in batch.index_keys():
-        # From the first filler atom to the second. Both are new, so the dtype may need widening.
-        return torch.full(shape, batch.rows("atoms") + (key[-1] != "i"))
     if key in (DATASET_INDEX, PAIR_SHIFT):
         return column.new_full(shape, -1 if key == DATASET_INDEX else 0)
     return blank_rows(key, column, rows)
@@ -141,12 +179,15 @@ def _require_room(batch: Batch, capacity: Capacity) -> None:
             "with fields=."
         )
     outgrown = ["molecules"] if batch.size + (not capacity.padded) > capacity.molecules else []
+    if not capacity.padded:
+        refuse_matrices(batch)
     for level in batch.offsets:
         if capacity.padded:
-            needed = int(batch.counts(level).max()) if batch.size else 0
+            counts = batch.counts("atoms" if batch.meta.is_square(level) else level)
+            needed = int(counts.max()) if batch.size else 0
             needed += level == "atoms" and "pairs" in batch.offsets
         else:
-            needed = batch.rows(level) + 2 * (level == "atoms")
+            needed = batch.rows(level) + _least_filler(batch.meta, level)
         if needed > capacity.rows.get(level, -1):
             outgrown.append(level)
     if outgrown:

@@ -16,7 +16,7 @@ from molbatch.checks import check_whole
 from molbatch.data.dataset import Dataset
 from molbatch.data.loader.budgets import LIMIT_NAMES, Limits
 from molbatch.data.loader.builder import Builder, Transform
-from molbatch.data.loader.filler import Capacity, add_filler, pad_to_capacity
+from molbatch.data.loader.filler import Capacity, add_filler, pad_to_capacity, refuse_matrices
 from molbatch.data.loader.prefetch import map_in_background, sender_to
 from molbatch.data.loader.schedule import Schedule
 from molbatch.data.loader.state import Place, restore_state, save_state
@@ -63,7 +63,8 @@ class Loader(Generic[_Layout]):
         max_atoms: The most atoms in a batch.
         max_pairs: The most pairs in a batch: those within `cutoff`, or else the stored ones.
         max_padded_atoms: The most that molecules × the atoms of the largest among them may be.
-        cutoff: Adds the level "pairs", complete up to this many Å.
+        cutoff: Adds the level "pairs", complete up to this many Å. Stored pairs keep their further
+            fields and triplets if they are the same pairs; if not, a warning names what is lost.
         shuffle: Packs the batches anew each epoch, from `seed` and the epoch alone.
         seed: Also seeds the transforms. All ranks need the same one.
         layout: "packed", "padded", "nested" or "lazy".
@@ -148,6 +149,8 @@ class Loader(Generic[_Layout]):
         self._builder = Builder(as_dataset(data), fields, transforms, dtype, cutoff, with_index)
         self._builder.keys()
         self._schedule()  # Mistakes show now, and not at the first batch.
+        if fixed_shapes and layout == "packed":
+            refuse_matrices(self._builder.empty_batch())
 
     @property
     def dataset(self) -> Dataset:

@@ -11,9 +11,11 @@ from torch import Tensor
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import CHARGE, DIPOLE, PAIR_SHIFT, POSITIONS, Key
 from molbatch.ragged import KeyLike, SameLayout, as_keys, like, pack, reduce, show_key
+from molbatch.ragged.packed import cast_field
 
 VECTORS = ("positions", "forces", "velocities", "momenta", "dipole", "cell")
 TENSORS = ("stress", "virial", "polarizability", "quadrupole")
+BLOCKS = ("hessian", "hessians", "force_constants")
 
 
 class Center:
@@ -43,13 +45,14 @@ class RandomRotation:
     """This transform turns each structure about the origin by its own uniformly random rotation.
 
     Positions, forces, velocities, momenta, dipole and cell turn as vectors; stress, virial,
-    polarizability and quadrupole as 3×3 tensors; their "predicted_" forms likewise.
+    polarizability and quadrupole as 3×3 tensors, and so do the blocks of ("matrices", "hessian").
+    Their "predicted_" forms turn likewise.
 
     Args:
         vectors: Further fields whose last dimension is a Cartesian vector.
         tensors: Further fields whose last two dimensions are a Cartesian 3×3 tensor.
         invariant: Fields to leave as they are. An undeclared float field whose last dimension is
-            3 is left too, with a warning.
+            3 is left too, with a warning; among the matrices it is an error.
     """
 
     def __init__(
@@ -66,25 +69,35 @@ class RandomRotation:
         rotations = _random_rotations(batch.size, generator).to(batch.device)
         fields = {}
         for key, column in batch.fields.items():
-            if isinstance(column, Tensor) and (rank := self._rank_of(key, column)):
-                level = batch.level_of(key)
+            level = batch.level_of(key)
+            square = batch.meta.is_square(level)
+            if isinstance(column, Tensor) and (rank := self._rank_of(key, column, square)):
+                dtype = column.dtype if column.is_floating_point() else torch.float64
                 own = rotations.index_select(0, batch.batch_ids(level)) if level else rotations
-                fields[key] = _rotate(column, own, rank)
+                fields[key] = _rotate(torch.as_tensor(cast_field(batch, key, dtype)), own, rank)
         return like(batch.with_fields(fields, presence=batch.presence), x)
 
-    def _rank_of(self, key: Key, column: Tensor) -> int:
+    def _rank_of(self, key: Key, column: Tensor, square: bool) -> int:
         """Return 1 for a field of vectors, 2 for one of 3×3 tensors, and 0 for one that stays."""
         name = key[-1].removeprefix("predicted_")
-        rank = self._ranks.get(key, 1 if name in VECTORS else 2 if name in TENSORS else None)
-        if column.ndim == 1 and key not in self._ranks:
+        tensor = name in TENSORS or (square and name.lower() in BLOCKS)
+        rank = self._ranks.get(key, 1 if name in VECTORS else 2 if tensor else None)
+        # A Hessian in another form, such as the flat one of mb.vibrations, must not pass unnoticed.
+        hessian = any("hessian" in part.lower() for part in key)
+        if column.ndim == 1 and key not in self._ranks and not (hessian and key[-1] == "values"):
             return 0  # A magnitude, such as QM9's dipole and polarizability.
-        if rank is None and column.is_floating_point() and column.shape[-1] == 3:
-            warnings.warn(
-                f"RandomRotation leaves {show_key(key)} as it is. Name it in vectors=, tensors= "
-                "or invariant=, or leave it out with the loader's fields=.",
-                MolbatchWarning,
-                stacklevel=2,
+        if rank is None and column.is_floating_point() and (hessian or column.shape[-1] == 3):
+            advice = (
+                "Name it in vectors=, tensors= or invariant=, or leave it out with the loader's "
+                "fields=."
             )
+            if square:
+                raise MolbatchError(
+                    f"RandomRotation cannot tell how {show_key(key)} turns. {advice}"
+                )
+            advice += ' A Hessian turns as ("matrices", "hessian").' * hessian
+            message = f"RandomRotation leaves {show_key(key)} as it is. {advice}"
+            warnings.warn(message, MolbatchWarning, stacklevel=2)
         if rank and column.shape[1:][-rank:] != (3,) * rank:
             raise MolbatchError(
                 f"Cannot rotate {show_key(key)}: its entries have shape {list(column.shape[1:])}, "
@@ -108,4 +121,4 @@ def _rotate(column: Tensor, rotations: Tensor, rank: int) -> Tensor:
         values = torch.einsum("nab,n...b->n...a", rotations, values)
     else:
         values = torch.einsum("nab,n...bc,ndc->n...ad", rotations, values, rotations)
-    return values.to(column.dtype if column.is_floating_point() else torch.float64).contiguous()
+    return values.to(column.dtype).contiguous()
