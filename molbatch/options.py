@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
@@ -44,8 +45,18 @@ class ReadOptions:
     smiles_key: str | None = option(None, "The column of a table that holds the SMILES.")
     conformers: int = option(1, "Conformers to embed for each SMILES; 0 gives no positions.")
     embed_seed: int = option(0, "The seed for embedding SMILES and 2D structures.")
+    matrices: Sequence[str] = option(
+        (),
+        "Keep this atom-by-atom matrix, such as a Hessian. Repeat it for more.",
+        flag_type=list[str],
+        metavar="NAME",
+    )
 
     def __post_init__(self) -> None:
+        names = [self.matrices] if isinstance(self.matrices, str) else self.matrices
+        if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+            raise MolbatchError(f"The option matrices takes a list of names, not {names!r}.")
+        object.__setattr__(self, "matrices", tuple(dict.fromkeys(names)))
         for entry in fields(self):
             value = getattr(self, entry.name)
             kind = str if entry.default is None else type(entry.default)
@@ -60,6 +71,13 @@ class ReadOptions:
         for one, other in (("forces_key", "gradient_key"), ("stress_key", "virial_key")):
             if getattr(self, one) and getattr(self, other):
                 raise MolbatchError(f"{one} and {other} name the same label. Give only one.")
+
+    def to_dict(self) -> dict[str, object]:
+        """Return the options by name, for the digest by which a conversion resumes.
+
+        `matrices` is listed only when given, as older conversions lack it.
+        """
+        return {name: value for name, value in vars(self).items() if value != ()}
 
     @classmethod
     def of(cls, **options: Any) -> ReadOptions:
@@ -93,6 +111,7 @@ class ReadKeywords(TypedDict, total=False):
     smiles_key: str | None
     conformers: int | None
     embed_seed: int | None
+    matrices: Sequence[str] | None
 
 
 @dataclass(frozen=True)

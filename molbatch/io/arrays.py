@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from molbatch.io.labels import is_per_atom_array, label_of_array
+from molbatch.io.matrices import spell_matrices_option
 from molbatch.io.parsing import atomic_number, plain_value
 from molbatch.io.records import CHUNK_ATOMS, MAX_ATOMS, BadRecord, Dialect, Records
 from molbatch.io.streams import MAX_RECORD_BYTES
@@ -21,6 +22,7 @@ ELEMENT_NAMES = ("atomic_numbers", "numbers", "nuclear_charges", "species", "z",
 _MATRICES = ("_indices", "hessian", "hessians", "matrix")
 # COMP6 appends the molecule's total to these per-atom values.
 _WITH_TOTALS = ("cm5", "hirshfeld", "hirdipole", "spindensities")
+_MOST_VALUES = MAX_RECORD_BYTES // 8
 # The most values of an array without a frame axis that each frame gets a copy of.
 _MOST_REPEATED = 64
 
@@ -50,16 +52,16 @@ def first_of(names: Iterable[str], arrays: Mapping[str, Any]) -> str | None:
     return next((name for name in names if name in arrays), None)
 
 
-def read_conformers(groups: Iterable[Conformers]) -> Iterator[Records]:
-    """Yield the frames of all groups, in chunks of bounded size."""
+def read_conformers(groups: Iterable[Conformers], matrices: Sequence[str]) -> Iterator[Records]:
+    """Yield the frames of all groups, with the named matrices, in chunks of bounded size."""
     waiting: list[_Slice] = []
     dialects: dict[Dialect, Dialect] = {}
     done = rows = 0
     for group in groups:
         group.dialect = dialects.setdefault(group.dialect, group.dialect)
-        for piece in _slice_frames(group):
+        for piece in _slice_frames(group, matrices):
             waiting.append(piece)
-            rows += piece.frames * max(piece.atoms, 1)
+            rows += piece.frames * _rows_per_frame(piece.atoms, matrices)
             if rows >= CHUNK_ATOMS // 2:
                 yield (chunk := _join_slices(waiting, done))
                 waiting, rows, done = [], 0, done + len(chunk)
@@ -77,14 +79,18 @@ class _Slice(NamedTuple):
     fault: str = ""
 
 
-def _slice_frames(group: Conformers) -> Iterator[_Slice]:
+def _rows_per_frame(atoms: int, matrices: Sequence[str]) -> int:
+    return max(atoms * atoms if matrices else atoms, 1)
+
+
+def _slice_frames(group: Conformers, matrices: Sequence[str]) -> Iterator[_Slice]:
     try:
-        frames, atoms, found = _classify_arrays(group)
+        frames, atoms, found = _classify_arrays(group, matrices)
     except BadRecord as error:
         where = f"in the group {group.name}, " if group.name else ""
         yield _Slice(group, 1, 0, {}, where + error.args[0])
         return
-    step = max(CHUNK_ATOMS // max(atoms, 1), 1)
+    step = max(CHUNK_ATOMS // _rows_per_frame(atoms, matrices), 1)
     for start in range(0, frames, step):
         size = min(step, frames - start)
         fields = {
@@ -96,7 +102,9 @@ def _slice_frames(group: Conformers) -> Iterator[_Slice]:
         yield _Slice(group, size, atoms, fields)
 
 
-def _classify_arrays(group: Conformers) -> tuple[int, int, dict[Key, tuple[Any, bool]]]:
+def _classify_arrays(
+    group: Conformers, matrices: Sequence[str]
+) -> tuple[int, int, dict[Key, tuple[Any, bool]]]:
     """Return the numbers of frames and atoms, and each field's array and if it has a frame axis."""
     arrays = dict(group.arrays)
     position_name, element_name = first_of(POSITION_NAMES, arrays), first_of(ELEMENT_NAMES, arrays)
@@ -130,19 +138,25 @@ def _classify_arrays(group: Conformers) -> tuple[int, int, dict[Key, tuple[Any, 
         if (lower, shape) in (("cell", (3, 3)), ("pbc", (3,))):
             by_frame = False
         entry = shape[by_frame:]
+        if name in matrices and array.dtype.kind in "biuf" and math.prod(entry) <= _MOST_VALUES:
+            found[name,] = (array, by_frame)
+            continue
         label = label_of_array(name)
         if (label and not (by_frame or single)) or (label == FORCES and entry != (atoms, 3)):
             raise BadRecord(
                 f"{name!r} has shape {shape}, but there are {frames} frames of {atoms} atoms"
             )
         per_atom = array.dtype.kind not in "SUO" and is_per_atom_array(name, entry, atoms)
-        most = MAX_RECORD_BYTES // 8 if by_frame or per_atom or single else _MOST_REPEATED
+        most = _MOST_VALUES if by_frame or per_atom or single else _MOST_REPEATED
         if array.dtype.kind not in "biufSUO" or math.prod(entry) > most:
             group.left_out[name] = "its type or size fits neither a frame nor its atoms"
         elif (len(entry) > 1 and lower.endswith(_MATRICES)) or (
             per_atom and entry == (atoms, atoms) and atoms != 3
         ):
-            group.left_out[name] = "it is an N×N matrix, whose size follows the atoms"
+            group.left_out[name] = (
+                "it is an N×N matrix, whose size follows the atoms; to keep it, give "
+                + spell_matrices_option(name)
+            )
         elif by_frame and entry[:1] == (atoms + 1,) and lower in _WITH_TOTALS:
             found["atoms", name] = (array[()][:, :-1], True)
             found[f"{name}_total",] = (array[()][:, -1], True)

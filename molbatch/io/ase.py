@@ -142,7 +142,7 @@ def to_atoms(record: Record) -> Atoms:
         if len(key) == 1:
             is_result = numeric and key[0] in _MOLECULE_RESULTS
             (results if is_result else atoms.info)[key[0]] = value
-        elif key[:-1] != ("atoms",) or key in record.indices:
+        elif key[:-1] != ("atoms",) or record.is_index(key):
             rest[key] = fields[key]
         elif numeric and key[1] in _ATOM_RESULTS:
             results[key[1]] = value

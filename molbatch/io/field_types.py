@@ -6,16 +6,17 @@ and every chunk is then built to the widest.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import torch
 
+from molbatch.io.matrices import spell_matrices_option
 from molbatch.io.records import DTYPES, FieldPart, Records, rows_of_spans
 from molbatch.io.report import ReadReport
 from molbatch.keys import Key
-from molbatch.ragged import Batch, Column, Meta
+from molbatch.ragged import Batch, Column
 from molbatch.ragged.meta import RESERVED_IN_LEVELS, RESERVED_KEY, STANDARD_LEVELS
 
 Form = tuple[str, tuple[int, ...]]
@@ -55,7 +56,7 @@ class FieldTypes:
 
 
 def build_batch(chunk: Records, types: FieldTypes, report: ReadReport) -> Batch:
-    """Pack all records, bad ones too, under the file's own keys and with local atom indices."""
+    """Pack all records, bad ones too, under the file's own keys and with local indices."""
     counts = {level: np.maximum(rows, 0) for level, rows in chunk.counts.items()}
     presence: dict[Key, np.ndarray] = {(level,): rows >= 0 for level, rows in chunk.counts.items()}
     fields: dict[Key, Column] = {}
@@ -81,7 +82,10 @@ def build_batch(chunk: Records, types: FieldTypes, report: ReadReport) -> Batch:
             continue
         own_level = len(key) == 1 and len(shapes) > 1 and len({s[1:] for s in shapes}) == 1
         if not own_level and (len(shapes) > 1 or (kind == "O" and in_level and len(kinds) > 1)):
-            report.left_out[key[-1]] = "its shape or type differs from one record to another"
+            reason = "its shape or type differs from one record to another"
+            if key[:-1] in ((), ("atoms",)) and all(len(s) > 1 - in_level for s in shapes):
+                reason += f"; if it is atom by atom, give {spell_matrices_option(key[-1])}"
+            report.left_out[key[-1]] = reason
             continue
         reserved = RESERVED_IN_LEVELS if in_level else (*STANDARD_LEVELS, RESERVED_KEY)
         is_taken = key in groups or (len(key) == 1 + in_level and key[-1] in reserved)
@@ -102,7 +106,7 @@ def build_batch(chunk: Records, types: FieldTypes, report: ReadReport) -> Batch:
         fields,
         {level: torch.from_numpy(np.append(0, np.cumsum(n))) for level, n in counts.items()},
         {key: torch.from_numpy(held) for key, held in presence.items() if not held.all()},
-        Meta(frozenset(counts).difference(STANDARD_LEVELS), frozenset(chunk.indices)),
+        replace(chunk.meta, levels=frozenset(counts).difference(STANDARD_LEVELS)),
     )
 
 

@@ -14,9 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from molbatch.checks import suggest
 from molbatch.errors import MolbatchError
 from molbatch.io import units
 from molbatch.io.field_types import FieldTypes, drop_unheld, rename_aside
+from molbatch.io.matrices import is_hessian
 from molbatch.io.records import Dialect, FieldPart, Records
 from molbatch.io.report import Place, ReadReport
 from molbatch.io.units import POWERS, UNIT_KEY, FileUnits
@@ -37,6 +39,8 @@ from molbatch.keys import (
 from molbatch.options import ReadOptions, spell_option
 from molbatch.ragged import Batch, join
 from molbatch.ragged.columns import along_rows
+from molbatch.ragged.matrices import check_square
+from molbatch.ragged.meta import MATRICES
 
 
 class Label(NamedTuple):
@@ -228,13 +232,16 @@ class LabelSurvey(FieldTypes):
     Attributes:
         customary: The labels for which some dialect has a customary key.
         spin_is_multiplicity: Whether every "spin" is a whole number from 1 up.
+        left_out: The names that the readers left out, for messages.
     """
 
     customary: set[str] = dataclasses.field(default_factory=set)
     spin_is_multiplicity: bool = True
+    left_out: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, chunk: Records) -> None:
         super().add(chunk)
+        self.left_out.update(chunk.left_out)
         for dialect in dict(zip(map(id, chunk.dialects), chunk.dialects, strict=True)).values():
             self.customary |= dict(dialect.labels).keys()
         for key, parts in chunk.parts.items():
@@ -246,6 +253,7 @@ class LabelSurvey(FieldTypes):
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.customary |= other.customary
+        self.left_out |= other.left_out
         self.spin_is_multiplicity &= other.spin_is_multiplicity
 
     def check_keys(self, options: ReadOptions, source: str, report: ReadReport) -> None:
@@ -254,6 +262,13 @@ class LabelSurvey(FieldTypes):
             return
         per_frame = [key[0] for key in self.forms if len(key) == 1]
         per_atom = [key[1] for key in self.forms if key[:-1] == ("atoms",)]
+        for name in options.matrices:
+            if (MATRICES, name) not in self.forms:
+                known = sorted({key[-1] for key in self.forms} | self.left_out)
+                raise MolbatchError(
+                    f"No record of {source} has the matrix {name!r}.{suggest(name, known)} Its "
+                    f"keys are: {', '.join(known)}."
+                )
         found = {quantity_of(key, options) for key in self.forms}
         for label in LABELS:
             choice = _users_choice(label, options)
@@ -448,6 +463,8 @@ class _Conversion:
             elif unit and "{energy}" in unit:
                 unit = unit.replace("{energy}", self.units.unit_of("energy"))
                 unit = unit.replace("{length}", self.units.unit_of("length"))
+            elif not unit and self.batch.meta.is_square(key[0]):
+                unit = self._unit_of_matrix(key, column)
             if not unit:
                 continue
             self.report.add_unit(key[-1], unit)
@@ -456,6 +473,29 @@ class _Conversion:
                 self.batch.fields[key] = column.double() * parsed.factor
                 unit = units.standard_name(parsed.powers)
             self.result_units[key] = unit
+
+    def _unit_of_matrix(self, key: Key, column: Tensor) -> str | None:
+        """Return the unit of a matrix that states none. Only a Hessian's follows from others."""
+        name = key[-1]
+        way_out = f"with a key {name}_unit, or in HDF5 an attribute units"
+        if not is_hessian(key, self.batch.meta):
+            if name in self.options.matrices and column.shape[1:] == (3, 3):
+                self.report.caution(
+                    f"The matrix {name!r} keeps the file's numbers, as nothing gives its unit. If "
+                    f"it is a Hessian, name it so, or state its unit {way_out}."
+                )
+            return None
+        for other, stated in self.units.stated.items():
+            quantity = quantity_of((other,), self.options)
+            if quantity in ("energy", "forces", "gradient") and "{" not in stated:
+                stated = units.check_unit(stated, POWERS[quantity], f"The unit of {other!r}")
+                expected = self.units.energy_per_length(-POWERS[quantity][1])
+                if not np.isclose(units.factor_of(stated), units.factor_of(expected)):
+                    raise MolbatchError(
+                        f"{self.units.place}: {other!r} is in {stated} and not {expected}, so the "
+                        f"unit of the matrix {name!r} is in doubt. State it {way_out}."
+                    )
+        return self.units.energy_per_length(2)
 
     def _move_usual_names(self) -> None:
         """Move the dipole, charge and multiplicity to their standard keys where those are free."""
@@ -516,8 +556,20 @@ def report_stored_labels(batch: Batch, options: ReadOptions, report: ReadReport)
             report.count_label(label.name, label.name, int(batch.present(label.key).sum()))
 
 
+def count_matrices(batch: Batch, options: ReadOptions, report: ReadReport) -> None:
+    """Check the sizes of a batch's matrices, and count the frames that hold those named."""
+    if batch.meta.square and MATRICES in batch.offsets:
+        check_square(batch)
+        for name in options.matrices:
+            report.count_label(name, name, int(batch.present((MATRICES, name)).sum()))
+
+
 def report_missing_labels(options: ReadOptions, report: ReadReport) -> None:
     """At the end of a read, report frames that lack a chosen label, and units that went unused."""
+    for name in options.matrices:
+        if report.molecules and not report.labels.get(name, {}).get(name):
+            cause = report.left_out.get(name, "no record has it as an atom-by-atom matrix")
+            raise MolbatchError(f"Cannot keep {name!r}: {cause}. Leave it out of matrices.")
     for label in LABELS:
         choice = _users_choice(label, options)
         lacking = report.molecules - sum(report.labels.get(label.name, {}).values())
@@ -525,9 +577,11 @@ def report_missing_labels(options: ReadOptions, report: ReadReport) -> None:
             report.note(f"{lacking} frames lack the {label.name} {choice[1]!r}.")
     if "positions" not in report.units:  # Nothing was parsed, and stores have their own notice.
         return
-    for name, users in (("energy", LABELS), ("stress", [_LABEL_OF["stress"]])):
+    # A matrix has a unit in the report if it may have followed the energy's.
+    for_energy = [*(label.name for label in LABELS), *report.units.keys() & options.matrices]
+    for name, users in (("energy", for_energy), ("stress", ["stress"])):
         wanted = getattr(options, f"{name}_unit") and not _users_choice(_LABEL_OF[name], options)
-        if wanted and not any(report.labels.get(label.name) for label in users):
+        if wanted and not any(report.labels.get(user) for user in users):
             report.caution(
                 f"{name}_unit was not used, as no {name} was found. If it has an unusual "
                 f"name, give {spell_option(f'{name}_key')}."

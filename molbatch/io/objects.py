@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -15,7 +16,7 @@ from molbatch import ragged
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.parsing import Spelled
 from molbatch.io.records import BadRecord, Record, split_records
-from molbatch.ragged import Batch, KeyLike, Meta, Molecules, layout_of, pack, unbind
+from molbatch.ragged import Batch, KeyLike, Molecules, layout_of, pack, unbind
 from molbatch.ragged.meta import RESERVED_IN_LEVELS, STANDARD_LEVELS
 from molbatch.ragged.molecule import as_molecule
 
@@ -179,13 +180,17 @@ def _record_to_molecule(record: Record, position: int) -> TensorDict:
         if ("atoms", name) in record.fields:
             record.fields["atoms", f"original_{name}"] = record.fields.pop(("atoms", name))
             _warn(f"Renamed {name!r} to 'original_{name}'.")
+    atoms = record.counts["atoms"]
     for key, value in record.fields.items():
         if isinstance(value, Spelled):
-            record.fields[key] = value.value
+            value = value.value
         elif isinstance(value, np.ndarray) and value.dtype.kind == "i":
-            record.fields[key] = value.astype(np.int64)
-    levels = frozenset(record.counts).difference(STANDARD_LEVELS)
-    return as_molecule(_nest_fields(record), position, (), Meta(levels, frozenset(record.indices)))
+            value = value.astype(np.int64)
+        if record.meta.is_square(key[0]):
+            value = value.reshape(atoms, atoms, *value.shape[1:])
+        record.fields[key] = value
+    meta = replace(record.meta, levels=frozenset(record.counts).difference(STANDARD_LEVELS))
+    return as_molecule(_nest_fields(record), position, (), meta)
 
 
 def _nest_fields(record: Record) -> dict[str, Any]:

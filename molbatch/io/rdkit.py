@@ -245,8 +245,16 @@ def to_mol(record: Record, atom_properties: bool = True) -> Chem.Mol:
             for atom, item in zip(mol.GetAtoms(), value.tolist(), strict=True):
                 if item is not None:
                     _set_property(atom, key[1], item, quote=False)
+            if record.is_index(key):
+                rest[key] = value
         else:
             rest[key] = value
+    is_merged = mol.GetNumBonds() != record.counts.get("bonds", 0)
+    if is_merged and "bonds" in record.meta.targets_of(rest):
+        raise BadRecord(
+            "a field points into its bonds, but some are listed twice and RDKit holds each once. "
+            "List each once, or drop that field"
+        )
     if saved := encode_extras(record, rest, native=("bonds",)):
         mol.SetProp(EXTRAS_KEY, saved)
     return mol

@@ -31,6 +31,7 @@ from molbatch.io.formats import (
     look_up_format,
 )
 from molbatch.io.labels import LabelSurvey
+from molbatch.io.matrices import move_matrices
 from molbatch.io.records import FORMAT_UNITS, NO_UNITS, Records
 from molbatch.io.repair import repair_structures
 from molbatch.io.report import Place, ReadReport, bad_record
@@ -79,8 +80,9 @@ def read(source: Paths, **options: Unpack[ReadKeywords]) -> LazyStackedTensorDic
         source: A file, archive, folder, glob or store, or a list of them.
         **options: energy_key, forces_key, gradient_key, stress_key and virial_key name labels that
             have no usual name. energy_unit, length_unit and stress_unit give units that the file
-            does not. The others are format, on_error ("raise" or "skip"), repair, and for SMILES
-            smiles_key, conformers and embed_seed.
+            does not. matrices lists the atom-by-atom matrices to keep. The others are format,
+            on_error ("raise" or "skip"), repair, and for SMILES smiles_key, conformers and
+            embed_seed.
     """
     return as_layout(read_packed(source, ReadOptions.of(**options)), "lazy")
 
@@ -256,6 +258,7 @@ def _parse_piece(
             if isinstance(chunk, Records):
                 units = format.units if format else NO_UNITS
                 chunk.dialects = [units if own is FORMAT_UNITS else own for own in chunk.dialects]
+                move_matrices(chunk, options.matrices)
                 labels.shape_labels(chunk, options)
                 if chunk.bad and options.on_error == "raise":
                     first = min(chunk.bad)
@@ -368,6 +371,7 @@ def _pack_chunks(
         else:
             labels.report_stored_labels(chunk, options, report)
             batch, place = chunk, partial(_place_of_stored, report.molecules)
+        labels.count_matrices(batch, options, report)
         if options.repair:
             batch = repair_structures(batch, place, options, report)
         report.molecules += batch.size

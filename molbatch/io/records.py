@@ -21,15 +21,15 @@ from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.parsing import Spelled, plain_value, to_json
 from molbatch.io.report import Place
 from molbatch.keys import NUMBERS, POSITIONS, Key
-from molbatch.ragged import Batch, Column, text_column
-from molbatch.ragged.meta import INDEX_NAMES
+from molbatch.ragged import Batch, Column, Meta, show_key, text_column
+from molbatch.ragged.meta import NO_META, merge_meta
 
 CHUNK_RECORDS, CHUNK_ATOMS = 2048, 200_000
 # Far above real use: a frame that claims more is refused before it can exhaust the memory.
 MAX_ATOMS = 20_000_000
 
 # Fields that extxyz, SDF and ase.Atoms have no place for are stored as JSON under this key.
-EXTRAS_KEY, _EXTRAS_VERSION = "molbatch_fields", 1
+EXTRAS_KEY, _EXTRAS_VERSION = "molbatch_fields", 2
 
 # [n, 3] bool, for atoms that are fixed along only some axes.
 FIXED_AXES: Key = ("atoms", "fixed_axes")
@@ -109,7 +109,7 @@ class Records:
         dialects: Each record's dialect.
         parts: The values of each field.
         bad: The reason, and the line if it is known, for each bad record.
-        indices: The fields that hold atom indices, besides those named i, j, k and l.
+        meta: The declarations of indices and matrices.
         left_out, cautions: What to add to the `ReadReport`.
     """
 
@@ -120,7 +120,7 @@ class Records:
     dialects: list[Dialect]
     parts: dict[Key, list[FieldPart]] = field(default_factory=dict)
     bad: dict[int, tuple[str, int | None]] = field(default_factory=dict)
-    indices: set[Key] = field(default_factory=set)
+    meta: Meta = NO_META
     left_out: dict[str, str] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
 
@@ -191,7 +191,8 @@ class Records:
                 self.counts[level][frame] = rows
             for key, value in record.fields.items():
                 columns.setdefault(key, {})[frame] = value
-            self.indices |= record.indices
+            if record.meta is not NO_META and record.meta != self.meta:
+                self.meta = merge_meta([self.meta, record.meta])
         for key, column in columns.items():
             self.add_each(key, column, column.values())
 
@@ -213,12 +214,19 @@ class Records:
 
 @dataclass
 class Record:
-    """One molecule: NumPy rows for the fields of the levels in `counts`, and any other values."""
+    """One molecule: NumPy rows for the fields of the levels in `counts`, and any other values.
+
+    Matrices are flat, with n² rows. Of `meta`, only the indices and matrices count.
+    """
 
     fields: dict[Key, Any] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     dialect: Dialect = FORMAT_UNITS
-    indices: set[Key] = field(default_factory=set)
+    meta: Meta = NO_META
+
+    def is_index(self, key: Key) -> bool:
+        """Return whether a field holds indices, whose declaration only `EXTRAS_KEY` can keep."""
+        return key[0] in self.counts and self.meta.is_index(key)
 
 
 class Placed(NamedTuple):
@@ -267,6 +275,8 @@ def split_records(batch: Batch) -> Iterator[Record]:
         raise MolbatchError(f"Every molecule needs its atomic numbers, the field {NUMBERS}.")
     if "pairs" in batch.offsets and batch.meta.cutoff is not None:
         message = "The level 'pairs' is left out; mb.neighbors builds it again."
+        if dependents := ", ".join(map(show_key, batch.meta.dependents([("pairs",)]))):
+            message += f" What points into it is left out too: {dependents}."
         warnings.warn(message, MolbatchWarning, stacklevel=2)
         batch = batch.without(["pairs"])
     batch = batch.with_local_indices()
@@ -274,7 +284,7 @@ def split_records(batch: Batch) -> Iterator[Record]:
     held = {key: mask.tolist() for key, mask in batch.presence.items()}
     columns = {key: _to_numpy(column) for key, column in batch.fields.items()}
     for n in range(batch.size):
-        record = Record(indices=set(batch.meta.indices))
+        record = Record(meta=batch.meta)
         for level, offsets in bounds.items():
             if (level,) not in held or held[level,][n]:
                 record.counts[level] = offsets[n + 1] - offsets[n]
@@ -328,37 +338,46 @@ def encode_extras(
         else [key, "text", [], value]
         for key, value in fields.items()
     ]
-    indices = sorted(record.indices & fields.keys())
-    return to_json(
-        {"version": _EXTRAS_VERSION, "levels": levels, "indices": indices, "fields": entries}
-    )
+    meta = record.meta.restrict(fields.keys(), levels)
+    # Version 1 is written wherever it is enough, so that an older molbatch reads those files.
+    saved = {"version": 1, "levels": levels, "indices": sorted(meta.indices), "fields": entries}
+    if meta.needs_version_2:
+        saved |= {"version": 2, "index_of": sorted(meta.row_indices), "square": meta.square}
+    return to_json(saved)
 
 
 def restore_extras(text: str, record: Record) -> None:
-    """Add the fields in the JSON of `encode_extras` to a record whose atoms are counted."""
+    """Add the fields in the JSON of `encode_extras` to a record whose own levels are counted."""
     try:
         saved = json.loads(text)
         check_version(f"The key {EXTRAS_KEY}", saved["version"], _EXTRAS_VERSION)
         atoms = record.counts["atoms"]
         counts = {str(level): int(rows) for level, rows in saved["levels"].items()}
         counts["atoms"] = atoms
-        if not all(0 <= rows <= max(len(text), atoms) for rows in counts.values()):
-            raise ValueError("a level has an impossible number of rows")
+        record.meta = Meta(
+            indices=frozenset(map(_as_key, saved["indices"])),
+            row_indices=frozenset((_as_key(key), str(to)) for key, to in saved.get("index_of", ())),
+            square=bool(saved.get("square")),
+        )
+        for level, rows in counts.items():
+            if record.meta.is_square(level):
+                if rows != atoms**2:
+                    raise ValueError(f"its matrices do not fit {atoms} atoms")
+            elif not 0 <= rows <= max(len(text), atoms):
+                raise ValueError("a level has an impossible number of rows")
         record.counts |= counts
-        record.indices |= {tuple(map(str, key)) for key in saved["indices"]}
         for path, kind, shape, values in saved["fields"]:
-            key = tuple(map(str, path))
+            key = _as_key(path)
             if kind == "text":
                 value = plain_value(values)
             else:
                 value = np.array(values, dtype=DTYPES[kind]).reshape(shape)
             if key[0] in counts and (np.shape(value)[:1] != (counts[key[0]],) or len(key) < 2):
                 raise ValueError(f"{key} does not have its level's rows")
-            is_index = key[0] in counts and key[0] != "atoms" and key[-1] in INDEX_NAMES
-            if (is_index or key in record.indices) and (
-                kind not in "iu" or ((value < 0) | (value >= atoms)).any()
-            ):
-                raise ValueError(f"{key} points outside the molecule")
+            if key[0] in counts and (target := record.meta.index_level(key)):
+                rows = record.counts.get(target, 0)
+                if kind not in "iu" or ((value < 0) | (value >= rows)).any():
+                    raise ValueError(f"{key} points outside the molecule")
             if key in (NUMBERS, POSITIONS):
                 raise ValueError(f"{key} belongs in the atom lines")
             record.fields[key] = value
@@ -366,3 +385,7 @@ def restore_extras(text: str, record: Record) -> None:
         ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError,
     ) as error:  # fmt: skip
         raise BadRecord(f"the key {EXTRAS_KEY} is damaged ({error})") from error
+
+
+def _as_key(path: Iterable[object]) -> Key:
+    return tuple(map(str, path))

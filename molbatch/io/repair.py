@@ -14,8 +14,10 @@ from molbatch.io.report import Place, ReadReport, bad_record
 from molbatch.keys import BOND_I, POSITIONS, Key
 from molbatch.options import ReadOptions
 from molbatch.ragged import Batch, join
+from molbatch.ragged.meta import MATRICES, keys_under
 
 MARKS = {IS_2D[0]: "is a 2D drawing", LACKS_HYDROGENS[0]: "lacks hydrogens"}
+_STALE = "repaired structures have other atoms or positions"
 
 
 def has_mark(batch: Batch, mark: str) -> Tensor:
@@ -44,6 +46,8 @@ def repair_structures(
     needed = has_mark(batch, IS_2D[0]) | has_mark(batch, LACKS_HYDROGENS[0])
     if not needed.any():
         return batch
+    for path in batch.meta.dependents([("pairs",)]):
+        report.left_out[path[-1]] = "it points into the pairs, which repair drops"
     batch = batch.without(["pairs"]).with_fields({("repaired",): needed})
     order = (~needed).nonzero()[:, 0].tolist()
     parts = [batch.take(torch.tensor(order, dtype=torch.long))]
@@ -66,7 +70,12 @@ def _repair_structure(one: Batch, seed: int, report: ReadReport) -> Batch:
     """Repair a batch of one molecule. Fields that would no longer be true are left out."""
     graph, parents = _complete_graph(next(split_records(one)), seed)
     fields: dict[Key, Tensor | np.ndarray] = {k: torch.from_numpy(v) for k, v in graph.items()}
-    stale = []
+    # Matrices follow the atoms, and the bonds are listed anew.
+    stale = one.meta.dependents([("bonds",)]) + ([(MATRICES,)] if one.meta.square else [])
+    for key in keys_under(one.fields, stale):
+        if one.present(key).all():
+            report.left_out[key[-1]] = _STALE
+    one, stale = one.without(stale), []
     for key, column in one.fields.items():
         if key[0] not in ("atoms", "bonds") or key in graph:
             continue
@@ -74,7 +83,7 @@ def _repair_structure(one: Batch, seed: int, report: ReadReport) -> Batch:
         if key[0] == "bonds" or is_measured or not one.present(key).all():
             stale.append(key)
             if one.present(key).all():
-                report.left_out[key[-1]] = "repaired structures have other atoms or positions"
+                report.left_out[key[-1]] = _STALE
         else:  # A new hydrogen belongs where its neighbour does: same residue, same chain.
             fields[key] = column[parents]
     fields[IS_2D] = fields[LACKS_HYDROGENS] = torch.zeros(1, dtype=torch.bool)

@@ -205,10 +205,7 @@ class FileUnits:
         if quantity == "dipole":
             return f"e*{self.unit_of('length')}"
         if quantity != "energy":
-            customary = dict(self.dialect.labels).get("energy", "energy")
-            energy = self.unit_of("energy", (self.options.energy_key or customary,))
-            power = {-1: "/{}", -3: "/{}^3", 0: ""}[powers[1]]
-            return energy + power.format(self.unit_of("length"))
+            return self.energy_per_length(-powers[1])
         if self.dialect.energy_unit is None:
             raise MolbatchError(
                 f"{self.place}: nothing says which unit the energies or forces "
@@ -218,6 +215,12 @@ class FileUnits:
         if self.dialect.caution:
             self.report.caution(self.dialect.caution)
         return self.dialect.energy_unit
+
+    def energy_per_length(self, power: int) -> str:
+        """Return the unit of energy over that of length to a power from 0 to 3."""
+        customary = dict(self.dialect.labels).get("energy", "energy")
+        energy = self.unit_of("energy", (self.options.energy_key or customary,))
+        return energy + ("", "/{}", "/{}^2", "/{}^3")[power].format(self.unit_of("length"))
 
 
 def units_to_state(record: Record, known: Mapping[Key, str]) -> dict[str, str]:

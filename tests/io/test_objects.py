@@ -95,7 +95,7 @@ def test_the_extra_fields_of_version_1_and_of_a_newer_one(tmp_path):
     text = frame('molbatch_fields="' + saved_fields.replace('"', '\\"') + '"')
     assert packed(saved(tmp_path, text))["m", "x"].tolist() == [1, 2]
     with pytest.raises(mb.MolbatchError, match="Upgrade"):
-        mb.read(saved(tmp_path, text.replace(": 1,", ": 2,")))
+        mb.read(saved(tmp_path, text.replace(": 1,", ": 3,")))
 
 
 def test_atoms_go_there_and_back():

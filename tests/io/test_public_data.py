@@ -244,3 +244,13 @@ def test_mol2_and_pdb(formats):
     crambin = packed(formats / "pdb/1CRN.pdb", repair=True)
     assert (crambin["atoms", "numbers"] == 1).sum() == 315
     assert torch.pdist(crambin["atoms", "positions"]).min() > 0.5
+
+
+def test_spice_keeps_its_bond_orders_when_they_are_named(formats):
+    path = formats / "hdf5/spice_1.1.4_n2.hdf5"
+    batch, report = reported(path, matrices=["mayer_indices"])
+    with h5py.File(path) as file:
+        expected = [matrix for group in file.values() for matrix in group["mayer_indices"]]
+    for molecule, matrix in zip(batch, expected, strict=True):
+        assert_allclose(molecule["matrices", "mayer_indices"], matrix)
+    assert list(report.left_out) == ["wiberg_lowdin_indices"]

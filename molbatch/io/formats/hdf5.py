@@ -33,7 +33,7 @@ def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
                 left_out: dict[str, str] = {}
                 groups = _find_conformers(file, entry.name, options, left_out, most)
                 chunk = None
-                for chunk in read_conformers(groups):
+                for chunk in read_conformers(groups, options.matrices):
                     chunk.left_out |= left_out
                     yield chunk
         except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:

@@ -51,7 +51,8 @@ def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
     for old, new in _RENAMED.items():
         if old in arrays and new not in arrays:
             arrays[new] = arrays.pop(old)
-    yield from read_conformers([Conformers(entry.name, arrays, dialect, left_out=left_out)])
+    conformers = Conformers(entry.name, arrays, dialect, left_out=left_out)
+    yield from read_conformers([conformers], options.matrices)
 
 
 def _load_arrays(path: Path, name: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:

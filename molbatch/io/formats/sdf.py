@@ -15,6 +15,7 @@ import numpy as np
 from molbatch.errors import MolbatchError
 from molbatch.io.formats import Format
 from molbatch.io.labels import quantity_of
+from molbatch.io.matrices import is_hessian
 from molbatch.io.parsing import Spelled, parse_float, to_json
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.report import Place
@@ -214,7 +215,7 @@ def _render(record: Record, units: Mapping[Key, str]) -> str:
     # RDKit's own writer would round floats and write booleans as numbers.
     properties = mol.GetPropsAsDict(autoConvertStrings=False)
     stated = units_to_state(record, units)
-    if any(map(quantity_of, record.fields)):
+    if any(quantity_of(key) or is_hessian(key, record.meta) for key in record.fields):
         stated = {"energy": "eV", **stated}
     if stated:
         properties["units"] = to_json(stated)

@@ -33,7 +33,7 @@ def render_frame(record: Record, units: Mapping[Key, str]) -> str:
         layout.append(f"move_mask:L:{len(words)}")
     for key, value in fields.items():
         name = key[-1]
-        if name.lower() in _TAKEN or key in record.indices or not name.isprintable() or not name:
+        if name.lower() in _TAKEN or record.is_index(key) or not name.isprintable() or not name:
             rest[key] = value
         elif len(key) == 1:
             pairs.append(f"{_quote(name)}={_quote(_format_value(name, value))}")
