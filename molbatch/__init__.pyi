@@ -6,6 +6,7 @@ from .data.inspection import inspect as inspect
 from .data.loader import Center as Center, Loader as Loader, RandomRotation as RandomRotation
 from .errors import MolbatchError as MolbatchError, MolbatchWarning as MolbatchWarning
 from .geometry.neighbors import neighbors as neighbors, pair_vectors as pair_vectors
+from .geometry.triplets import triplets as triplets
 from .io.objects import stack as stack, to_ase as to_ase, to_rdkit as to_rdkit
 from .io.read import read as read
 from .io.write import write as write

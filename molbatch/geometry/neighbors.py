@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
+from collections.abc import Collection
 from typing import Any, overload
 
 import numpy as np
@@ -11,17 +13,29 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from molbatch.checks import check_positive
-from molbatch.errors import MolbatchError
+from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry import search_cpu, search_torch
 from molbatch.geometry.cells import Lattices, extents, largest_shifts, read_lattices
 from molbatch.geometry.structures import structure_error
-from molbatch.keys import CELL, PAIR_I, PAIR_J, PAIR_SHIFT, POSITIONS
-from molbatch.ragged import Batch, LazyStack, MoleculeList, Molecules, SameLayout, like, pack
+from molbatch.keys import CELL, PAIR_I, PAIR_J, PAIR_KEYS, PAIR_SHIFT, POSITIONS, Key
+from molbatch.ragged import (
+    Batch,
+    LazyStack,
+    MoleculeList,
+    Molecules,
+    SameLayout,
+    like,
+    pack,
+    show_key,
+)
+from molbatch.ragged.layouts import Gatherable
 
 # The CPU search takes these when no structure is periodic.
 _NO_LATTICES = Lattices(*np.zeros((3, 0, 3, 3)))
 
 
+@overload
+def neighbors(x: Gatherable, cutoff: float) -> Batch: ...
 @overload
 def neighbors(x: MoleculeList, cutoff: float) -> LazyStack: ...
 @overload
@@ -33,12 +47,13 @@ def neighbors(x: Any, cutoff: float) -> Molecules:
 
     Pairs hold "i" (sorted), "j" and "shift" [3], whole numbers in the dtype of the positions, with
     `vector = positions[j] - positions[i] + shift @ cell`. An atom pairs with its own periodic
-    images and never with itself. Pairs that `x` already has are replaced; `x` is unchanged.
+    images and never with itself.
+
+    Pairs that `x` already has are replaced. A warning names what goes with them: their further
+    fields, and levels such as "triplets" that point into them. `x` is unchanged.
     """
     cutoff = check_cutoff(cutoff)
-    batch = pack(x)
-    if "pairs" in batch.offsets or "pairs" in batch:
-        batch = batch.without(["pairs"])
+    batch = clear_level(pack(x), "pairs", PAIR_KEYS)
     if _has_no_atoms(batch):
         none = torch.zeros(batch.size + 1, dtype=torch.long, device=batch.device)
         i, j, shift, offsets = none[:0], none[:0], none.new_zeros(0, 3, dtype=torch.float64), none
@@ -53,6 +68,27 @@ def neighbors(x: Any, cutoff: float) -> Molecules:
         meta=dataclasses.replace(batch.meta, cutoff=cutoff),
     )
     return like(paired, x)
+
+
+def clear_level(batch: Batch, level: str, renewed: Collection[Key]) -> Batch:
+    """Drop a level that is about to get new rows, and warn of all that will not be `renewed`."""
+    if level not in batch.offsets and level not in batch:
+        return batch
+    if lost := ", ".join(map(show_key, find_attached(batch, level, renewed))):
+        warnings.warn(
+            f"The new {level} replace the old ones, so the result leaves out {lost}. Compute that "
+            f"again for the new {level}. To avoid this warning, exclude it first.",
+            MolbatchWarning,
+            stacklevel=3,
+        )
+    return batch.without([level])
+
+
+def find_attached(batch: Batch, level: str, standard: Collection[Key]) -> list[Key]:
+    """Return a level's fields besides the `standard` ones, and all that points into the level."""
+    further = [key for key in batch.fields if key[0] == level and key not in standard]
+    pointing = [key for key in batch.meta.dependents([(level,)]) if key in batch]
+    return further + [key for key in pointing if key[0] != level]
 
 
 def pair_vectors(

@@ -1,12 +1,12 @@
-"""These functions tell each structure's periodicity, and how messages name it."""
+"""These functions tell whether a structure is periodic or filler, and how messages name it."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from molbatch.errors import StructureError
-from molbatch.keys import DATASET_INDEX, NAME, PBC
+from molbatch.errors import MolbatchError, StructureError
+from molbatch.keys import DATASET_INDEX, FILLER, NAME, PBC
 from molbatch.ragged import Batch
 
 
@@ -27,6 +27,19 @@ def periodic_axes(batch: Batch) -> Tensor:
 def is_periodic(batch: Batch) -> Tensor:
     """Return [B] whether each structure has a periodic axis."""
     return periodic_axes(batch).any(1)
+
+
+def find_real(batch: Batch) -> Tensor | None:
+    """Return [B] false for a loader's filler molecules, or None if the batch marks none."""
+    if FILLER not in batch.fields:
+        return None
+    filler = batch.fields[FILLER]
+    if not isinstance(filler, Tensor) or filler.dtype != torch.bool or filler.ndim != 1:
+        raise MolbatchError(
+            "The field 'filler' marks the molecules that only pad a batch, so it must be true or "
+            "false for each. If it means something else in your data, rename it."
+        )
+    return ~filler
 
 
 def identify(batch: Batch, position: int) -> tuple[int, str | None]:

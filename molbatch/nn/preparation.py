@@ -10,7 +10,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.geometry.neighbors import neighbors
-from molbatch.geometry.structures import is_periodic, structure_error
+from molbatch.geometry.structures import find_real, is_periodic, structure_error
 from molbatch.keys import (
     CELL,
     CHARGE,
@@ -75,7 +75,7 @@ def prepare(model: Potential, batch: Batch, trust_pairs: bool) -> Structures:
     """Check a batch against a model, find its pairs unless it holds them, and take the vectors."""
     if batch.size == 0:
         batch = _empty_batch(model)
-    numbers, real = read_numbers(batch), _find_real(batch)
+    numbers, real = read_numbers(batch), find_real(batch)
     _require_geometry(model, batch)
     species = _find_species(model, batch, numbers, real)
     charge = _read_state(model, batch, CHARGE, model.uses_charge, real)
@@ -161,19 +161,6 @@ def _require_geometry(model: Potential, batch: Batch) -> None:
             if lacking.any():
                 fault = f"has no {key}, which a model needs. Leave it out."
                 raise structure_error(batch, _first(lacking), fault)
-
-
-def _find_real(batch: Batch) -> Tensor | None:
-    """Return [B] false for a loader's filler molecules, or None if the batch marks none."""
-    if FILLER not in batch.fields:
-        return None
-    filler = batch.fields[FILLER]
-    if not isinstance(filler, Tensor) or filler.dtype != torch.bool or filler.ndim != 1:
-        raise MolbatchError(
-            "The field 'filler' marks the molecules that only pad a batch, so it must be true or "
-            "false for each. If it means something else in your data, rename it."
-        )
-    return ~filler
 
 
 def _find_species(model: Potential, batch: Batch, numbers: Tensor, real: Tensor | None) -> Tensor:
