@@ -11,20 +11,26 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchWarning
+from molbatch.geometry.neighbors import find_attached
+from molbatch.geometry.triplets import TRIPLETS
 from molbatch.keys import (
     CELL,
     DATASET_INDEX,
     ENERGY,
     FORCES,
     GEOMETRY_KEYS,
+    PAIR_KEYS,
     POSITIONS,
     STRESS,
     UNITS,
     Key,
 )
 from molbatch.ragged import Batch, KeyLike, show_key
+from molbatch.ragged.meta import MATRICES
 from molbatch.simulation.integrators import SEED, TIMESTEP, Integrator, all_state_fields
 from molbatch.simulation.surface import FAILED, MAX_FORCE
+
+HESSIAN_MATRIX: Key = (MATRICES, "hessian")
 
 _DEPENDS_ON_GEOMETRY = re.compile(
     r"energ|force|stress|virial|gradient|hessian|dipole|quadrupole|polari[sz]ab|enthalp|momenta"
@@ -42,8 +48,9 @@ def drop_stale_fields(
 ) -> Batch:
     """Return the fields of `source` that a result keeps once the atoms have moved.
 
-    Labels and the results of earlier runs go in silence, since new ones replace them. Other fields
-    of the old geometry go with a notice. Floats that may or may not be stale stay, with a notice.
+    Labels, plain pairs and the results of earlier runs go in silence. Other fields of the old
+    geometry go with a notice, as does all that points into the pairs. Fields that may or may not
+    be stale stay, with a notice.
 
     Args:
         source: The input.
@@ -51,24 +58,29 @@ def drop_stale_fields(
         added: The fields that the result will gain.
         settings: The fields that set up the run, which need no notice.
     """
-    kept = source.without([ENERGY, FORCES, STRESS, "pairs", *_earlier_results(source)])
-    kept = make_room(kept, added)
+    kept = make_room(source.without([ENERGY, FORCES, STRESS, *_earlier_results(source)]), added)
+    stale = find_attached(kept, "pairs", PAIR_KEYS)
+    kept = kept.without(["pairs"])
     floats = [
         key
         for key, column in kept.fields.items()
         if isinstance(column, Tensor) and column.is_floating_point()
     ]
-    stale = [k for k in floats if k[-1] in targets or any(map(_DEPENDS_ON_GEOMETRY.search, k))]
+    stale += [k for k in floats if k[-1] in targets or any(map(_DEPENDS_ON_GEOMETRY.search, k))]
     _warn_of_fields(
         stale, "The result leaves out {}, which described the structures before they moved."
     )
-    known = {*stale, *settings, POSITIONS, CELL}
+    doubtful = {key for key in floats if not _INDEPENDENT_OF_GEOMETRY.fullmatch(key[-1])}
+    # Here integers and flags may follow from the geometry too, as in a contact map.
+    doubtful |= {key for key in kept.fields if key[0] == TRIPLETS or kept.meta.is_square(key[0])}
+    doubtful -= {*stale, *settings, POSITIONS, CELL}
     _warn_of_fields(
-        [k for k in floats if k not in known and not _INDEPENDENT_OF_GEOMETRY.fullmatch(k[-1])],
+        [key for key in kept.fields if key in doubtful],
         "The result keeps {} from the input, unchanged. Drop any that depend on the geometry: "
         "they describe the structures before they moved.",
     )
-    return kept.without(stale)
+    kept = kept.without(stale)
+    return kept.without([MATRICES]) if kept.meta.square and MATRICES not in kept else kept
 
 
 def make_room(source: Batch, added: Iterable[Key]) -> Batch:
@@ -121,11 +133,12 @@ def _warn_of_fields(keys: list[Key], message: str) -> None:
 
 def _earlier_results(source: Batch) -> list[KeyLike]:
     """Return the keys that earlier runs added to `source`."""
+    matrix = [HESSIAN_MATRIX] if source.meta.square else []
     # The first two fields of each kind of run show that the rest are its own, and not the user's.
     kinds: list[tuple[KeyLike, ...]] = [
         ("converged", FAILED, "steps", MAX_FORCE, "intact"),
         ("rank", "relative_energy"),
         (SEED, TIMESTEP, *all_state_fields().difference(GEOMETRY_KEYS), *Integrator.field_units),
-        ("modes", "displacements", "hessian", MAX_FORCE),
+        ("modes", "displacements", "hessian", MAX_FORCE, *matrix),
     ]
     return [key for keys in kinds if keys[0] in source and keys[1] in source for key in keys]

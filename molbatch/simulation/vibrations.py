@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack, overload
@@ -14,14 +15,25 @@ from torch import Tensor
 
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data
+from molbatch.errors import MolbatchWarning
 from molbatch.geometry.structures import is_periodic, structure_error
 from molbatch.keys import DATASET_INDEX, FIXED, POSITIONS, Key
 from molbatch.nn.committee import Models
 from molbatch.nn.prediction import split_by_atoms
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
-from molbatch.ragged import Batch, Column, Molecules, SameLayout, offsets_of, sum_by_molecule
-from molbatch.simulation.carry_over import make_room
+from molbatch.ragged import (
+    Batch,
+    Column,
+    Molecules,
+    SameLayout,
+    blank_rows,
+    offsets_of,
+    sum_by_molecule,
+)
+from molbatch.ragged.matrices import entry_atoms
+from molbatch.ragged.meta import MATRICES, keys_under
+from molbatch.simulation.carry_over import HESSIAN_MATRIX, make_room
 from molbatch.simulation.constraints import fixed_atoms
 from molbatch.simulation.surface import MAX_FORCE, Surface, max_norm, true_indices
 from molbatch.simulation.systems import masses_of, open_systems
@@ -73,6 +85,8 @@ def vibrations(
     - ("displacements", "vectors") [m × n, 3], to view as [m, n, 3]. Times the root of each atom's
       mass, they are orthonormal.
     - ("hessian", "values") [9f²] in eV/Å², to view as [3f, 3f].
+    - ("matrices", "hessian") [n, n, 3, 3] in eV/Å², with a block for every two atoms. The blocks
+      of a fixed atom are not computed, and are NaN.
     - "max_force" in eV/Å. Frequencies mean little unless it is small.
 
     ("atoms", "masses") and ("atoms", "fixed") are used where `x` has them. A crystal gives its
@@ -89,7 +103,8 @@ def vibrations(
     surface = Surface(model, max_atoms)
     source, give_back = open_systems(x)
     inputs = surface.select_inputs(source)
-    inputs = inputs.with_fields({FIXED: fixed_atoms(source).to(surface.device)})
+    fixed = fixed_atoms(source)
+    inputs = inputs.with_fields({FIXED: fixed.to(surface.device)})
     masses = masses_of(source).cpu().split(source.counts().tolist())
     results: dict[int, tuple[Tensor, ...]] = {}
     max_force = torch.zeros(source.size, dtype=torch.float64)
@@ -118,11 +133,52 @@ def vibrations(
         counts = torch.tensor([len(part) for part in parts], dtype=torch.long)
         offsets[key[0]] = offsets_of(counts).to(source.device)
     is_repeat = all(key in source for key in fields)
-    kept = source.without(offsets) if is_repeat else make_room(source, [(k,) for k in offsets])
+    added = [*((level,) for level in offsets), *([HESSIAN_MATRIX] if source.meta.square else [])]
+    kept = source.without(added) if is_repeat else make_room(source, added)
     meta = replace(
         kept.meta, levels=kept.meta.levels | set(offsets), units={**kept.meta.units, **_UNITS}
     )
-    return give_back(kept.with_fields(fields, offsets=offsets, meta=meta))
+    return give_back(_add_matrix(kept.with_fields(fields, offsets=offsets, meta=meta), fixed))
+
+
+def _add_matrix(result: Batch, fixed: Tensor) -> Batch:
+    """Add the Hessian as atom-by-atom blocks, which are NaN for the atoms in the [n] `fixed`."""
+    if not result.meta.square and (MATRICES in result or MATRICES in result.offsets):
+        warnings.warn(
+            f"The input's {MATRICES!r} are not atom by atom, so the Hessian is only in {HESSIAN}. "
+            f"Rename them to get {HESSIAN_MATRIX} too.",
+            MolbatchWarning,
+            stacklevel=3,
+        )
+        return result
+    result = _complete_matrices(result)
+    first = result.offsets["atoms"][result.batch_ids(MATRICES)]
+    row, column = entry_atoms(result)
+    free = ~(fixed[first + row] | fixed[first + column])
+    values = result.column(HESSIAN)
+    blocks = values.new_full((len(free), 3, 3), torch.nan)
+    counts = sum_by_molecule(result, (~fixed).long()).tolist()
+    parts = zip(values.split([9 * f * f for f in counts]), counts, strict=True)
+    by_atom = [part.view(f, 3, f, 3).transpose(1, 2).reshape(f * f, 3, 3) for part, f in parts]
+    blocks[free] = torch.cat([blocks[:0], *by_atom])
+    meta = replace(result.meta, units={**result.meta.units, HESSIAN_MATRIX: _UNITS[HESSIAN]})
+    return result.with_fields({HESSIAN_MATRIX: blocks}, meta=meta)
+
+
+def _complete_matrices(batch: Batch) -> Batch:
+    """Give every molecule the level "matrices". A field stays absent from those that lacked it."""
+    counts = batch.counts() ** 2
+    held = batch.present(MATRICES).repeat_interleave(counts)
+    fields: dict[Key, Column] = {}
+    for key in keys_under(batch.fields, [(MATRICES,)]):
+        filled = blank_rows(key, batch.column(key), len(held))
+        fields[key] = torch.as_tensor(filled).index_put((held,), batch.column(key))
+    return batch.with_fields(
+        fields,
+        offsets={MATRICES: offsets_of(counts)},
+        presence={key: batch.presence[key] for key in fields if key in batch.presence},
+        meta=batch.meta.declare_square(),
+    )
 
 
 @torch.inference_mode(False)

@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 import torch
-from simulation_support import dimer, morse, packed
+from simulation_support import dimer, mixed, morse, packed
 
 import molbatch as mb
 
@@ -94,3 +94,53 @@ def test_a_field_filler_that_means_something_else_is_named(value):
     x["filler"] = [value]
     with pytest.raises(mb.MolbatchError, match=r"'filler' marks .* rename it"):
         RUNS["predict"](x)
+
+
+def with_triplets_and_matrices():
+    molecules = [dict(molecule) for molecule in packed(mixed()[:3])]
+    for molecule in molecules:
+        positions = molecule["atoms"]["positions"]
+        molecule["contact"] = torch.cdist(positions, positions) < 3
+        molecule["gradient"] = torch.ones(len(positions), len(positions))
+    x = mb.pack(mb.stack(molecules, matrices=["contact", "gradient"]))
+    x = mb.triplets(mb.neighbors(x, 3.0))
+    x["pairs", "length"] = mb.pair_vectors(x).norm(dim=1)
+    return x
+
+
+@pytest.mark.parametrize("layout", [mb.stack, mb.densify, mb.pad, mb.pack, mb.Dataset])
+@pytest.mark.parametrize("run", ["relax", "dynamics"])
+def test_triplets_and_matrices_of_the_old_geometry_are_named(run, layout):
+    x = with_triplets_and_matrices()
+    with pytest.warns(mb.MolbatchWarning) as caught:
+        result = mb.pack(RUNS[run](layout(x)))
+    dropped, kept = (str(notice.message) for notice in caught)
+    assert "leaves out ('pairs', 'length'), 'triplets', ('matrices', 'gradient')," in dropped
+    assert "keeps ('matrices', 'contact') from" in kept
+    assert result["matrices", "contact"].equal(x["matrices", "contact"])
+    plain = RUNS[run](x.exclude("pairs", "matrices"))
+    assert mb.equal(result.exclude("matrices"), plain)
+
+
+def test_triplets_that_point_into_no_pairs_are_named_when_they_are_kept():
+    x = with_triplets_and_matrices().exclude(("triplets", "ij"), ("triplets", "ik"), "matrices")
+    with pytest.warns(mb.MolbatchWarning, match=r"keeps \('triplets', 'i'\)"):
+        RUNS["relax"](x.exclude("pairs"))
+
+
+@pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
+@pytest.mark.parametrize("layout", [mb.stack, mb.densify, mb.pad, mb.pack])
+def test_what_moves_no_atom_keeps_triplets_and_matrices_and_gives_no_notice(layout):
+    x = with_triplets_and_matrices()
+    expected = morse()(x.exclude("pairs", "matrices"))
+    for reuse in (False, True):
+        assert mb.equal(mb.pack(morse()(layout(x), reuse_pairs=reuse)), expected)
+    for run in ("predict", "vibrations"):
+        result = mb.pack(RUNS[run](layout(x)))
+        assert mb.equal(result.select(*x.keys()), x)
+
+
+@pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
+@pytest.mark.parametrize("run", ["relax", "dynamics"])
+def test_plain_pairs_go_without_a_notice(run):
+    assert "pairs" not in RUNS[run](mb.neighbors(packed([dimer()]), 3.0))

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from simulation_support import dimer, mixed, morse, organics, packed, painn, wit
 import molbatch as mb
 
 FREQUENCIES, HESSIAN = ("modes", "frequencies"), ("hessian", "values")
+MATRIX = ("matrices", "hessian")
 
 
 @pytest.mark.parametrize(("model", "structures"), [(morse, mixed), (painn, organics)])
@@ -25,6 +28,9 @@ def test_the_same_hessians_frequencies_and_modes_as_ase(tmp_path, model, structu
         oracle.run()
         data = oracle.get_vibrations()
         np.testing.assert_allclose(ours[HESSIAN], data.get_hessian_2d().ravel(), atol=1e-6)
+        blocks = ours[MATRIX][free][:, free]
+        np.testing.assert_allclose(blocks, data.get_hessian().transpose(0, 2, 1, 3), atol=1e-6)
+        assert ours[MATRIX].isfinite().sum() == blocks.numel()
         expected = data.get_frequencies()
         np.testing.assert_allclose(ours[FREQUENCIES], expected.real - expected.imag, atol=0.05)
         mode = ours["displacements", "vectors"].view(3 * len(free), len(atoms), 3)[-1].numpy()
@@ -79,3 +85,53 @@ def test_a_bad_structure_is_named_by_its_place_in_the_input():
     x["atoms", "masses"] = torch.tensor([1.0, 0.0])
     with pytest.raises(mb.MolbatchError, match="one positive number an atom"):
         mb.vibrations(morse(), x)
+
+
+@pytest.mark.parametrize("layout", [mb.stack, mb.densify, mb.pad, mb.pack, mb.Dataset])
+def test_the_hessian_matrix_comes_in_every_layout(layout):
+    x = packed([*mixed()[:3], Atoms("Cu")])
+    expected = mb.vibrations(morse(), x)
+    assert mb.equal(mb.pack(mb.vibrations(morse(), layout(x))), expected)
+    assert expected.meta.units[MATRIX] == "eV/Å²"
+    assert mb.pad(expected)[MATRIX].shape == (4, 4, 4, 3, 3)
+
+
+def test_the_blocks_of_fixed_atoms_are_nan_and_can_be_cut_away():
+    x = packed(mixed())
+    whole = mb.vibrations(morse(), x)
+    free = torch.arange(x.rows()) % 3 > 0
+    x["atoms", "fixed"] = ~free
+    partial = mb.vibrations(morse(), x)
+    assert partial[0][MATRIX][0].isnan().all() and partial[0][MATRIX][:, 0].isnan().all()
+    cut, expected = (mb.select(result, free, level="atoms") for result in (partial, whole))
+    torch.testing.assert_close(cut[MATRIX], expected[MATRIX])
+
+
+def test_the_inputs_own_matrices_stay_and_stay_absent_where_they_were():
+    molecules = [dict(molecule) for molecule in packed([dimer(), dimer(2.3), dimer(2.5)])]
+    molecules[1] |= {"bias": torch.eye(2), "contact": torch.ones(2, 2).bool()}
+    x = mb.pack(mb.stack(molecules, matrices=["bias", "contact"]))
+    result = mb.vibrations(morse(), x)
+    assert mb.equal(result.exclude(MATRIX)[1]["matrices"], x[1]["matrices"])
+    for name in ("bias", "contact"):
+        assert mb.present(result, ("matrices", name)).tolist() == [False, True, False]
+    assert result[MATRIX].equal(mb.vibrations(morse(), x.exclude("matrices"))[MATRIX])
+    assert mb.equal(mb.pack(mb.pad(result)), result)
+
+
+def test_a_labelled_hessian_is_not_replaced_in_silence():
+    molecule = {**packed([dimer()])[0], "hessian": torch.ones(2, 2, 3, 3)}
+    with pytest.warns(mb.MolbatchWarning, match=r"its own \('matrices', 'hessian'\)"):
+        once = mb.vibrations(morse(), mb.stack([molecule], matrices=["hessian"]))
+    assert once[0][MATRIX].equal(mb.vibrations(morse(), dimer())[MATRIX])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", mb.MolbatchWarning)
+        assert "matrices" not in mb.relax(morse(), once, max_steps=1)[0]
+
+
+def test_an_ordinary_field_named_matrices_is_kept():
+    x = packed([dimer()])
+    x["matrices"] = torch.ones(1, 4, 4)
+    with pytest.warns(mb.MolbatchWarning, match="not atom by atom"):
+        result = mb.vibrations(morse(), x)
+    assert result["matrices"].equal(x["matrices"]) and len(result[HESSIAN]) == 36
