@@ -146,7 +146,8 @@ def test_the_layout_and_dtype_are_kept(layout, dtype):
 def test_old_pairs_and_their_fields_are_replaced():
     wide = mb.neighbors(mb.pack([of_ase(bulk("Si"))]), 5.0)
     wide["pairs", "length"] = mb.pair_vectors(wide).norm(dim=1)
-    narrow = mb.neighbors(wide, 3.0)
+    with pytest.warns(mb.MolbatchWarning, match=r"leaves out \('pairs', 'length'\)"):
+        narrow = mb.neighbors(wide, 3.0)
     assert narrow.rows("pairs") == 8
     assert ("pairs", "length") not in narrow
 
