@@ -4,6 +4,7 @@ A case uses only public names that both versions have. The release alone calls a
 Then each version calls its `answer` in a copy of that folder, and the results are compared.
 """
 
+import dataclasses
 import inspect
 import json
 import os
@@ -162,6 +163,10 @@ def describe_call(function):
             about["by keyword"] = True
         if parameter.default is parameter.empty:
             required.append(parameter.name)
+        elif dataclasses.is_dataclass(parameter.default):  # It may gain fields.
+            about["default"] = {
+                name: repr(value) for name, value in vars(parameter.default).items()
+            }
         else:
             about["default"] = re.sub(r" at 0x\w+", "", repr(parameter.default))
     return {**facts, "required": ", ".join(required)}

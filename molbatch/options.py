@@ -162,7 +162,7 @@ class PredictOptions:
 
     prefix: str = option("predicted_", "Starts the name of each new field.")
     forces: bool | None = option(
-        None, "Compute forces and stress; by default, if the model has an energy."
+        None, "Compute forces and stress, if the model has an energy. [default: True]"
     )
     max_atoms: int | None = option(None, _MAX_ATOMS_HELP)
 

@@ -204,7 +204,7 @@ def _job_digest(job: _Job, target: Path) -> str:
             with suppress(OSError):
                 status = file.stat()
                 files.append((os.path.abspath(file), status.st_size, status.st_mtime_ns))
-    return digest([molbatch.__version__, dataclasses.asdict(job.options), files])[:16]
+    return digest([molbatch.__version__, job.options.to_dict(), files])[:16]
 
 
 def _convert_piece(

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from molbatch.errors import MolbatchError, MolbatchWarning
 
-# Stores keep reports in their manifests, so the names of both classes' fields are a stored format.
+# Stores keep reports in their manifests, so these names and `ReadReport`'s fields are stored.
+_PLACE_KEYS = ("file", "record", "line")
 
 
 class Place(NamedTuple):
@@ -90,7 +91,7 @@ class ReadReport:
             self.units[name].append(unit)
 
     def skip(self, place: Place, reason: str) -> None:
-        self.skipped.append({**place._asdict(), "reason": reason})
+        self.skipped.append(dict(zip(_PLACE_KEYS, place, strict=True), reason=reason))
 
     def caution(self, text: str) -> None:
         if text not in self.cautions:
@@ -130,7 +131,7 @@ class ReadReport:
 
     def _describe_skips(self) -> list[str]:
         return [
-            f"Skipped {Place(*(bad[key] for key in Place._fields))}: {bad['reason']}."
+            f"Skipped {Place(*(bad[key] for key in _PLACE_KEYS))}: {bad['reason']}."
             for bad in self.skipped
         ]
 

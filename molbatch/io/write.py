@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from molbatch.errors import MolbatchError
+from molbatch.io import streams
 from molbatch.io.formats import format_to_write
 from molbatch.io.objects import MoleculesLike, as_chunks
 from molbatch.io.records import BadRecord, require_positions, split_records
@@ -54,7 +55,7 @@ def write_chunks(
             for record in split_records(batch):
                 try:
                     require_positions(record)
-                    file.write(writer.render(record, batch.meta.units))
+                    file.write(_require_readable(writer.render(record, batch.meta.units)))
                 except BadRecord as error:
                     raise MolbatchError(
                         f"Cannot write molecule {count} to {path}: {error.args[0]}. Parquet and "
@@ -62,3 +63,11 @@ def write_chunks(
                     ) from error
                 count += 1
     return count
+
+
+def _require_readable(text: str) -> str:
+    """Return a record's text, unless it has a line that the readers would refuse."""
+    limit = streams.MAX_LINE_BYTES
+    if len(text) > limit // 4 and max(map(len, text.encode().split(b"\n"))) > limit:
+        raise BadRecord(f"it needs a line of over {limit >> 20} MiB, which could not be read back")
+    return text

@@ -23,13 +23,26 @@ SPLITS = "_splits.npz"
 PART_NAME = re.compile(r"part-[0-9]+-[0-9a-f]+\.arrow")
 
 
+# Manifests store the fields of a `Part` under these names.
+_PART_KEYS = ("file", "molecules", "bytes", "xxh128")
+
+
 class Part(NamedTuple):
-    """One Arrow file of a store. The names of these fields are stored in manifests."""
+    """One Arrow file of a store, with its size and its checksum."""
 
     file: str
     molecules: int
     bytes: int
     xxh128: str
+
+    def to_dict(self) -> dict[str, object]:
+        return dict(zip(_PART_KEYS, self, strict=True))
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any]) -> Part:
+        if unknown := saved.keys() - set(_PART_KEYS):
+            raise ValueError(f"a part has the unknown key {min(unknown)!r}")
+        return cls(*(saved[key] for key in _PART_KEYS))
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,7 @@ class Manifest:
             "fingerprint": self.fingerprint,
             **self.schema.to_dict(),
             "history": self.history,
-            "parts": [part._asdict() for part in self.parts],
+            "parts": [part.to_dict() for part in self.parts],
         }
         with replacing(folder / MANIFEST) as temporary:
             temporary.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
@@ -72,7 +85,7 @@ class Manifest:
             if saved["format"] != FORMAT:
                 raise ValueError("it is not a molbatch manifest")
             check_version(f"The store {folder}", saved["version"], VERSION)
-            parts = tuple(Part(**part) for part in saved["parts"])
+            parts = tuple(map(Part.from_dict, saved["parts"]))
             manifest = cls(Schema.from_dict(saved), parts, tuple(saved["history"]))
             if not all(PART_NAME.fullmatch(part.file) and part.molecules > 0 for part in parts):
                 raise ValueError("it lists an invalid part")

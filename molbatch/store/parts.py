@@ -31,11 +31,11 @@ class Written(NamedTuple):
     schema: Schema
 
     def to_dict(self) -> dict[str, Any]:
-        return {"part": self.part._asdict(), "schema": self.schema.to_dict()}
+        return {"part": self.part.to_dict(), "schema": self.schema.to_dict()}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Written:
-        return cls(Part(**saved["part"]), Schema.from_dict(saved["schema"]))
+        return cls(Part.from_dict(saved["part"]), Schema.from_dict(saved["schema"]))
 
 
 def write_parts(folder: Path, prefix: str, chunks: Iterable[Batch]) -> list[Written]:

@@ -173,3 +173,13 @@ def test_reserved_columns_are_renamed_with_notice(tmp_path):
     batch, report = reported(saved(tmp_path, text))
     assert batch["atoms", "original_mask"].tolist() == [7]
     assert report.renamed == {"mask": "original_mask", "bonds": "original_bonds"}
+
+
+def test_a_line_that_could_not_be_read_back_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "MAX_LINE_BYTES", 300)
+    atoms = {"numbers": [1] * 20, "positions": np.arange(60.0).reshape(20, 3)}
+    mb.write(tmp_path / "short.xyz", [{"atoms": atoms}])
+    assert len(mb.read(tmp_path / "short.xyz")) == 1
+    with pytest.raises(mb.MolbatchError, match=r"could not be read back\. Parquet"):
+        mb.write(tmp_path / "long.xyz", [{"atoms": atoms, "note": "x" * 400}])
+    assert not (tmp_path / "long.xyz").exists()

@@ -80,6 +80,10 @@ def test_lightning_trains_and_resumes_mid_epoch(tmp_path):
 
         def validation_step(self, batch):
             self.validated += ids([batch])
+            self.log("atoms", mb.counts(batch).float().mean(), batch_size=len(batch))
+
+        def on_validation_end(self):
+            self.mean_atoms = float(self.trainer.callback_metrics["atoms"])
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1e-3)
@@ -109,6 +113,7 @@ def test_lightning_trains_and_resumes_mid_epoch(tmp_path):
     epochs = [unbroken.trained[n * steps : (n + 1) * steps] for n in range(3)]
     assert all(flat(epoch) == list(range(60)) for epoch in epochs)
     assert flat(unbroken.validated) == sorted([*range(10)] * 3)
+    assert unbroken.mean_atoms == pytest.approx(float(dataset(10).counts().float().mean()))
     resumed, _ = fit(tmp_path / "step=40.ckpt", enable_checkpointing=False)
     assert resumed.trained == unbroken.trained[40:]
     assert resumed.weight == unbroken.weight != 0
