@@ -4,6 +4,7 @@ Run as a script, with the release on PYTHONPATH, this writes those files. Commit
 ones that are kept. Never write them again: a new format version gets new files beside them.
 """
 
+import gzip
 import json
 import pickle
 import shutil
@@ -89,6 +90,18 @@ def read_with_pairs(folder):
     return mb.neighbors(mb.pack(mb.read(folder / "frames.xyz"))[1:4], 1.6)
 
 
+def write_whole_models(folder):
+    """Save a tiny model of each architecture with torch.save, beside its answers."""
+    torch.manual_seed(0)
+    batch, saved = mb.pack(mb.read(folder / "frames.xyz")), []
+    for architecture in (mb.nn.Moments, mb.nn.PaiNN, mb.nn.SchNet):
+        sizes = {"features": 1, "layers": 2, "radial": 2, "charge": True, "multiplicity": True}
+        model = architecture(batch["atoms", "numbers"], 3.0, zbl=True, **sizes).eval()
+        saved.append((model, model(batch)["atoms", "forces"]))
+    with gzip.open(folder / "models-v1.pt.gz", "wb") as file:
+        torch.save(saved, file)
+
+
 def write_files(folder):
     """Write the files, and what this version gets from them, beside the folder's frames.xyz."""
     mb.Dataset(mb.read(folder / "frames.xyz")).save(folder / "frames-v1.store")
@@ -117,6 +130,7 @@ def write_files(folder):
     batch = read_with_pairs(folder)
     (folder / "packed-v1.pickle").write_bytes(pickle.dumps(batch))
     (folder / "lazy-v1.pickle").write_bytes(pickle.dumps(mb.stack(batch.clone())))
+    write_whole_models(folder)
     (folder / "pyg-v1.pickle").write_bytes(pickle.dumps(mb.to_pyg(batch)))
     for name, tables in {"loaders-v1.json": states, "answers-v1.json": answers}.items():
         (folder / name).write_text(json.dumps(tables) + "\n")

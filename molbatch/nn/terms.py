@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
@@ -36,6 +37,7 @@ class Term(nn.Module):
 
     name: ClassVar[str]
     reads: ClassVar[tuple[str, ...]] = ()
+    settings: Mapping[str, object] = MappingProxyType({})
 
     def __init__(self, cutoff: float, **settings: object) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
 """Files that the release wrote open and resume with its numbers. See released_support.py."""
 
+import gzip
 import json
 import pickle
 import shutil
@@ -84,3 +85,16 @@ def test_a_pickled_batch_opens(name, kind):
 def test_a_pickled_pyg_graph_opens():
     graph = pickle.loads((FILES / "pyg-v1.pickle").read_bytes())
     assert mb.equal(mb.from_pyg(graph), read_with_pairs(FILES))
+
+
+def test_models_that_were_saved_whole_give_their_answers(tmp_path):
+    with gzip.open(FILES / "models-v1.pt.gz") as file:
+        saved = torch.load(file, weights_only=False)
+    batch = mb.pack(mb.read(FILES / "frames.xyz"))
+    assert [type(model) for model, _ in saved] == [mb.nn.Moments, mb.nn.PaiNN, mb.nn.SchNet]
+    for model, forces in saved:
+        model.save(tmp_path / "model.safetensors")
+        for reopened in (model, mb.load_model(tmp_path / "model.safetensors")):
+            torch.testing.assert_close(
+                reopened(batch)["atoms", "forces"], forces, atol=1e-4, rtol=1e-5
+            )

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +88,19 @@ class Moments(Potential):
         for name, weights in zip(self.dipoles, self.dipole_weights, strict=True):
             outputs[f"{name}_vectors"] = (features[1:4] @ weights).squeeze(2).T
         return outputs
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_basis" in self._modules:
+            return
+        # A pickle from the first release has the same weights, but older operations.
+        self._basis = PairBasis(self.radial)
+        for block in state["_modules"]["blocks"]:
+            sent, degree = block.convolution.sent, block.convolution.summed
+            block.convolution = Convolution(sent, degree)
+            block.products, block.gate = Products(degree, block.passed), Gate(block.passed or 1)
+            block.register_buffer("degrees", block.ranks, persistent=False)
+        self.to(self.device)
 
 
 class RadialNetwork(nn.Module):
