@@ -8,8 +8,10 @@ Each line of modules imports only from the lines above it:
     packed, summary, batch, schema        the packed layout, which is the ground truth
     nested, padded, layouts, lazy         the other layouts, and the conversions
     editing, segments, vmap, history      the operations on any layout
+    methods/                              tensordict's own methods, made right for molecules
 """
 
+from molbatch.ragged import methods  # noqa: F401 (It installs them on the classes.)
 from molbatch.ragged.batch import Batch
 from molbatch.ragged.columns import Column, blank_rows, offsets_of, segment_sum, text_column
 from molbatch.ragged.editing import as_layout, cat, equal, like, select, stack, to

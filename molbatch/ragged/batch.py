@@ -30,6 +30,7 @@ from molbatch.ragged.columns import (
     take_rows,
     text_column,
 )
+from molbatch.ragged.jagged import move_offsets
 from molbatch.ragged.meta import (
     NO_META,
     KeyLike,
@@ -50,6 +51,7 @@ from molbatch.ragged.tensordicts import (
     is_group,
     leaves_of,
     nest_leaves,
+    show_in_jupyter,
     text_stack,
 )
 
@@ -113,7 +115,7 @@ class Batch:
     def __getitem__(self, index: Any) -> object:
         if not is_key(index):
             picked = self.take(as_positions(index, self.size).to(self.device))
-            return next(iter(picked)) if is_scalar_index(index) else picked
+            return show_in_jupyter(next(iter(picked))) if is_scalar_index(index) else picked
         key = as_key(index)
         if key in self.fields:
             column = self.fields[key]
@@ -470,7 +472,7 @@ class Batch:
         return Batch(
             self.size,
             {k: function(v) if isinstance(v, Tensor) else v for k, v in self.fields.items()},
-            {level: function(offsets) for level, offsets in self.offsets.items()},
+            {level: move_offsets(offsets, function) for level, offsets in self.offsets.items()},
             {key: function(held) for key, held in self.presence.items()},
             self.meta,
         )

@@ -24,7 +24,7 @@ from molbatch.ragged.meta import (
     show_key,
 )
 from molbatch.ragged.molecule import as_molecule, build_molecule, reserved_name_error
-from molbatch.ragged.tensordicts import is_group, plain_text, read_meta
+from molbatch.ragged.tensordicts import is_group, is_uneven, plain_text, read_meta
 
 if TYPE_CHECKING:
     from molbatch.ragged.batch import Batch
@@ -99,6 +99,11 @@ def _collect_leaves(key: Key, entries: list[Any], values: dict[Key, list[Any]]) 
         raise MolbatchError(
             f"{show_key(key)} is a field in some molecules and a group of fields in others. "
             "Rename one of the two."
+        )
+    if any(type(sample) is not TensorDict for sample in samples) and any(map(is_uneven, entries)):
+        raise MolbatchError(
+            f"{show_key(key)} is a lazy stack of uneven parts within one molecule, so it cannot "
+            "be made dense. Exclude it, or give mb.stack those parts as the molecules."
         )
     for name, children in _entries_by_name(entries).items():
         _collect_leaves((*key, name), children, values)

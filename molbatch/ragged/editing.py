@@ -49,7 +49,7 @@ from molbatch.ragged.molecule import (
 from molbatch.ragged.nested import to_nested
 from molbatch.ragged.packed import join, select_rows
 from molbatch.ragged.padded import choose_widths, move_padded, to_padded, widths_of
-from molbatch.ragged.tensordicts import is_group, leaves_of, plain_text
+from molbatch.ragged.tensordicts import inner_stacks, is_group, leaves_of, plain_text
 
 
 def as_layout(batch: Batch, layout: Layout) -> Any:
@@ -113,6 +113,9 @@ def stack(
     if out is None:
         is_layout = isinstance(molecules, Batch | TensorDictBase)
         return stack_grid(grid, pack(molecules) if is_layout and not members else None)
+    if inner_stacks(out) and tuple(out.batch_size) == grid.shape:
+        _fill_partly_lazy(out, grid)
+        return out
     if not isinstance(out, LazyStackedTensorDict) or tuple(out.batch_size) != grid.shape:
         shape = list(getattr(out, "batch_size", ()))
         raise MolbatchError(
@@ -121,6 +124,20 @@ def stack(
         )
     replace_members(out, grid)
     return out
+
+
+def _fill_partly_lazy(out: TensorDictBase, grid: np.ndarray) -> None:
+    """Copy molecules into what `torch.stack` made of their like, as its own `out=` does."""
+    places = grid_of(out)
+    for position, pair in enumerate(zip(places.flat, grid.flat, strict=True)):
+        there, new = ({key: value.shape for key, value in leaves_of(one).items()} for one in pair)
+        if there != new:
+            raise MolbatchError(
+                f"Molecule {position} differs from its place in `out` in keys or shapes. Only a "
+                "lazy stack, as from mb.stack, can take molecules of any sizes."
+            )
+    for index in np.ndindex(grid.shape):
+        out[index] = grid[index]
 
 
 def _stack_items(molecules: Any, dim: int) -> np.ndarray:

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
+from torch.nested._internal.nested_tensor import (
+    _store_val_in_tensor,
+    _tensor_symint_registry,
+    nested_view_from_values_offsets,
+)
 
 from molbatch.ragged.columns import offsets_of
+
+# torch combines jagged tensors only if they were made on one offsets object, so equal ones share.
+_OFFSETS_IN_USE: weakref.WeakValueDictionary[tuple[bytes, bool], Tensor]
+_OFFSETS_IN_USE = weakref.WeakValueDictionary()
 
 
 # torch cannot differentiate a jagged view twice. Each of these two is the other's derivative.
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, offsets: Tensor) -> Tensor:
-        return nested_view_from_values_offsets(values.detach(), offsets).detach()
+        return _view(values, offsets).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -34,12 +44,66 @@ class _Unwrap(torch.autograd.Function):
 
 
 def as_jagged(values: Tensor, offsets: Tensor) -> Tensor:
-    """View [sum n, ...] rows as [B, j, ...]. Views on one `offsets` object combine freely."""
+    """View [sum n, ...] rows as [B, j, ...].
+
+    Views on one `offsets` object combine freely, and so on the CPU do those on equal new ones.
+    """
+    if _is_readable(offsets) and offsets not in _tensor_symint_registry:
+        offsets = _shared_offsets(offsets)
     if values.requires_grad and torch.is_grad_enabled():
         return _Wrap.apply(values, offsets)
     # A view of a normal tensor cannot be a jagged inference tensor.
     with torch.inference_mode(values.is_inference()):
-        return nested_view_from_values_offsets(values.detach(), offsets)
+        return _view(values, offsets)
+
+
+def _view(values: Tensor, offsets: Tensor) -> Tensor:
+    # Without the longest count, torch pads to the total of all rows.
+    longest = _most_rows(offsets)
+    return nested_view_from_values_offsets(values.detach(), offsets, max_seqlen=longest)
+
+
+def _is_readable(offsets: Tensor) -> bool:
+    """Return whether the values can be read without waiting for a device, or breaking a trace."""
+    traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+    return not traced and offsets.is_cpu and type(offsets) is Tensor
+
+
+def _shared_offsets(offsets: Tensor) -> Tensor:
+    key = offsets.numpy().tobytes(), offsets.is_inference()
+    return _OFFSETS_IN_USE.setdefault(key, offsets)
+
+
+def _most_rows(offsets: Any, wait: bool = False) -> int | None:
+    """Return the largest row count, or None if that means waiting for a GPU and `wait` is false."""
+    if torch.compiler.is_compiling():
+        return None
+    if not hasattr(offsets, "most_rows") and (_is_readable(offsets) or (wait and offsets.is_cuda)):
+        offsets.most_rows = int(offsets.diff().max()) if len(offsets) > 1 else 0
+    return getattr(offsets, "most_rows", None)
+
+
+def move_offsets(offsets: Tensor, move: Callable[[Tensor], Any]) -> Tensor:
+    """Apply a function to offsets. If it takes them off the CPU, their largest count goes along."""
+    moved = move(offsets)
+    if not getattr(moved, "is_cpu", True) and (longest := _most_rows(offsets)) is not None:
+        moved.most_rows = longest
+    return moved
+
+
+def note_most_rows(tensor: Any) -> None:
+    """Tell a jagged tensor its largest row count, if it was made where that could not be read."""
+    unknown = tensor.layout == torch.jagged and tensor._max_seqlen_tensor is None
+    if unknown and (longest := _most_rows(tensor.offsets(), wait=True)) is not None:
+        tensor._max_seqlen_tensor = _store_val_in_tensor(longest)
+
+
+def on_shared_offsets(tensor: Tensor) -> Tensor:
+    """Return a jagged tensor that tensordict has cut as one that combines with its like."""
+    if tensor.layout != torch.jagged:
+        return tensor
+    rows, offsets = jagged_rows(tensor)
+    return as_jagged(rows, _shared_offsets(offsets)) if _is_readable(offsets) else tensor
 
 
 def jagged_rows(tensor: Any) -> tuple[Tensor, Tensor]:

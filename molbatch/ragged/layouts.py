@@ -33,7 +33,7 @@ from molbatch.ragged.padded import (
     to_padded,
     widths_of,
 )
-from molbatch.ragged.tensordicts import batch_dims, is_group
+from molbatch.ragged.tensordicts import DenseBatch, batch_dims, inner_stacks, is_group
 
 
 class Gatherable(ABC):
@@ -68,6 +68,8 @@ def layout_of(x: object) -> Layout:
     if isinstance(x, LazyStackedTensorDict | list | tuple):
         return "lazy"
     if isinstance(x, TensorDictBase):
+        if _is_partly_lazy(x):
+            return "lazy"
         # Only a row cut from a padded batch is a single molecule with masks.
         if (x.batch_dims or is_group(x.get(RESERVED_KEY, None))) and masks_of(x):
             return "padded"
@@ -75,6 +77,11 @@ def layout_of(x: object) -> Layout:
     if isinstance(x, Mapping):
         return "molecule"
     raise layout_error(x)
+
+
+def _is_partly_lazy(x: Any) -> bool:
+    """Return whether tensordict has stacked some groups of these molecules lazily."""
+    return type(x) is not DenseBatch and bool(batch_dims(x) and inner_stacks(x))
 
 
 def pack(x: MoleculesLike) -> Batch:
@@ -138,7 +145,7 @@ def pad(
 
 def unbind(x: MoleculesLike) -> list[TensorDict]:
     """Return the molecules of any layout in row order, each with only the fields that it holds."""
-    if isinstance(x, LazyStackedTensorDict):
+    if isinstance(x, LazyStackedTensorDict) or _is_partly_lazy(x):
         return grid_of(x).ravel().tolist()
     return copy_molecules(x) if layout_of(x) in ("lazy", "molecule") else split_molecules(pack(x))
 
@@ -148,6 +155,8 @@ def grid_of(stack: TensorDictBase) -> np.ndarray:
     if not isinstance(stack, LazyStackedTensorDict):
         if stack.batch_dims == 0:
             return text_column([stack]).reshape(())
+        if _is_partly_lazy(stack):
+            return grid_of(LazyStackedTensorDict(*stack.unbind(0)))
         return text_column(unbind(stack)).reshape(tuple(stack.batch_size))
     if not stack.tensordicts:
         return np.empty(tuple(stack.batch_size), dtype=object)

@@ -47,7 +47,7 @@ from molbatch.ragged.tensordicts import (
     meta_of,
     new_node,
     plain_text,
-    text_entry,
+    show_in_jupyter,
 )
 
 
@@ -67,11 +67,11 @@ class LazyStack(LazyStackedTensorDict):
         if is_key(index):
             return self._get_field(as_key(index))
         if is_scalar_index(index) and self.stack_dim == 0:
-            return self.tensordicts[int(as_positions(index, len(self)))]
+            return show_in_jupyter(self.tensordicts[int(as_positions(index, len(self)))])
         grid = grid_of(self)
         picked = _index_grid(grid, index)
         if not isinstance(picked, np.ndarray):
-            return picked
+            return show_in_jupyter(picked)
         if not np.may_share_memory(picked, grid):
             # As with tensors, a slice gives the same molecules and a list or mask new ones.
             picked = _map_grid(copy_tree, picked)
@@ -93,17 +93,6 @@ class LazyStack(LazyStackedTensorDict):
         new = molecules_to_assign(value, places.size, meta_of(sample), leaves_of(sample))
         flat[places.ravel()] = text_column(new)
         replace_members(self, flat.reshape(grid.shape))
-
-    def __delitem__(self, key: KeyLike) -> None:
-        path = as_key(key)
-        if path not in self:
-            raise missing_field(path, self._all_keys())
-        for molecule in self._writable_molecules():
-            molecule.pop(path, None)
-            meta = meta_of(molecule)
-            if meta.cutoff is not None and outdates_pairs(path):
-                molecule.pop(RESERVED_KEY)
-                molecule.set(RESERVED_KEY, text_entry(meta.without_cutoff()))
 
     def __contains__(self, key: Any) -> bool:
         if not is_key(key):
@@ -142,7 +131,7 @@ class LazyStack(LazyStackedTensorDict):
         # tensordict would overwrite a field that only some molecules hold.
         return self[key] if key in self else super().setdefault(key, default, inplace)
 
-    def rename_key_(self, old_key: KeyLike, new_key: KeyLike, safe: bool = False) -> LazyStack:
+    def _rename(self, old_key: KeyLike, new_key: KeyLike, safe: bool = False) -> LazyStack:
         # tensordict would stop halfway, at the first molecule that lacks the field.
         if old_key not in self:
             raise missing_field(as_key(old_key), self._all_keys())

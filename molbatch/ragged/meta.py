@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import TypeAlias, TypeGuard
 
+from molbatch.checks import check_version
 from molbatch.errors import MissingFieldError, MolbatchError
 from molbatch.keys import GEOMETRY_KEYS, PAIR_KEYS, Key
 
@@ -18,6 +21,7 @@ RESERVED_IN_LEVELS = ("mask", "batch")
 STANDARD_LEVELS = ("atoms", "pairs", "bonds")
 MATRICES = "matrices"
 INDEX_NAMES = ("i", "j", "k", "l")
+JSON_VERSION = 1
 
 
 def outdates_pairs(key: Key) -> bool:
@@ -126,6 +130,27 @@ class Meta:
     def needs_version_2(self) -> bool:
         """Whether it declares something that version 1 of the stored formats cannot."""
         return self.square or bool(self.row_indices)
+
+    def to_json(self) -> str:
+        """Return the declarations as the text that tensordict's files hold in place of a pickle."""
+        sets = {name: sorted(getattr(self, name)) for name in ("levels", "indices", "row_indices")}
+        rest = {"cutoff": self.cutoff, "units": list(self.units.items()), "square": self.square}
+        return json.dumps({"version": JSON_VERSION, **sets, **rest})
+
+    @staticmethod
+    @lru_cache(64)
+    def from_json(text: str) -> Meta:
+        """Rebuild declarations from the result of `to_json`."""
+        saved = json.loads(text)
+        check_version("This saved batch", saved["version"], JSON_VERSION)
+        return Meta(
+            frozenset(saved["levels"]),
+            frozenset(map(tuple, saved["indices"])),
+            saved["cutoff"],
+            {tuple(key): unit for key, unit in saved["units"]},
+            frozenset((tuple(key), level) for key, level in saved["row_indices"]),
+            saved["square"],
+        )
 
     def structure(self) -> Meta:
         """Return the levels and indices alone, which hold for any molecule that joins these."""

@@ -29,7 +29,9 @@ from molbatch.ragged.tensordicts import (
     batch_dims,
     build_tree,
     copy_tree,
+    inner_stacks,
     is_group,
+    is_uneven,
     leaves_of,
     meta_of,
     new_node,
@@ -83,6 +85,8 @@ def as_molecule(
             f"Molecule {position} is a {type(source).__name__}. Give mb.stack TensorDicts, dicts, "
             "ase.Atoms or RDKit molecules; for a file, use mb.read."
         )
+    if any(map(is_uneven, inner_stacks(source))):
+        return copy_tree(source)  # It can be stacked, though it has no packed form.
     reserved = source.get(RESERVED_KEY, None)
     meta = read_meta(reserved)
     if declared != NO_META:

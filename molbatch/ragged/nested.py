@@ -17,9 +17,10 @@ from molbatch.ragged.jagged import as_jagged, jagged_rows
 from molbatch.ragged.meta import RESERVED_KEY, STANDARD_LEVELS, show_key
 from molbatch.ragged.packed import restore_presence
 from molbatch.ragged.tensordicts import (
-    build_tree,
     flat_text,
+    is_group,
     leaves_of,
+    new_dense,
     read_extras,
     read_meta,
     reserved_entry,
@@ -44,7 +45,7 @@ def to_nested(batch: Batch) -> TensorDict:
     # A level with no numeric field has no jagged tensor to show its row counts.
     sizes: dict[Key, Tensor] = {(level,): offsets.diff() for level, offsets in countless.items()}
     leaves[RESERVED_KEY,] = reserved_entry(batch, counts=sizes)
-    return build_tree(leaves, [batch.size])
+    return new_dense(leaves, [batch.size])
 
 
 def from_nested(nested: TensorDictBase) -> Batch:
@@ -55,6 +56,9 @@ def from_nested(nested: TensorDictBase) -> Batch:
     leaves = leaves_of(nested)
     jagged = [key for key, value in leaves.items() if getattr(value, "is_nested", False)]
     levels = {*STANDARD_LEVELS, *meta.levels, *(key[0] for key in jagged)}
+    levels.update(k for k, group in nested.items() if is_group(group) and group.batch_dims > dims)
+    if flat := next((key[0] for key in leaves if key[0].startswith(RESERVED_KEY)), None):
+        raise MolbatchError(f"The keys are flat, as in {flat!r}. Call unflatten_keys() first.")
     offsets = {key[0]: offsets_of(n) for key, n in read_extras(reserved, "counts").items()}
     fields: dict[Key, Column] = {}
     for key, value in leaves.items():
@@ -73,7 +77,8 @@ def from_nested(nested: TensorDictBase) -> Batch:
         elif value.is_nested:
             fields[key], bounds = jagged_rows(value)
         elif value.ndim > dims:
-            fields[key], bounds = jagged_rows(value.flatten(0, dims - 1))
+            value = value.flatten(0, dims - 1)
+            fields[key], bounds = jagged_rows(value.flatten(1, 1 + meta.is_square(key[0])))
         else:
             raise MolbatchError(
                 f"The field {show_key(key)} has one value a molecule, but a level has one for "
@@ -83,7 +88,7 @@ def from_nested(nested: TensorDictBase) -> Batch:
         if known is not bounds and not torch.equal(known.cpu(), bounds.cpu()):
             raise MolbatchError(
                 f"The field {show_key(key)} has other row counts than the rest of {key[0]!r}. "
-                "Give it a level of its own."
+                "Give it a level of its own, or if the level is padded, keep its 'mask'."
             )
     return restore_presence(
         Batch(size, fields, offsets, meta=meta), read_extras(reserved, "present")

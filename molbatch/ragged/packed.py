@@ -46,9 +46,7 @@ if TYPE_CHECKING:
     from molbatch.ragged.batch import Batch
 
 
-_CAST_ADVICE = (
-    "TensorDict.to(dtype) casts every field; mb.to(x, dtype=...) casts only those that may be."
-)
+_CAST_ADVICE = "To cast only the fields that may be cast, use mb.to(x, dtype=...)."
 
 
 def _check_integers(key: Key, column: Column) -> None:

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from tensordict import NonTensorStack, TensorDict, TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from molbatch.checks import check_whole
 from molbatch.errors import MolbatchError
@@ -44,6 +45,9 @@ from molbatch.ragged.tensordicts import (
     is_group,
     leaves_of,
     meta_of,
+    nested_text,
+    new_dense,
+    put_entry,
     read_extras,
     read_meta,
     reserved_entry,
@@ -53,6 +57,10 @@ from molbatch.ragged.tensordicts import (
 
 PadValue: TypeAlias = float | Mapping[Any, float]
 """What fills the padding: one number for all float fields, or a number for each key."""
+
+# Nested to padded and back must end on the same offsets object, or torch would not combine the two.
+# On the CPU equal offsets are shared anyway. Comparing them on a GPU would wait for it.
+_SOURCES = WeakIdKeyDictionary()
 
 
 def masks_of(tree: TensorDictBase) -> dict[str, Tensor]:
@@ -162,8 +170,9 @@ def to_padded(batch: Batch, widths: Mapping[str, int], value: PadValue = 0) -> T
             levels[level][key[1:]] = _pad_text(column, slots[level], size, widths[level])
     for level, fields in levels.items():
         top[level,] = _build_level(batch, level, widths[level], fields)
-    top[RESERVED_KEY,] = reserved_entry(batch)
-    return _new_padded(top, [size])
+    present = {key: held.clone() for key, held in batch.presence.items()}
+    top[RESERVED_KEY,] = reserved_entry(batch, present=present)
+    return new_dense(top, [size])
 
 
 def move_padded(padded: TensorDictBase, cast: Cast) -> TensorDict:
@@ -174,22 +183,28 @@ def move_padded(padded: TensorDictBase, cast: Cast) -> TensorDict:
         return cast.convert(key, cast.move(tensor), key[0] in levels)
 
     entries = {(name,): copy_tree(entry, move, (name,)) for name, entry in padded.items()}
-    return _new_padded(entries, padded.batch_size)
+    return new_dense(entries, padded.batch_size)
 
 
-def _new_padded(entries: Mapping[Any, Any], batch_size: Sequence[int]) -> TensorDict:
-    """Construct a padded batch from its entries by key path. Every one is constructed here."""
-    return build_tree(entries, batch_size)
+def molecule_ids(mask: Tensor, dims: int = 1) -> Tensor:
+    """Return the molecule of each place in a mask with `dims` batch dimensions, in row order."""
+    ids = torch.arange(mask.shape[:dims].numel(), device=mask.device).view(mask.shape[:dims])
+    return along_rows(ids, mask).expand_as(mask).contiguous()
 
 
 def _build_level(batch: Batch, level: str, width: int, fields: dict[Key, Any]) -> TensorDict:
     mask = level_mask(batch, level, width)
-    ids = along_rows(torch.arange(batch.size, device=batch.device), mask).expand_as(mask)
-    extras: dict[Key, Any] = {
-        ("mask",): mask,
-        ("batch",): ids.contiguous(),
-    }
-    return build_tree({**fields, **extras}, mask.shape)
+    if not mask.is_cpu and not mask.is_inference() and not torch.compiler.is_compiling():
+        _SOURCES[mask] = mask._version, batch.offsets[level]
+    return build_tree({**fields, ("mask",): mask, ("batch",): molecule_ids(mask)}, mask.shape)
+
+
+def _offsets_of_mask(mask: Tensor) -> Tensor:
+    """Return a mask's offsets: if it is unchanged, the very ones that it was made from."""
+    version, offsets = (None, None) if mask.is_cpu else _SOURCES.get(mask, (None, None))
+    if offsets is not None and version == mask._version:
+        return offsets
+    return offsets_of(mask.flatten(1).sum(1))
 
 
 def _pad_text(column: np.ndarray, slots: Tensor, size: int, width: int) -> TensorDictBase:
@@ -197,7 +212,7 @@ def _pad_text(column: np.ndarray, slots: Tensor, size: int, width: int) -> Tenso
         return text_entry(None, [size, width])
     grid = np.full(size * width, None, dtype=object)
     grid[slots.cpu().numpy()] = column
-    return NonTensorStack(*(text_stack(row) for row in grid.reshape(size, width)))
+    return nested_text(grid.reshape(size, width), 2)
 
 
 def _fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
@@ -222,7 +237,7 @@ def _fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
                 f"{show_key(key)} holds indices, which pad with 0 so that gathering with "
                 "them stays valid. Leave it out of value=, and use the level's mask."
             )
-        if not (is_inexact(column) or _can_hold(column.dtype, fill)):
+        if not (is_inexact(column) or can_hold(column.dtype, fill)):
             raise MolbatchError(
                 f"{show_key(key)} is {column.dtype}, which cannot hold the padding value {fill}. "
                 "Choose one that it can."
@@ -230,7 +245,8 @@ def _fill_values(batch: Batch, value: PadValue) -> dict[Key, float]:
     return fills
 
 
-def _can_hold(dtype: torch.dtype, fill: float) -> bool:
+def can_hold(dtype: torch.dtype, fill: float) -> bool:
+    """Return whether an integer or boolean dtype holds a number exactly."""
     low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     return low <= fill <= high and fill == int(fill)
 
@@ -243,7 +259,7 @@ def from_padded(padded: TensorDictBase) -> Batch:
     masks = {}
     for level, mask in masks_of(padded).items():
         check_mask((level, "mask"), mask)
-        masks[level] = mask.reshape(size, *mask.shape[-1 - meta.is_square(level) :])
+        masks[level] = mask if dims == 1 else mask.reshape(size, *mask.shape[dims:])
     if "pairs" in masks and meta.cutoff is not None and _has_holes(masks["pairs"]):
         meta = meta.without_cutoff()
     # Rows that a user has masked out keep their numbers until the indices are renumbered.
@@ -257,7 +273,7 @@ def from_padded(padded: TensorDictBase) -> Batch:
 
     slots = {level: mask.flatten().nonzero().squeeze(1) for level, mask in masks.items()}
     fields: dict[Key, Column] = {}
-    for key, value in leaves_of(padded).items():
+    for key, value in _padded_leaves(padded).items():
         if key[0] not in masks:
             if len(key) > 1 and key[0] in (*STANDARD_LEVELS, *meta.levels):
                 raise MolbatchError(
@@ -270,10 +286,16 @@ def from_padded(padded: TensorDictBase) -> Batch:
         elif not is_reserved_in_level(key):
             cells = entry_as_column(value, dims + masks[key[0]].ndim - 1, masks[key[0]].numel())
             fields[key] = take_rows(cells, slots[key[0]])
-    offsets = {level: offsets_of(mask.flatten(1).sum(1)) for level, mask in masks.items()}
+    offsets = {level: _offsets_of_mask(mask) for level, mask in masks.items()}
     local = Batch(size, fields, offsets, meta=meta)
     batch = restore_presence(local, read_extras(reserved, "present"))
     return select_rows(batch, kept) if kept else batch
+
+
+def _padded_leaves(padded: TensorDictBase) -> dict[Key, Any]:
+    """Return the entries by key path, without the copy of a mask that `mask_key=` asked for."""
+    copies = read_extras(padded.get(RESERVED_KEY, None), "mask_key")
+    return {key: value for key, value in leaves_of(padded).items() if key not in copies}
 
 
 def _has_holes(mask: Tensor) -> bool:
@@ -282,7 +304,7 @@ def _has_holes(mask: Tensor) -> bool:
 
 def refill(out: TensorDictBase, batch: Batch, value: PadValue) -> None:
     """Write a batch into `out`, at its widths. On an error, nothing is written."""
-    widths, buffers = widths_of(out), leaves_of(out)
+    widths, buffers = widths_of(out), _padded_leaves(out)
     masks = {level: buffers[level, "mask"] for level in widths}
     for level in widths:
         for name in RESERVED_IN_LEVELS:
@@ -294,9 +316,9 @@ def refill(out: TensorDictBase, batch: Batch, value: PadValue) -> None:
     for key, column in local.fields.items():
         level = key[0]
         if not isinstance(column, Tensor) and level in widths:
-            out.set(key, _pad_text(column, slots[level], local.size, widths[level]))
+            put_entry(out, key, _pad_text(column, slots[level], local.size, widths[level]))
         elif not isinstance(column, Tensor):
-            out.set(key, text_stack(column))
+            put_entry(out, key, text_stack(column))
         elif level in widths:
             # Without detaching, each refill would keep the autograd graph of the last.
             grid = buffers[key].detach_().fill_(fills.get(key, 0))
@@ -305,7 +327,8 @@ def refill(out: TensorDictBase, batch: Batch, value: PadValue) -> None:
             buffers[key].detach_().copy_(column)
     for level, width in widths.items():
         masks[level].copy_(level_mask(local, level, width))
-    out.set(RESERVED_KEY, reserved_entry(local))
+    copies = read_extras(out.get(RESERVED_KEY, None), "mask_key")
+    put_entry(out, (RESERVED_KEY,), reserved_entry(local, mask_key=copies))
 
 
 def _add_absent_fields(

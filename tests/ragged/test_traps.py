@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 from ragged_support import LAYOUTS, chain, chains
-from tensordict import LazyStackedTensorDict
+from tensordict import LazyStackedTensorDict, TensorDict
 from torch.utils.data import DataLoader
 
 import molbatch as mb
@@ -82,9 +82,9 @@ def test_a_lazy_stack_reads_assigns_and_slices():
 
 
 @pytest.mark.parametrize("layout", ["nested", "padded"])
-def test_a_batch_cast_by_tensordict_is_refused(layout):
+def test_a_plain_tensordict_that_was_cast_is_refused(layout):
     with pytest.raises(mb.MolbatchError, match=r"mb\.to"):
-        mb.pack(chains([2, 3], layout).to(torch.float32))
+        mb.pack(TensorDict(chains([2, 3], layout).to_dict(), [2]).to(torch.float32))
 
 
 def test_a_lazy_stacks_own_cast_spares_numbers_and_energies():
@@ -113,8 +113,15 @@ def test_pickles_name_only_the_classes_whose_paths_are_kept():
 
     history = mb.History(2, ["energy"])
     batches = [history.push(chains([2, 3], layout)) for layout in LAYOUTS]
-    Recorder(io.BytesIO(pickle.dumps([*batches, chains([2])["atoms"], history]))).load()
+    Recorder(
+        io.BytesIO(
+            pickle.dumps(
+                [*batches, chains([2])["atoms"], batches[2]["atoms"], batches[0][0], history]
+            )
+        )
+    ).load()
     kept = ["batch.Batch", "meta.Meta", "lazy.LazyStack", "lazy._FieldGroup", "history.History"]
+    kept += ["tensordicts.DenseBatch"]
     ours = {path for path in named if path.startswith("molbatch")}
     assert ours == {f"molbatch.ragged.{path}" for path in kept}
 

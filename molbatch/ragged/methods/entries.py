@@ -1,0 +1,162 @@
+"""These routes set, rename, list and remove fields."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensordict import TensorDictBase
+
+from molbatch.ragged.layouts import layout_of, unbind
+from molbatch.ragged.lazy import _FieldGroup, to_lazy
+from molbatch.ragged.meta import RESERVED_KEY, as_key, is_key, missing_field
+from molbatch.ragged.methods.calls import (
+    Call,
+    UnsupportedError,
+    adopt,
+    in_layout_of,
+    is_batch,
+    is_lazy,
+    names,
+    plain,
+    restack,
+    run,
+    run_whole,
+    trees_of,
+)
+from molbatch.ragged.methods.ledger import Ledger
+from molbatch.ragged.padded import (
+    masks_of,
+)
+from molbatch.ragged.tensordicts import (
+    leaves_of,
+    meta_of,
+)
+
+UPDATES = names("update update_ copy_ replace")
+COPYING_EDITS = names("select exclude replace rename_keys filter_non_tensor_data")
+_REMOVALS = names("exclude del_ __delitem__ pop")
+_IN_PLACE = names("update_ copy_ set_ set_at_ fill_ update_at_ copy_at_")
+
+
+def edit(x: Any, call: Call) -> Any:
+    """Set, rename or remove fields, and let masks, absence and declarations follow."""
+    named = [as_key(value)[0] for value in call.args if is_key(value)]
+    if RESERVED_KEY in named and call.name != "select":
+        return run(x, call)  # Whoever names the reserved entry keeps the books.
+    if is_lazy(x) and call.name in ("select", "exclude"):
+        # Only these declarations go wrong when a field goes, and a ledger a molecule is slow.
+        metas = map(meta_of, unbind(x))
+        if not any(meta.cutoff is not None or meta.needs_version_2 for meta in metas):
+            return _edit_lazy(x, call)
+    ledgers = list(map(Ledger, trees_of(x)))
+    sources: Sequence[Ledger | None] = [None] * len(ledgers)
+    if call.name in UPDATES and call.args and is_batch(call.args[0]):
+        call = in_layout_of(x, call)
+        other = call.args[0]
+        if other.batch_size == x.batch_size and ledgers:
+            sources = theirs = list(map(Ledger, trees_of(other)))
+            _check_same_molecules(ledgers[0], theirs[0], call)
+            call = call._replace(args=(plain(other).exclude(RESERVED_KEY), *call.args[1:]))
+    result = _edit_lazy(x, call) if is_lazy(x) else _edit_dense(x, call)
+    edited = result if call.name in COPYING_EDITS and isinstance(result, TensorDictBase) else x
+    if edited.batch_size != x.batch_size:
+        return adopt(result)
+    writes_into = call.name in _IN_PLACE or (
+        call.name in ("set", "update") and call.kwargs.get("inplace")
+    )
+    for ledger, tree, source in zip(ledgers, trees_of(edited), sources, strict=False):
+        if call.name in _REMOVALS:
+            gone = [(level,) for level in ledger.levels if level not in tree.keys()]
+            plain(tree).exclude(*ledger.meta.dependents(gone), inplace=True)
+        written = ledger.untracked_keys() if writes_into else ()
+        ledger.mend(tree, source, keep_masks=call.name == "select", written=written)
+    return adopt(result)
+
+
+def _edit_dense(x: Any, call: Call) -> Any:
+    if call.name in ("update_", "copy_") and call.args and layout_of(x) == "nested":
+        # torch cannot copy many jagged tensors in one call, as these two would have it do.
+        keys = [key for key in leaves_of(call.args[0]) if key in x.keys(True)]
+        call = Call(
+            "update", call.args[:1], {"keys_to_update": keys, **call.kwargs, "inplace": True}
+        )
+    return call.on(x)
+
+
+def _edit_lazy(x: Any, call: Call) -> Any:
+    """Edit each molecule by itself, where tensordict would stop at the first to lack a field."""
+    if call.name == "rename_key_":
+        return x._rename(*call.args, **call.kwargs)
+    if call.name not in ("select", "exclude", "rename_keys"):
+        return call.on(x)
+    if call.name != "exclude":
+        keys = call.args if call.name == "select" else call.arguments()["mapping"]
+        for key in (key for key in keys if call.kwargs.get("strict", True) and key not in x):
+            raise missing_field(as_key(key), x._all_keys())
+        call = call._replace(kwargs=call.kwargs | {"strict": False})
+    if not x.batch_size.numel() and x.fields_if_empty is not None and call.name != "rename_keys":
+        return to_lazy(getattr(x.fields_if_empty, call.name)(*call.args))
+    if call.name == "select":
+        call = call._replace(args=(*call.args, RESERVED_KEY))
+    return restack(x, [call.on(one) for one in unbind(x)])
+
+
+def _check_same_molecules(ledger: Ledger, source: Ledger, call: Call) -> None:
+    renewed = {} if call.kwargs.get("keys_to_update") else source.fields
+    if not ledger.has_same_rows(source, {key[0] for key in ledger.fields if key not in renewed}):
+        raise UnsupportedError(
+            f"{call.name} was given molecules of other sizes, which do not fit the fields that "
+            "stay. To replace molecules, assign them, as in x[:] = other."
+        )
+
+
+def pop(x: Any, call: Call) -> Any:
+    """Remove a field of a lazy stack, which may be uneven or held by only some molecules."""
+    given = call.arguments()
+    if (key := as_key(given["key"])) not in x:
+        if "default" in given:
+            return given["default"]
+        raise missing_field(key, x._all_keys())
+    x._writable_molecules()
+    value = x[key] if call.name == "pop" else x
+    edit(x, Call("exclude", (key,), {"inplace": True}))
+    if isinstance(value, _FieldGroup):
+        value._owner = None
+    return value
+
+
+def split_keys(x: Any, call: Call) -> Any:
+    """Part the fields as `select` and `exclude` do."""
+    if "default" in call.kwargs:
+        return run_whole(x, call)
+    sets = call.args if call.name == "split_keys" else [call.args]
+    parts = [x.select(*keys, strict=call.kwargs.get("strict", True)).copy() for keys in sets]
+    in_place = call.name == "separates" or call.kwargs.get("inplace", False)
+    rest = (x if in_place else x.copy()).exclude(
+        *(key for keys in sets for key in keys), inplace=True
+    )
+    return (*parts, rest) if call.name == "split_keys" else parts[0]
+
+
+def flatten_keys(x: Any, call: Call) -> Any:
+    """Flatten or restore the keys of each molecule, or of a nested or padded batch."""
+    if is_lazy(x) and x.batch_size.numel():
+        result = restack(x, [call.on(one) for one in unbind(x)])
+    else:
+        result = call.on(x)
+        result.__class__ = type(x)
+    for tree in trees_of(result):
+        # tensordict gives a restored level the batch's shape, where its own is longer.
+        for level, mask in masks_of(tree).items() if not is_lazy(x) else ():
+            tree.get(level).batch_size = mask.shape
+    return result
+
+
+def list_entries(x: Any, call: Call) -> Any:
+    """Give a lazy stack's uneven fields as lists, as indexing does."""
+    try:
+        return list(call.on(x))
+    except RuntimeError:
+        items = [(key, x[key]) for key in call._replace(name="keys").on(x)]
+        return items if call.name == "items" else [value for _, value in items]
