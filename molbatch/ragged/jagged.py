@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from torch.nested._internal.nested_tensor import (
 
 from molbatch.ragged.columns import offsets_of
 
+_Bounds: TypeAlias = tuple[int | None, int | None]
+"""The least and the most rows of a molecule, where they are known."""
+
 # torch combines jagged tensors only if they were made on one offsets object, so equal ones share.
 _OFFSETS_IN_USE: weakref.WeakValueDictionary[tuple[bytes, bool], Tensor]
 _OFFSETS_IN_USE = weakref.WeakValueDictionary()
@@ -24,23 +27,24 @@ _OFFSETS_IN_USE = weakref.WeakValueDictionary()
 # torch cannot differentiate a jagged view twice. Each of these two is the other's derivative.
 class _Wrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, offsets: Tensor) -> Tensor:
-        return _view(values, offsets).detach()
+    def forward(ctx: Any, values: Tensor, offsets: Tensor, bounds: _Bounds) -> Tensor:
+        return _view(values, offsets, bounds).detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Unwrap.apply(gradient), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Unwrap.apply(gradient), None, None
 
 
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, jagged: Any) -> Tensor:
         ctx.offsets = jagged.offsets()
+        ctx.bounds = jagged._maybe_min_seqlen, jagged._maybe_max_seqlen
         return jagged._values.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _Wrap.apply(gradient.contiguous(), ctx.offsets)
+        return _Wrap.apply(gradient.contiguous(), ctx.offsets, ctx.bounds)
 
 
 def as_jagged(values: Tensor, offsets: Tensor) -> Tensor:
@@ -50,17 +54,16 @@ def as_jagged(values: Tensor, offsets: Tensor) -> Tensor:
     """
     if _is_readable(offsets) and offsets not in _tensor_symint_registry:
         offsets = _shared_offsets(offsets)
+    bounds = None, _most_rows(offsets)  # Without the most, torch pads to the total of all rows.
     if values.requires_grad and torch.is_grad_enabled():
-        return _Wrap.apply(values, offsets)
+        return _Wrap.apply(values, offsets, bounds)
     # A view of a normal tensor cannot be a jagged inference tensor.
     with torch.inference_mode(values.is_inference()):
-        return _view(values, offsets)
+        return _view(values, offsets, bounds)
 
 
-def _view(values: Tensor, offsets: Tensor) -> Tensor:
-    # Without the longest count, torch pads to the total of all rows.
-    longest = _most_rows(offsets)
-    return nested_view_from_values_offsets(values.detach(), offsets, max_seqlen=longest)
+def _view(values: Tensor, offsets: Tensor, bounds: _Bounds) -> Tensor:
+    return nested_view_from_values_offsets(values.detach(), offsets, 1, *bounds)
 
 
 def _is_readable(offsets: Tensor) -> bool:
@@ -93,8 +96,9 @@ def move_offsets(offsets: Tensor, move: Callable[[Tensor], Any]) -> Tensor:
 
 def note_most_rows(tensor: Any) -> None:
     """Tell a jagged tensor its largest row count, if it was made where that could not be read."""
-    unknown = tensor.layout == torch.jagged and tensor._max_seqlen_tensor is None
-    if unknown and (longest := _most_rows(tensor.offsets(), wait=True)) is not None:
+    # A compiled graph would refuse a gradient that knows more than its output did.
+    is_untold = getattr(tensor, "_max_seqlen_tensor", 0) is None and not tensor.requires_grad
+    if is_untold and (longest := _most_rows(tensor._offsets, wait=True)) is not None:
         tensor._max_seqlen_tensor = _store_val_in_tensor(longest)
 
 

@@ -39,8 +39,11 @@ if TYPE_CHECKING:
 class DenseBatch(TensorDict):
     """This tensordict is a nested or padded batch. Make one with `mb.densify` or `mb.pad`.
 
-    It has tensordict's methods, which `methods.py` makes keep masks, batch ids and absence right.
+    It has tensordict's methods, which `methods/` makes keep masks, batch ids and absence right.
     """
+
+    # For a subclass, tensordict would ask torch this in code that torch.compile cannot trace.
+    _has_mps = torch.backends.mps.is_available()
 
 
 class LevelView(TensorDict):

@@ -9,7 +9,8 @@ import tensordict
 import torch
 from ase.build import molecule
 from ase.io import write
-from ragged_support import LAYOUTS, chain, chains
+from hypothesis import given, settings
+from ragged_support import LAYOUTS, assert_holds, build, chain, chains, plain_molecules
 from tensordict import TensorDict, lazy_stack
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torch.nn import functional
@@ -251,7 +252,7 @@ def test_they_go_wherever_a_tensordict_goes(layout):
 def test_they_compile_as_one_graph(layout):
     def step(x):
         x["atoms", "out"] = x["atoms"]["positions"].sin() * weight
-        return x.select("atoms", "energy")
+        return x.to("cpu").select("atoms", "energy")
 
     weight = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
@@ -271,3 +272,16 @@ def test_a_molecule_that_can_show_itself_is_still_saved_as_weights():
     one, buffer = mb.stack(frames())[0], io.BytesIO()
     torch.save(one, buffer)
     assert mb.equal(torch.load(io.BytesIO(buffer.getvalue())), one)
+
+
+@tensordicts
+@settings(max_examples=15, deadline=None)
+@given(molecules=plain_molecules(min_size=1, dtype=torch.int16))
+def test_any_molecules_survive_a_chain_of_calls(layout, molecules, tmp_path_factory):
+    x, path = build(molecules, layout), tmp_path_factory.mktemp("saved")
+    x = torch.cat([x[:1], x[1:]]).apply(torch.clone).flatten_keys().unflatten_keys()
+    x = x.select(*mb.pack(x).keys()).update(x * 1)
+    x[:] = x.clone()
+    assert_holds(x, molecules)
+    x.save(path)
+    assert_holds(tensordict.load(path, allow_pickle=False), molecules)

@@ -310,6 +310,10 @@ EDITS = {
         in_place(lambda x: x["atoms"].__setitem__("kind", per_row(x, KIND, lambda v: v.float()))),
         lambda m: changed(m, torch.Tensor.float, [KIND]),
     ),
+    "__setitem__ whole level": (
+        lambda x: x.exclude("atoms").set("atoms", x["atoms"]) if not is_lazy(x) else x,
+        SAME,
+    ),
     "__delitem__": (in_place(lambda x: x.__delitem__("y")), lambda m: without(m, Y)),
     "__add__ integers": (lambda x: x + 1, lambda m: changed(m, lambda v: v + 1)),
     "__mul__ by molecule": (

@@ -182,11 +182,15 @@ def _explain(name: str, action: Callable[..., Any], *args: Any, **kwargs: Any) -
         if type(error).__module__.partition(".")[0] not in ("builtins", "tensordict"):
             raise
         kind = next(ours for theirs, ours in _ERRORS.items() if isinstance(error, theirs))
-        raise kind(
-            f"tensordict cannot do this {name}: {str(error).rstrip('.')}. If the arguments are "
-            "right, select the fields that it should act on, or call it on mb.pad(x), where every "
-            "field is an ordinary tensor."
-        ) from error
+        reason = str(error.args[0] if error.args else error).rstrip(".")
+        advice = (
+            "If the arguments are right, select the fields that it should act on, or call it on "
+            "mb.pad(x), where every field is an ordinary tensor."
+        )
+        advice = (
+            "Give a key or position that the batch has." if kind is not UnsupportedError else advice
+        )
+        raise kind(f"tensordict cannot do this {name}: {reason}. {advice}") from error
 
 
 def _install(cls: type, name: str, route: Callable[[Any, Call], Any]) -> None:
@@ -284,6 +288,7 @@ def _install_all() -> None:
     DenseBatch.__repr__ = _describe  # type: ignore[assignment]
     DenseBatch._repr_html_ = LazyStack._repr_html_
     LazyStack.__getitems__ = LazyStack.__getitem__
+    LazyStack.unbind = LazyStackedTensorDict.unbind  # It is right as it is, and loops call it.
     LazyStack.requires_grad = property(lambda x: any(one.requires_grad for one in unbind(x)))
 
 

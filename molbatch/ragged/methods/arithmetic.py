@@ -36,6 +36,7 @@ from molbatch.ragged.tensordicts import (
     inner_stacks,
     is_uneven,
     leaves_of,
+    meta_of,
 )
 
 TESTS = names(
@@ -57,8 +58,10 @@ def compute(x: Any, call: Call) -> Any:
         name for name, value in call.kwargs.items() if value is not None and value is not False
     }
     reshapes = "batch_size" in given and torch.Size(call.kwargs["batch_size"]) != x.batch_size
-    if reshapes or given & {"call_on_nested", "is_leaf", "out"} or not trees_of(x):
+    if reshapes or given & {"call_on_nested", "is_leaf", "out"}:
         return renumber(run(x, call))
+    if not trees_of(x):
+        return x[:]
     if is_lazy(x) and any(is_uneven(one) for tree in unbind(x) for one in inner_stacks(tree)):
         return run(x, call)
     call = in_layout_of(x, call)
@@ -83,6 +86,9 @@ def _by_molecule(x: Any, value: Any) -> Sequence[Any]:
 
 
 def _compute_tree(tree: Any, call: Call) -> Any:
+    has_books = is_batch(tree) or meta_of(tree).cutoff is not None
+    if "apply" in call.name and not has_books and not call.operands():
+        return call.on(tree)
     ledger, others = Ledger(tree), {id(one): Ledger(one) for one in call.operands()}
     is_function, is_equality = "apply" in call.name, call.name in ("__eq__", "__ne__")
     if not all(ledger.has_same_rows(other, ledger.levels) for other in others.values()):

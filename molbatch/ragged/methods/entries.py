@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensordict import TensorDictBase
+from torch import Tensor
 
 from molbatch.ragged.layouts import layout_of, unbind
 from molbatch.ragged.lazy import _FieldGroup, to_lazy
-from molbatch.ragged.meta import RESERVED_KEY, as_key, is_key, missing_field
+from molbatch.ragged.meta import RESERVED_KEY, as_key, is_key, missing_field, outdates_pairs
 from molbatch.ragged.methods.calls import (
     Call,
     UnsupportedError,
@@ -29,8 +30,10 @@ from molbatch.ragged.padded import (
     masks_of,
 )
 from molbatch.ragged.tensordicts import (
+    LevelView,
     leaves_of,
     meta_of,
+    read_extras,
 )
 
 UPDATES = names("update update_ copy_ replace")
@@ -44,11 +47,8 @@ def edit(x: Any, call: Call) -> Any:
     named = [as_key(value)[0] for value in call.args if is_key(value)]
     if RESERVED_KEY in named and call.name != "select":
         return run(x, call)  # Whoever names the reserved entry keeps the books.
-    if is_lazy(x) and call.name in ("select", "exclude"):
-        # Only these declarations go wrong when a field goes, and a ledger a molecule is slow.
-        metas = map(meta_of, unbind(x))
-        if not any(meta.cutoff is not None or meta.needs_version_2 for meta in metas):
-            return _edit_lazy(x, call)
+    if _needs_no_mending(x, call):
+        return adopt(_edit_lazy(x, call)) if is_lazy(x) else call.on(x)
     ledgers = list(map(Ledger, trees_of(x)))
     sources: Sequence[Ledger | None] = [None] * len(ledgers)
     if call.name in UPDATES and call.args and is_batch(call.args[0]):
@@ -58,6 +58,10 @@ def edit(x: Any, call: Call) -> Any:
             sources = theirs = list(map(Ledger, trees_of(other)))
             _check_same_molecules(ledgers[0], theirs[0], call)
             call = call._replace(args=(plain(other).exclude(RESERVED_KEY), *call.args[1:]))
+    for level in (one for one in call.args if isinstance(one, LevelView) and not is_lazy(x)):
+        # As in y["atoms"] = x["atoms"], a level brings along what its batch knows of it.
+        if level._owner[0].batch_size == x.batch_size:
+            sources = [Ledger(level._owner[0])]
     result = _edit_lazy(x, call) if is_lazy(x) else _edit_dense(x, call)
     edited = result if call.name in COPYING_EDITS and isinstance(result, TensorDictBase) else x
     if edited.batch_size != x.batch_size:
@@ -72,6 +76,20 @@ def edit(x: Any, call: Call) -> Any:
         written = ledger.untracked_keys() if writes_into else ()
         ledger.mend(tree, source, keep_masks=call.name == "select", written=written)
     return adopt(result)
+
+
+def _needs_no_mending(x: Any, call: Call) -> bool:
+    """Return whether this is one of the usual edits that tensordict gets right, and far faster."""
+    if is_lazy(x):
+        brings_more = "rename" in call.name or any(map(is_batch, call.args))
+        metas = map(meta_of, unbind(x))
+        return not brings_more and all(m.cutoff is None and not m.needs_version_2 for m in metas)
+    if call.name not in ("set", "__setitem__") or len(call.args) != 2 or not is_key(call.args[0]):
+        return False
+    key, value = as_key(call.args[0]), call.args[1]
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    partly_held = read_extras(x.get(RESERVED_KEY), "present")
+    return is_float and not outdates_pairs(key) and key not in partly_held
 
 
 def _edit_dense(x: Any, call: Call) -> Any:
@@ -90,13 +108,13 @@ def _edit_lazy(x: Any, call: Call) -> Any:
         return x._rename(*call.args, **call.kwargs)
     if call.name not in ("select", "exclude", "rename_keys"):
         return call.on(x)
+    if not x.batch_size.numel() and x.fields_if_empty is not None and call.name != "rename_keys":
+        return to_lazy(getattr(x.fields_if_empty, call.name)(*call.args))
     if call.name != "exclude":
         keys = call.args if call.name == "select" else call.arguments()["mapping"]
         for key in (key for key in keys if call.kwargs.get("strict", True) and key not in x):
             raise missing_field(as_key(key), x._all_keys())
         call = call._replace(kwargs=call.kwargs | {"strict": False})
-    if not x.batch_size.numel() and x.fields_if_empty is not None and call.name != "rename_keys":
-        return to_lazy(getattr(x.fields_if_empty, call.name)(*call.args))
     if call.name == "select":
         call = call._replace(args=(*call.args, RESERVED_KEY))
     return restack(x, [call.on(one) for one in unbind(x)])
