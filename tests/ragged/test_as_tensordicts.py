@@ -278,6 +278,8 @@ def test_a_molecule_that_can_show_itself_is_still_saved_as_weights():
 @settings(max_examples=15, deadline=None)
 @given(molecules=plain_molecules(min_size=1, dtype=torch.int16))
 def test_any_molecules_survive_a_chain_of_calls(layout, molecules, tmp_path_factory):
+    # tensordict itself takes text with no rows for an empty group, and drops it.
+    molecules = [{k: v for k, v in one.items() if type(v) is not list or v} for one in molecules]
     x, path = build(molecules, layout), tmp_path_factory.mktemp("saved")
     x = torch.cat([x[:1], x[1:]]).apply(torch.clone).flatten_keys().unflatten_keys()
     x = x.select(*mb.pack(x).keys()).update(x * 1)

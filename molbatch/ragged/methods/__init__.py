@@ -76,7 +76,7 @@ from molbatch.ragged.tensordicts import (
 
 def _on_level(view: Any, call: Call) -> Any:
     """Run a method of `x["atoms"]` with the masks and absence that `x` knows of."""
-    (x, (level, *deeper)), route = view._owner or (None, [None]), _ROUTES.get(call.name)
+    (x, (level, *deeper)), route = view._owner or (None, [""]), _ROUTES.get(call.name)
     writes = route in (edit, assign) and call.name not in COPYING_EDITS
     needs_owner = route in (cast_floats, reduce_fields, pad_with_masks) or (
         writes and not is_lazy(x)
@@ -95,7 +95,10 @@ def _on_level(view: Any, call: Call) -> Any:
     if call.name in _BY_MOLECULE and along_rows:
         batch, how = pack(alone), _BY_MOLECULE[call.name]
         keys = [key for key, column in batch.fields.items() if isinstance(column, Tensor)]
-        return build_tree({key[1:]: reduce(batch, key, how) for key in keys}, x.batch_size)
+        results = {key[1:]: reduce(batch, key, how) for key in keys}
+        if how == "sum" and "mask" in view.keys():
+            results["mask",] = batch.counts(level)
+        return build_tree(results, x.batch_size)
     result = getattr(alone, call.name)(*call.args, **call.kwargs)
     return plain(result).get(level) if isinstance(result, TensorDictBase) else result
 

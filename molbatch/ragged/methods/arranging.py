@@ -177,7 +177,7 @@ def assign(x: Any, call: Call) -> Any:
         return edit(x, call)
     ledger = Ledger(x)
     if not x.batch_dims or "keys_to_update" in call.kwargs or _is_some_fields(ledger, index, value):
-        target = x if is_group(value) else ledger.bare(ledger.numeric_keys())
+        target = x if is_group(value) else plain(x).exclude(RESERVED_KEY)
         call.map(lambda one: bare_fields(one) if is_batch(one) else one).on(target)
         ledger.mend(x, written=leaves_of(value) if is_group(value) else ledger.fields)
         return renumber(x)
