@@ -1,26 +1,32 @@
-"""An absent integer or boolean reads as 0. This keeps users' functions from making that a label.
+"""An absent entry reads as 0 or NaN. This keeps users' functions from making a label of that.
 
-A function gets a batch that notes which fields it reads, and of which it asks who holds them.
-Whoever asks is trusted to deal with the absent entries.
+While a function runs, each torch operation passes on which partly absent fields its result comes
+from, and whether their masks went into it too. Whoever uses the mask has dealt with the blanks.
 """
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from functools import reduce
+from operator import or_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from molbatch.errors import MolbatchWarning
-from molbatch.keys import CHARGE, FIXED, PBC, Key
-from molbatch.ragged import Batch, KeyLike, as_key, show_key, sum_by_molecule
+from molbatch.keys import CELL, CHARGE, FIXED, PBC, Key
+from molbatch.ragged import Batch, show_key, sum_by_molecule
 from molbatch.ragged.columns import is_inexact
-from molbatch.ragged.meta import is_key, keys_under
+from molbatch.ragged.jagged import jagged_values
+from molbatch.ragged.packed import blank_absent
 
 # Without these a structure is neutral, not periodic and free to move, just as their 0 says.
-_ZERO_BY_DEFAULT = (CHARGE, PBC, FIXED)
+_ZERO_BY_DEFAULT = (CHARGE, CELL, PBC, FIXED)
 
 
 def false_zeros(batch: Batch) -> list[Key]:
@@ -41,157 +47,132 @@ def any_by_molecule(batch: Batch, key: Key, flags: Tensor) -> Tensor:
     return sum_by_molecule(batch, rows.long(), level) > 0 if level else rows
 
 
-class _WatchedBatch(Batch):
-    """This batch, and those that its methods make, note what is read and what is asked about."""
+class _Origin(NamedTuple):
+    """The fields whose values went into a tensor, and those whose absence did."""
 
-    # It has no slots of its own, because `Batch._become` copies whatever `__slots__` names.
-    read: set[Key]
-    asked: set[Key]
+    values: frozenset[Key] = frozenset()
+    masks: frozenset[Key] = frozenset()
 
-    @classmethod
-    def of(cls, batch: Batch, read: set[Key], asked: set[Key]) -> _WatchedBatch:
-        watched = cls(batch.size, batch.fields, batch.offsets, batch.presence, batch.meta)
-        watched.read, watched.asked = read, asked
-        return watched
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.read, self.asked = set(), set()
-
-    def __getitem__(self, index: Any) -> Any:
-        if is_key(index):
-            self.read.add(as_key(index))
-        return super().__getitem__(index)
-
-    def present(self, key: KeyLike) -> Tensor:
-        self.asked.add(as_key(key))
-        return super().present(key)
-
-    def present_rows(self, key: Key) -> Tensor:
-        # Assignment calls this, and its question is not the user's.
-        asked = set(self.asked)
-        rows = super().present_rows(key)
-        self.asked &= asked
-        return rows
-
-    def take(self, *arguments: Any) -> Batch:
-        return self.of(super().take(*arguments), self.read, self.asked)
-
-    def map_tensors(self, *arguments: Any) -> Batch:
-        return self.of(super().map_tensors(*arguments), self.read, self.asked)
-
-    def with_fields(self, *arguments: Any, **options: Any) -> Batch:
-        return self.of(super().with_fields(*arguments, **options), self.read, self.asked)
+    def __or__(self, other: _Origin) -> _Origin:
+        return _Origin(self.values | other.values, self.masks | other.masks)
 
 
-class Watch:
-    """A watch follows one call of a user's function on a batch.
-
-    Attributes:
-        batch: What to give the function.
-    """
+class Watch(TorchFunctionMode):
+    """Enter a watch around one call of a user's function on a batch, and then judge the result."""
 
     def __init__(self, batch: Batch, caller: str, warned: set[Key]) -> None:
         """`caller` names the function in warnings. Fields in `warned` get no further one."""
-        self._caller, self._warned = caller, warned
-        self._read: set[Key] = set()
-        self._asked: set[Key] = set()
-        # The function may write into these columns.
-        self._zeros = {key: batch.column(key).clone() for key in false_zeros(batch)}
-        self._before = batch.with_fields({})
-        self.batch = _WatchedBatch.of(batch, self._read, self._asked) if self._zeros else batch
+        super().__init__()
+        self._caller, self._warned, self._before = caller, warned, batch.copy()
+        self._origins = WeakTensorKeyDictionary()
+        # What has left torch, as by `numpy()`, may have gone into any new field.
+        self._escaped = _Origin()
+        for key, held in batch.presence.items():
+            column = batch.fields.get(key)
+            if isinstance(column, Tensor) and key not in _ZERO_BY_DEFAULT and not held.all():
+                self._note(column, _Origin(values=frozenset([key])))
+                self._note(held, _Origin(masks=frozenset([key])))
+        self._is_needed = bool(self._origins)
+
+    def __enter__(self) -> Watch:
+        return super().__enter__() if self._is_needed else self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._is_needed:
+            super().__exit__(*error)
+
+    def __torch_function__(
+        self, function: Any, types: Any, arguments: Any = (), named: Any = None
+    ) -> Any:
+        result = function(*arguments, **(named or {}))
+        origin, name = self._origin_of(arguments, named), getattr(function, "__name__", "")
+        if not any(origin) or name.startswith("new_") or name.endswith("_like"):
+            return result
+        if "nan" in name or name == "isfinite":
+            origin |= _Origin(masks=origin.values)
+        if name in ("numpy", "__array__"):
+            self._escaped |= origin
+        elif name in ("tolist", "item"):  # molbatch itself lists masks, for instance to assign.
+            self._escaped |= _Origin(values=origin.values - origin.masks)
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        for tensor in _tensors_in(arguments[0] if writes else result):
+            self._note(tensor, origin)
+            if writes and tensor._base is not None:
+                self._note(tensor._base, origin)
+        return result
 
     def check_selection(self, kept: Tensor) -> None:
-        """Warn if a [B] mask that may rest on a false zero keeps a molecule that has one."""
-        for key in keys_under(self._unasked(), self._read):
+        """Warn if a [B] mask that rests on a field's blanks keeps a molecule that lacks it."""
+        origin = self._origin_of(kept) | self._escaped
+        for key in sorted(origin.values - origin.masks):
             if (kept & ~self._before.present(key)).any():
                 self._warn(key)
 
     def keep_absent(self, result: Batch) -> Batch:
-        """Return the function's result with its copies of absent entries absent too.
+        """Return the function's result, with what it made of absent entries absent too.
 
-        A copy is a cast of a field that was read, or NaN wherever some field is absent. Any other
-        new value that may rest on a false zero gets a warning.
+        That is a cast of a field, or NaN wherever the field is absent. Any other value that comes
+        from a blank stands, with a warning.
         """
-        before, unasked = self._before, self._unasked()
-        if not before.presence:
+        if not self._is_needed:
             return result
-        read = keys_under(unasked, self._read)
-        result = Batch(
-            result.size, {**result.fields}, result.offsets, {**result.presence}, result.meta
-        )
-        if result.size != before.size:
-            for key in read:
-                self._warn(key)
-            return result
-        suspects: dict[Key, list[Key]] = {key: [] for key in unasked}
-        for key, column in result.fields.items():
-            if not isinstance(column, Tensor) or self._is_unchanged(result, key):
+        given, result = result, result.copy()
+        same_size = result.size == self._before.size
+        suspects: dict[Key, list[Key]] = {}
+        for key, column in given.fields.items():
+            if not isinstance(column, Tensor):
                 continue
-            equal = [source for source in unasked if self._is_copy(result, key, source)]
-            # Assigning an integer field its own zeros is how one fills it in.
-            if key in equal and column.dtype == self._zeros[key].dtype:
-                suspects[key] += [key] * (key in read)
-            elif sources := [key] if key in equal else [one for one in equal if one in read]:
-                held = torch.stack([before.present(source) for source in sources])
-                if (held == held[0]).all():
-                    self._mark_absent(result, key, held[0])
+            origin = self._origin_of(column)
+            if any(self._escaped) and not _is_same(column, self._before.fields.get(key)):
+                origin |= self._escaped
+            for source in sorted(origin.values):
+                if source == key and given.present(key).sum() <= self._before.present(key).sum():
                     continue
-                for source in sources:
-                    suspects[source].append(key)
-            else:
-                if key not in before.fields and is_inexact(column):
-                    self._mark_nan_absent(result, key)
-                # A copy may also have come by way of another layout, which is not watched.
-                unseen = [one for one in equal if is_inexact(column) and column.any()]
-                for source in (*read, *unseen):
-                    if (result.present(key) & ~before.present(source)).any():
-                        suspects[source].append(key)
+                # The result's own mask still fits if the function has reordered the molecules.
+                if source != key and source in given.presence:
+                    held = given.presence[source]
+                elif same_size:
+                    held = self._before.present(source)
+                else:
+                    held = torch.full((result.size,), source == key)
+                if not (result.present(key) & ~held).any():
+                    continue
+                valued = any_by_molecule(result, key, ~result.column(key).isnan())
+                handled = source in origin.masks
+                if not (valued & ~held).any() or (
+                    not handled and self._is_cast(given, key, source)
+                ):
+                    _mark_absent(result, key, held)
+                elif not handled:
+                    suspects.setdefault(source, []).append(key)
         for source, keys in suspects.items():
-            if keys:
-                self._warn(source, keys)
+            self._warn(source, keys if same_size else ())
         return result
 
-    def _unasked(self) -> list[Key]:
-        asked = keys_under(self._zeros, self._asked)
-        return [key for key in self._zeros if key not in asked]
+    def _origin_of(self, *values: object) -> _Origin:
+        origins = (self._origins.get(tensor) for tensor in _tensors_in(values))
+        return reduce(or_, filter(None, origins), _Origin())
 
-    def _is_unchanged(self, result: Batch, key: Key) -> bool:
-        """Return whether a field is held by no more molecules than before, with the same values."""
-        old, new = self._before.fields.get(key), result.column(key)
-        if not isinstance(old, Tensor) or old.shape != new.shape:
+    def _note(self, tensor: Tensor, origin: _Origin) -> None:
+        self._origins[tensor] = origin | self._origins.get(tensor, _Origin())
+
+    def _is_cast(self, result: Batch, key: Key, source: Key) -> bool:
+        """Return whether a column comes from `source` alone, and has its values."""
+        old, new = self._before.column(source), result.column(key)
+        # Assigning an integer field its own zeros is how one fills it in.
+        if self._origin_of(new).values != {source} or (key == source and new.dtype == old.dtype):
             return False
-        if key in self._zeros:
-            return not (result.present(key) & ~self._before.present(key)).any()
-        return old is new or not self._zeros or bool(((old == new) | (old != old)).all())
-
-    def _is_copy(self, result: Batch, key: Key, source: Key) -> bool:
-        """Return whether a column is the field `source`, perhaps cast or with a further axis."""
-        old, new = self._zeros[source], result.column(key)
-        alike = result.level_of(key) == result.level_of(source) and old.numel() == new.numel()
-        return alike and bool((old.double().reshape(new.shape) == new).all())
-
-    def _mark_nan_absent(self, result: Batch, key: Key) -> None:
-        """Mark a new field absent in the molecules that lack some field, if all those have NaN."""
-        valued = any_by_molecule(result, key, ~result.column(key).isnan())
-        for held in self._before.presence.values():
-            if not (held.all() or (valued & ~held).any()):
-                self._mark_absent(result, key, held)
-
-    @staticmethod
-    def _mark_absent(result: Batch, key: Key, held: Tensor) -> None:
-        result.presence[key] = result.present(key) & held
-        column = result.column(key)
-        if is_inexact(column):
-            absent = ~result.present_rows(key)
-            result.fields[key] = column.index_put((absent,), column.new_tensor(torch.nan))
+        if result.level_of(key) != self._before.level_of(source) or old.numel() != new.numel():
+            return False
+        same = new.reshape(old.shape) == old.to(new.dtype)
+        return bool((same | old.isnan()).all())
 
     def _warn(self, key: Key, written: Sequence[Key] = ()) -> None:
-        """Warn once that a field's false zeros may have gone into these fields, or a selection."""
+        """Warn once that a field's blanks may have gone into these fields, or a selection."""
         if key in self._warned:
             return
         self._warned.add(key)
-        name = show_key(key)
+        name, blank = show_key(key), "NaN" if is_inexact(self._before.column(key)) else 0
         held = f"mb.present(batch, {name})"
         outcome = f"chose molecules. To leave those out, add `& {held}` to the condition."
         if written:
@@ -201,8 +182,24 @@ class Watch:
                 "with in place of NaN."
             )
         warnings.warn(
-            f"{self._caller} read {name}, which is absent from some molecules and reads as 0 "
-            f"there, and {outcome}",
+            f"{self._caller} read {name}, which is absent from some molecules and reads as "
+            f"{blank} there, and {outcome}",
             MolbatchWarning,
             stacklevel=4,
         )
+
+
+def _tensors_in(values: object) -> list[Tensor]:
+    """Return the tensors in nested arguments or results. A jagged one stands for its values."""
+    tensors = (leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor))
+    return [jagged_values(t) if t.layout == torch.jagged else t for t in tensors]
+
+
+def _is_same(new: Tensor, old: object) -> bool:
+    alike = isinstance(old, Tensor) and (old.shape, old.dtype) == (new.shape, new.dtype)
+    return alike and bool(((new == old) | new.isnan()).all())
+
+
+def _mark_absent(batch: Batch, key: Key, held: Tensor) -> None:
+    batch.presence[key] = batch.present(key) & held
+    blank_absent(batch, key)

@@ -227,8 +227,8 @@ class Dataset(Gatherable, torch.utils.data.Dataset):
             raise MolbatchError("filter takes a function. To select by a mask, use data[mask].")
         masks, warned = [torch.zeros(0, dtype=torch.bool)], set[Key]()
         for chunk in self.chunks():
-            watch = Watch(chunk, "filter's function", warned)
-            masks.append(_check_mask(keep(watch.batch), chunk.size))
+            with Watch(chunk, "filter's function", warned) as watch:
+                masks.append(_check_mask(keep(chunk), chunk.size))
             watch.check_selection(masks[-1])
         return self[torch.cat(masks)]
 
@@ -439,18 +439,20 @@ def _check_mask(result: object, size: int) -> Tensor:
 
 def _map_chunk(function: MapFunction, chunk: Batch, warned: set[Key]) -> Batch:
     """Return the molecules that `function` gives, or the chunk with the columns that it gives."""
-    watch = Watch(chunk, "map's function", warned)
-    result = function(watch.batch)
-    if isinstance(result, Batch | TensorDictBase | list):
-        return watch.keep_absent(pack(result).detach().to("cpu"))
-    if not isinstance(result, Mapping):
-        raise MolbatchError(
-            f"map's function returned {type(result).__name__}. Return the batch, or a dict of "
-            'columns to add, as in lambda batch: {"size": mb.counts(batch)}.'
-        )
-    for name, column in result.items():
-        watch.batch[as_key(name)] = column
-    return watch.keep_absent(watch.batch.detach())
+    with Watch(chunk, "map's function", warned) as watch:
+        result = function(chunk)
+        if isinstance(result, Batch | TensorDictBase | list):
+            chunk = pack(result)
+        elif isinstance(result, Mapping):
+            for name, column in result.items():
+                chunk[as_key(name)] = column
+        else:
+            raise MolbatchError(
+                f"map's function returned {type(result).__name__}. Return the batch, or a dict of "
+                'columns to add, as in lambda batch: {"size": mb.counts(batch)}.'
+            )
+        chunk = chunk.to("cpu")
+    return watch.keep_absent(chunk).detach()
 
 
 def _as_paths(keys: Iterable[KeyLike] | None) -> Keys:

@@ -122,3 +122,8 @@ def jagged_rows(tensor: Any) -> tuple[Tensor, Tensor]:
     pieces = tensor.unbind()
     counts = torch.tensor([len(piece) for piece in pieces], device=tensor.device)
     return torch.cat(pieces), offsets_of(counts)
+
+
+def jagged_values(jagged: Any) -> Tensor:
+    """Return the very tensor that holds a jagged tensor's rows."""
+    return jagged._values

@@ -319,7 +319,7 @@ def set_field(batch: Batch, key: Key, value: object) -> Batch:
     if held_by and not all(held_by):
         presence[key] = torch.tensor(held_by, device=batch.device)
     changed = batch.with_fields({key: column}, presence=presence)
-    _blank_absent(changed, key)
+    blank_absent(changed, key)
     check_values(changed.only([key]).with_local_indices())
     if outdates_pairs(key):
         changed.meta = batch.meta.without_cutoff()
@@ -340,7 +340,7 @@ def replace_columns(batch: Batch, columns: Mapping[Key, object]) -> Batch:
     presence = {key: held.to(device) for key, held in batch.presence.items()}
     result = type(batch)(batch.size, batch.fields | tensors, moved.offsets, presence, batch.meta)
     for key, column in tensors.items():
-        _blank_absent(result, key)
+        blank_absent(result, key)
         if outdates_pairs(key) and column is not batch.fields[key]:
             result.meta = result.meta.without_cutoff()
     check_values(result.with_local_indices())
@@ -369,7 +369,7 @@ def merge_batches(batch: Batch, other: Batch) -> Batch:
     )
 
 
-def _blank_absent(batch: Batch, key: Key) -> None:
+def blank_absent(batch: Batch, key: Key) -> None:
     """Give a numeric field its blank wherever it is absent, in a new column."""
     column = batch.fields[key]
     # An absent index holds its molecule's first place, and torch cannot fill wide unsigned dtypes.

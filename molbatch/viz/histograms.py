@@ -160,7 +160,7 @@ def _draw_numbers(
         raise MolbatchError(
             f"{show_key(key)} is in {' and in '.join(sorted(units))}. Convert it to one unit."
         )
-    counted = _counted(fields, components > 1 and not apart)
+    counted = _count_label(fields, components > 1 and not apart)
     label_axes(axes, "", axis_label(_name_of(fields, key), "".join(units)), counted)
     _scale_counts(axes.yaxis, len(fields) > 1)
     if len(names) > 1:
@@ -194,7 +194,7 @@ def _draw_text(figure: Figure, fields: Mapping[str, _Field], key: Key) -> list[s
     labels = [text if len(text) <= 28 else text[:27] + "…" for text in map(printable_text, texts)]
     axes.set_yticks(range(len(texts)), labels, parse_math=False)
     axes.set_ylim(len(texts) - 0.4, -0.6)
-    label_axes(axes, "", _counted(fields, False), _name_of(fields, key))
+    label_axes(axes, "", _count_label(fields, False), _name_of(fields, key))
     _scale_counts(axes.xaxis, len(fields) > 1)
     if len(fields) > 1:
         add_legend(figure, [bars[0] for bars in axes.containers], list(fields))
@@ -214,7 +214,7 @@ def _name_of(fields: Mapping[str, _Field], key: Key) -> str:
     return printable_text(".".join(key[1:] if _level_of(fields) else key))
 
 
-def _counted(fields: Mapping[str, _Field], pooled: bool) -> str:
+def _count_label(fields: Mapping[str, _Field], pooled: bool) -> str:
     """Return the label of the axis that counts."""
     what = "components" if pooled else printable_text(_level_of(fields) or "molecules")
     return f"share of {what}" if len(fields) > 1 else what

@@ -61,7 +61,9 @@ def test_a_cast_stays_absent(data, run, key, dtype):
         ("new", lambda batch: batch["a"] + 1),
         ("new", lambda batch: torch.tensor(batch["a"].numpy() * 0.5)),
         ("new", lambda batch: torch.stack([batch["a"], batch["a"]], 1).float()),
-        ("new", lambda batch: mb.pad(batch)["a"].float()),
+        ("new", lambda batch: mb.pad(batch)["a"] + 1),
+        ("new", lambda batch: batch.exclude("smiles")["a"] - 0.5),
+        ("new", lambda batch: [float(value) for value in batch["a"].tolist()]),
     ],
 )
 def test_what_cannot_be_known_gets_one_warning(data, run, key, compute):
@@ -139,3 +141,31 @@ def test_rotating_absent_integer_vectors():
     frames[0]["dipole"] = torch.tensor([1, 0, 0])
     turned = mb.RandomRotation()(mb.pad(frames))
     assert mb.present(turned, "dipole").tolist() == [True, False]
+
+
+def test_a_column_that_only_equals_a_label_keeps_its_values():
+    data = mb.Dataset([{"t": 0, "q": 1.0}, {"q": 1.0}, {"t": 0, "q": 1.0}])
+    mapped = data.map(lambda b: {"t": b["t"].float(), "big": (b["q"] > 5).float()})
+    assert mapped["big"].tolist() == [0, 0, 0] and mapped.present("t").tolist() == A_HELD
+
+
+def test_an_absent_float_does_not_become_a_class():
+    data = mb.Dataset([{"w": 1.0}, {"q": 1.0}, {"w": 0.25}])
+    assert data.map(lambda b: {"w": b["w"].long()}).present("w").tolist() == A_HELD
+    with pytest.warns(mb.MolbatchWarning, match="read 'w'.*reads as NaN.*gave them 'y'"):
+        data.map(lambda b: {"y": (b["w"] > 0.5).float()})
+    assert data.map(lambda b: {"w": b["w"].nan_to_num(7)})["w"].tolist() == [1, 7, 0.25]
+    assert len(data.filter(lambda b: b["w"].isnan())) == 1
+
+
+@pytest.mark.parametrize("layout", [mb.pack, mb.pad, mb.densify])
+def test_a_warning_names_just_the_fields_that_come_from_the_label(layout):
+    atoms = {"numbers": [1, 1], "positions": torch.eye(2, 3)}
+    data = mb.Dataset([{"atoms": atoms, "a": 1}, {"atoms": atoms}])
+
+    def function(batch):
+        batch = mb.neighbors(batch, 3.0)[[1, 0]]
+        return layout(batch.set(("atoms", "y"), mb.broadcast(batch, "a").float()))
+
+    with pytest.warns(mb.MolbatchWarning, match=r"gave them \('atoms', 'y'\)\. To"):
+        data.map(function)

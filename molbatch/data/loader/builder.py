@@ -231,11 +231,15 @@ class Builder:
 
     def _apply_transforms(self, batch: Batch, generator: torch.Generator) -> Batch:
         for transform, seeded in zip(self.transforms, self._seeded, strict=True):
-            watch = Watch(batch, "A transform", self._warned)
-            result = transform(watch.batch, **({"generator": generator} if seeded else {}))
-            if result is None:
-                raise MolbatchError(f"The transform {transform!r} gave None. Return the batch.")
-            batch = watch.keep_absent(pack(result))
+            options = {"generator": generator} if seeded else {}
+            if type(transform) in (Center, RandomRotation):  # These keep what is absent absent.
+                batch = transform(batch, **options)
+                continue
+            with Watch(batch, "A transform", self._warned) as watch:
+                if (result := transform(batch, **options)) is None:
+                    raise MolbatchError(f"The transform {transform!r} gave None. Return the batch.")
+                batch = pack(result)
+            batch = watch.keep_absent(batch)
         return batch
 
 
