@@ -29,7 +29,7 @@ import numpy as np
 import torch
 import typer.main
 from harness import ARCHITECTURES
-from tensordict import TensorDictBase
+from tensordict import TensorDict, TensorDictBase
 
 import molbatch as mb
 
@@ -123,7 +123,8 @@ def flatten(value, name="result"):
     elif isinstance(value, mb.Batch | TensorDictBase):
         batch = mb.pack(value)
         keys = sorted(batch.keys(), key=str)
-        value = {"type": type(value).__name__, "keys": repr(keys), "atoms": mb.counts(batch)}
+        kind = "TensorDict" if isinstance(value, TensorDict) else type(value).__name__
+        value = {"type": kind, "keys": repr(keys), "atoms": mb.counts(batch)}
         value |= {key: {"values": batch[key], "present": mb.present(batch, key)} for key in keys}
     if isinstance(value, list | tuple):
         value = {"length": len(value), **dict(enumerate(value))}

@@ -60,6 +60,7 @@ from molbatch.ragged.layouts import Gatherable
 from molbatch.ragged.meta import is_key
 from molbatch.ragged.schema import without_unheld
 from molbatch.ragged.summary import describe_schema
+from molbatch.ragged.tensordicts import show_in_jupyter
 from molbatch.store import is_store, write_store
 from molbatch.store.gather import Keys
 
@@ -107,7 +108,7 @@ class Dataset(Gatherable, torch.utils.data.Dataset):
             return Dataset(Strided(self._source, int(index.start or 0), None, int(index.step or 1)))
         positions = as_positions(index, len(self)).cpu().numpy()
         if is_scalar_index(index):
-            return next(iter(self.gather(positions)))
+            return show_in_jupyter(next(iter(self.gather(positions))))
         return Dataset(Chosen(self._source, positions))
 
     def __getitems__(self, positions: Positions) -> Batch:

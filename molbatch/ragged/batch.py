@@ -166,13 +166,15 @@ class Batch:
         """Return `batch[key]`, or `default` if there is no such field or group."""
         return self[as_key(key)] if key in self else default
 
-    def values(self) -> list[Tensor | Any]:
+    def values(self, include_nested: bool = True, leaves_only: bool = True) -> list[Tensor | Any]:
         """Return every field, in the order of `keys`. Text comes as a list."""
-        return [self[key] for key in self.fields]
+        return [self[key] for key in self.keys(include_nested, leaves_only)]
 
-    def items(self) -> list[tuple[str | Key, Tensor | Any]]:
+    def items(
+        self, include_nested: bool = True, leaves_only: bool = True
+    ) -> list[tuple[str | Key, Tensor | Any]]:
         """Return every field with its key."""
-        return list(zip(self.keys(), self.values(), strict=True))
+        return [(key, self[key]) for key in self.keys(include_nested, leaves_only)]
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as nested dicts, with each level's "batch". Tensors are shared.
@@ -461,11 +463,18 @@ class Batch:
         return self._restrict(kept, {*self.meta.targets_of(kept), *(key[0] for key in kept)})
 
     def without(self, keys: Iterable[KeyLike]) -> Batch:
-        """Return a batch without these fields, groups and levels, and what points into them."""
+        """Return a batch without these fields, groups and levels, and what points into them.
+
+        The counts of atoms stay for as long as indices or matrices need them.
+        """
         paths = as_keys(keys)
         paths += self.meta.dependents(paths)
         kept = [key for key in self.fields if all(key[: len(path)] != path for path in paths)]
-        return self._restrict(kept, {level for level in self.offsets if (level,) not in paths})
+        levels = {level for level in self.offsets if (level,) not in paths}
+        if "atoms" not in levels:
+            pointing = any(key in kept for key in self.index_keys())
+            levels |= {"atoms"} if pointing or any(map(self.meta.is_square, levels)) else set()
+        return self._restrict(kept, levels)
 
     def map_tensors(self, function: Callable[[Tensor], Tensor]) -> Batch:
         """Apply a function to every tensor: columns, offsets and presence masks."""

@@ -67,17 +67,19 @@ def is_reserved_in_level(key: Key) -> bool:
 def check_one_structure(
     keys: Collection[Key],
     levels: Collection[str],
-    parts: Iterable[tuple[Iterable[Key], Collection[str]]],
+    parts: Collection[tuple[Iterable[Key], Collection[str], Meta]],
 ) -> None:
     """Refuse to bring together parts in which one name is a different kind of thing.
 
     Args:
         keys: The fields of all the parts.
         levels: The levels of all the parts.
-        parts: Each part's own fields and levels.
+        parts: Each part's own fields, levels and declarations.
     """
     clashes = [key[:end] for key in keys for end in range(1, len(key)) if key[:end] in keys]
-    for own_keys, own_levels in parts:
+    if len({meta.square for _, own_levels, meta in parts if MATRICES in own_levels}) > 1:
+        clashes.append((MATRICES,))
+    for own_keys, own_levels, _ in parts:
         clashes += [key[:1] for key in own_keys if key[0] in levels and key[0] not in own_levels]
     if clashes:
         raise MolbatchError(

@@ -181,7 +181,7 @@ def join(batches: Sequence[Batch]) -> Batch:
         raise MolbatchError(f"Cannot join batches on {device} and {other}. Move them with mb.to.")
     levels = dict.fromkeys(level for batch in nonempty for level in batch.offsets)
     keys = dict.fromkeys(key for batch in nonempty for key in batch.fields)
-    check_one_structure(keys, levels, [(batch.fields, batch.offsets) for batch in nonempty])
+    check_one_structure(keys, levels, [(b.fields, b.offsets, b.meta) for b in nonempty])
     offsets = {}
     for level in levels:
         counts = [
@@ -358,7 +358,7 @@ def merge_batches(batch: Batch, other: Batch) -> Batch:
             f"These {other.size} molecules differ from the batch's {batch.size} in number, or in "
             f"the rows of {sorted(shared)}. Exclude that level from one of the two."
         )
-    parts = [(part.fields, part.offsets) for part in (batch, other)]
+    parts = [(part.fields, part.offsets, part.meta) for part in (batch, other)]
     check_one_structure(batch.fields | other.fields, batch.offsets | other.offsets, parts)
     units = {key: unit for key, unit in batch.meta.units.items() if key not in other.fields}
     meta = merge_meta([replace(batch.meta, units=units), other.meta])
@@ -411,9 +411,11 @@ def _as_column(batch: Batch, key: Key, value: Any) -> tuple[Column, list[bool] |
     found = list(getattr(column, "shape", ()))
     if found[:1] != [rows]:
         unit = f"row of {level!r}" if level else "molecule"
+        is_first_matrix = key[0] == MATRICES and not level
+        advice = " Declare matrices with mb.stack(..., matrices=[...])." * is_first_matrix
         raise MolbatchError(
             f"The field {show_key(key)} needs {rows} entries, one for each {unit}, but the "
-            f"value has shape {found}."
+            f"value has shape {found}.{advice}"
         )
     return column.to(batch.device) if isinstance(column, Tensor) else column, held_by
 

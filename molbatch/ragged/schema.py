@@ -181,7 +181,7 @@ def _merge_schemas(left: Schema, right: Schema) -> Schema:
     for key, kind in right.fields.items():
         fields[key] = _common_kind(key, fields.get(key, kind), kind)
     levels = tuple(dict.fromkeys((*left.levels, *right.levels)))
-    check_one_structure(fields, levels, [(side.fields, side.levels) for side in (left, right)])
+    check_one_structure(fields, levels, [(s.fields, s.levels, s.meta) for s in (left, right)])
     partial = left.partial | right.partial | (set(left.names()) ^ set(right.names()))
     return Schema(fields, levels, partial, merge_meta([left.meta, right.meta]))
 

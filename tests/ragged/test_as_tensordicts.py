@@ -266,6 +266,7 @@ def test_every_layout_and_a_molecule_show_themselves(layout):
     assert "atoms: 5 rows, 2 to 3 each" in repr(x)
     assert "positions" in x._repr_html_()
     assert "positions" in x[0]._repr_html_()
+    assert "positions" in mb.Dataset(x)[0]._repr_html_()
 
 
 def test_a_molecule_that_can_show_itself_is_still_saved_as_weights():

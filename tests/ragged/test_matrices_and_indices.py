@@ -176,3 +176,43 @@ def test_mistakes_in_declaring_and_selecting_are_explained():
     }.items():
         with pytest.raises(mb.MolbatchError, match=message):
             mistake()
+
+
+@pytest.mark.parametrize("how", ["assign", "update"])
+def test_a_padded_matrix_is_refused_for_a_molecule_without_the_level(how):
+    bare = {"atoms": {"numbers": torch.tensor([1, 1]), "tag": torch.arange(2)}}
+    padded = mb.pad(mb.cat([stack(frames_of([3])), mb.stack([bare])]))
+
+    def put(value):
+        if how == "update":
+            padded.update({"matrices": {"bias": value}})
+        else:
+            padded["matrices", "bias"] = value
+
+    with pytest.raises(mb.MolbatchError, match="would be lost"):
+        put(torch.ones(2, 3, 3))
+    put(torch.ones(2, 3, 3) * padded["matrices", "mask"])
+    assert mb.pack(padded)["matrices", "bias"].tolist() == [1] * 9
+
+
+def test_a_first_packed_matrix_says_how_to_declare_it():
+    batch = mb.pack(stack(frames_of([2, 3]))).exclude("matrices")
+    with pytest.raises(mb.MolbatchError, match=r"matrices=\["):
+        batch["matrices", "bias"] = torch.ones(13)
+
+
+def test_excluding_the_atoms_keeps_what_points_at_them_right():
+    frames = frames_of([2, 3])
+    rest = mb.pack(stack(frames)).exclude("atoms")
+    assert ("atoms", "numbers") not in rest
+    for molecule, original in zip(mb.unbind(rest), frames, strict=True):
+        assert torch.equal(molecule["pairs", "i"], original["pairs"]["i"])
+        assert torch.equal(molecule[ORDER], original["order"])
+
+
+@pytest.mark.parametrize("layout", [mb.pack, mb.pad, mb.stack, mb.Dataset])
+def test_an_ordinary_level_named_matrices_does_not_join_square_ones(layout):
+    plain = {"atoms": {"numbers": [1, 1]}, "matrices": {"x": torch.arange(4.0)}}
+    parts = [layout(stack(frames_of([2]))), layout(mb.stack([plain], levels=["matrices"]))]
+    with pytest.raises(mb.MolbatchError, match="matri"):
+        mb.pack(mb.cat(parts))

@@ -10,7 +10,16 @@ from torch import Tensor
 
 from molbatch.ragged.layouts import layout_of, unbind
 from molbatch.ragged.lazy import _FieldGroup, to_lazy
-from molbatch.ragged.meta import RESERVED_KEY, as_key, is_key, missing_field, outdates_pairs
+from molbatch.ragged.meta import (
+    MATRICES,
+    RESERVED_KEY,
+    as_key,
+    is_key,
+    is_reserved_in_level,
+    missing_field,
+    outdates_pairs,
+    show_key,
+)
 from molbatch.ragged.methods.calls import (
     Call,
     UnsupportedError,
@@ -26,9 +35,7 @@ from molbatch.ragged.methods.calls import (
     trees_of,
 )
 from molbatch.ragged.methods.ledger import Ledger
-from molbatch.ragged.padded import (
-    masks_of,
-)
+from molbatch.ragged.padded import masks_of
 from molbatch.ragged.tensordicts import (
     LevelView,
     leaves_of,
@@ -47,6 +54,8 @@ def edit(x: Any, call: Call) -> Any:
     named = [as_key(value)[0] for value in call.args if is_key(value)]
     if RESERVED_KEY in named and call.name != "select":
         return run(x, call)  # Whoever names the reserved entry keeps the books.
+    if MATRICES in named or call.name == "update":
+        _check_matrices_land(x, call)
     if _needs_no_mending(x, call):
         return adopt(_edit_lazy(x, call)) if is_lazy(x) else call.on(x)
     ledgers = list(map(Ledger, trees_of(x)))
@@ -76,6 +85,24 @@ def edit(x: Any, call: Call) -> Any:
         written = ledger.untracked_keys() if writes_into else ()
         ledger.mend(tree, source, keep_masks=call.name == "select", written=written)
     return adopt(result)
+
+
+def _check_matrices_land(x: Any, call: Call) -> None:
+    """Refuse values for the padded matrices of a molecule that has none, which its mask hides."""
+    masks = masks_of(x) if not is_lazy(x) and meta_of(x).square else {}
+    if not masks.keys() >= {MATRICES, "atoms"} or not call.args or is_batch(call.args[0]):
+        return
+    given = call.args[0] if call.name == "update" else dict([call.args[:2]] * (len(call.args) > 1))
+    lacking = ~masks[MATRICES].flatten(-2).any(-1)
+    hidden = masks["atoms"].unsqueeze(-1) & masks["atoms"].unsqueeze(-2) & lacking[..., None, None]
+    for key, value in leaves_of(given).items():
+        fits = isinstance(value, Tensor) and value.shape[: hidden.ndim] == hidden.shape
+        is_field = key[0] == MATRICES and not is_reserved_in_level(key)
+        if is_field and fits and value[hidden].nan_to_num().any():
+            raise UnsupportedError(
+                f"Some molecules have no matrices, so their entries of {show_key(key)} would be "
+                "lost. Set the field on a lazy stack, or make it 0 where the level's mask is false."
+            )
 
 
 def _needs_no_mending(x: Any, call: Call) -> bool:
