@@ -43,13 +43,14 @@ from molbatch.ragged.meta import (
 from molbatch.ragged.molecule import (
     as_molecule,
     copy_plain_molecules,
+    levels_of,
     move_molecule,
     share_structure,
 )
 from molbatch.ragged.nested import to_nested
 from molbatch.ragged.packed import join, select_rows
 from molbatch.ragged.padded import choose_widths, move_padded, to_padded, widths_of
-from molbatch.ragged.tensordicts import inner_stacks, is_group, leaves_of, plain_text
+from molbatch.ragged.tensordicts import inner_stacks, is_group, leaves_of, meta_of, plain_text
 
 
 def as_layout(batch: Batch, layout: Layout) -> Any:
@@ -137,7 +138,12 @@ def _fill_partly_lazy(out: TensorDictBase, grid: np.ndarray) -> None:
                 "lazy stack, as from mb.stack, can take molecules of any sizes."
             )
     for index in np.ndindex(grid.shape):
-        out[index] = grid[index]
+        molecule: TensorDictBase = grid.item(index)
+        # The levels of plain frames lack the batch size that checked molecules give theirs.
+        for level in levels_of(molecule, meta_of(molecule)):
+            if isinstance(molecule[level], TensorDict):
+                molecule[level].batch_size = out[index].get(level).batch_size
+        out[index] = molecule
 
 
 def _stack_items(molecules: Any, dim: int) -> np.ndarray:

@@ -52,7 +52,7 @@ def as_jagged(values: Tensor, offsets: Tensor) -> Tensor:
 
     Views on one `offsets` object combine freely, and so on the CPU do those on equal new ones.
     """
-    if _is_readable(offsets) and offsets not in _tensor_symint_registry:
+    if _is_readable(offsets) and not has_jagged_views(offsets):
         offsets = _shared_offsets(offsets)
     bounds = None, _most_rows(offsets)  # Without the most, torch pads to the total of all rows.
     if values.requires_grad and torch.is_grad_enabled():
@@ -75,6 +75,11 @@ def _is_readable(offsets: Tensor) -> bool:
 def _shared_offsets(offsets: Tensor) -> Tensor:
     key = offsets.numpy().tobytes(), offsets.is_inference()
     return _OFFSETS_IN_USE.setdefault(key, offsets)
+
+
+def has_jagged_views(offsets: Tensor) -> bool:
+    """Return whether jagged tensors have been made on this very offsets object."""
+    return offsets in _tensor_symint_registry
 
 
 def _most_rows(offsets: Any, wait: bool = False) -> int | None:

@@ -26,6 +26,7 @@ from molbatch.ragged.columns import (
     offsets_of,
     take_rows,
 )
+from molbatch.ragged.jagged import has_jagged_views
 from molbatch.ragged.matrices import entry_atoms, square_mask
 from molbatch.ragged.meta import (
     MATRICES,
@@ -59,7 +60,7 @@ PadValue: TypeAlias = float | Mapping[Any, float]
 """What fills the padding: one number for all float fields, or a number for each key."""
 
 # Nested to padded and back must end on the same offsets object, or torch would not combine the two.
-# On the CPU equal offsets are shared anyway. Comparing them on a GPU would wait for it.
+# Equal offsets are shared only on the CPU, and only if molbatch made the jagged tensors.
 _SOURCES = WeakIdKeyDictionary()
 
 
@@ -194,17 +195,19 @@ def molecule_ids(mask: Tensor, dims: int = 1) -> Tensor:
 
 def _build_level(batch: Batch, level: str, width: int, fields: dict[Key, Any]) -> TensorDict:
     mask = level_mask(batch, level, width)
-    if not mask.is_cpu and not mask.is_inference() and not torch.compiler.is_compiling():
+    is_eager = not mask.is_inference() and not torch.compiler.is_compiling()
+    if is_eager and (not mask.is_cpu or has_jagged_views(batch.offsets[level])):
         _SOURCES[mask] = mask._version, batch.offsets[level]
     return build_tree({**fields, ("mask",): mask, ("batch",): molecule_ids(mask)}, mask.shape)
 
 
 def _offsets_of_mask(mask: Tensor) -> Tensor:
     """Return a mask's offsets: if it is unchanged, the very ones that it was made from."""
-    version, offsets = (None, None) if mask.is_cpu else _SOURCES.get(mask, (None, None))
-    if offsets is not None and version == mask._version:
+    version, offsets = _SOURCES.get(mask, (None, None))
+    if offsets is not None and version == mask._version and not mask.is_cpu:
         return offsets
-    return offsets_of(mask.flatten(1).sum(1))
+    counted = offsets_of(mask.flatten(1).sum(1))  # NumPy can change a mask behind torch's back.
+    return offsets if offsets is not None and mask.is_cpu and offsets.equal(counted) else counted
 
 
 def _pad_text(column: np.ndarray, slots: Tensor, size: int, width: int) -> TensorDictBase:

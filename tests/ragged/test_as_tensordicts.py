@@ -288,3 +288,108 @@ def test_any_molecules_survive_a_chain_of_calls(layout, molecules, tmp_path_fact
     assert_holds(x, molecules)
     x.save(path)
     assert_holds(tensordict.load(path, allow_pickle=False), molecules)
+
+
+def numbered(sizes=(6, 8, 10)):
+    return mb.stack(
+        {
+            "atoms": {"positions": torch.randn(n, 3), "numbers": 1 + torch.arange(n)},
+            "energy": 1.0 * n,
+        }
+        for n in sizes
+    )
+
+
+NEW_BATCHES = {
+    "zeros_like": torch.zeros_like,
+    "ones_like": torch.ones_like,
+    "apply": lambda x: x.apply(torch.clone),
+    "product": lambda x: x * 2,
+    "cast": lambda x: x.double(),
+}
+
+
+@pytest.mark.parametrize("derive", NEW_BATCHES.values(), ids=NEW_BATCHES)
+def test_assigning_to_a_result_leaves_its_source_alone(derive):
+    padded = mb.pad(numbered())
+    before, result = padded.clone(), derive(padded)
+    result[0] = derive(padded)[2] if derive is NEW_BATCHES["cast"] else padded[2]
+    assert mb.counts(result)[0] == 10
+    assert mb.equal(padded, before)
+
+
+@pytest.mark.parametrize("clear", [torch.zeros_like, lambda x: x.clone().zero_()])
+def test_a_cleared_padded_buffer_has_empty_places(clear):
+    padded = mb.pad(numbered())
+    buffer = clear(padded[0].expand(5))
+    buffer[1:4] = padded
+    assert mb.counts(buffer).tolist() == [0, 6, 8, 10, 0]
+    assert mb.equal(buffer[1:4], padded)
+    buffer.masked_fill_(torch.arange(5) == 2, 0)
+    assert mb.counts(buffer).tolist() == [0, 6, 0, 10, 0]
+
+
+def test_a_cleared_batch_counts_as_zeros_in_a_sum():
+    padded = mb.pad(numbered())
+    total = torch.zeros_like(padded)
+    assert mb.equal(padded - total, padded)
+    total += padded
+    total += padded
+    assert mb.equal(total, padded * 2)
+
+
+def test_some_fields_of_another_size_are_refused_and_erase_nothing():
+    padded, other = mb.pad(numbered()), mb.pad(numbered())
+    before = padded.clone()
+    with pytest.raises(mb.MolbatchError, match="differ in size"):
+        padded[0] = other[2].select(POSITIONS)
+    assert mb.equal(padded, before)
+    padded[:] = other[[2, 2, 2]].select("energy")
+    assert padded["energy"].tolist() == [10, 10, 10]
+    assert mb.equal(padded.exclude("energy"), before.exclude("energy"))
+
+
+def test_molecules_are_assigned_into_a_mapped_batch(tmp_path):
+    padded = mb.pad(numbered())
+    mapped = padded.memmap_like(tmp_path / "like")
+    mapped[:] = padded
+    mapped[0] = padded[2]
+    assert mb.equal(tensordict.load(tmp_path / "like"), padded[[2, 1, 2]])
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+def test_out_may_be_what_torch_stacked_of_plain_frames(dim):
+    a, b = (TensorDict.maybe_dense_stack(frames()) for _ in range(2))
+    expected = torch.stack([a, b], dim)
+    out = expected.clone().zero_()
+    mb.stack([a, b], dim, out=out)
+    assert mb.equal(out, expected)
+
+
+def test_a_nested_batch_from_elsewhere_combines_with_what_is_made_from_it():
+    ours = mb.densify(numbered())
+    copied = pickle.loads(pickle.dumps(ours))
+    assert not (mb.densify(mb.pad(copied))[POSITIONS] - copied[POSITIONS]).values().any()
+
+
+def test_torch_where_takes_whole_molecules():
+    first, second = mb.pad(numbered()), mb.pad(numbered((10, 6, 8)))
+    chosen = torch.where(torch.tensor([True, False, True]), first, second)
+    assert mb.equal(chosen, mb.cat([first[:1], second[1:2], first[2:]]))
+
+
+@tensordicts
+def test_selecting_per_molecule_fields_gives_just_those(layout, tmp_path):
+    mb.write(tmp_path / "a.xyz", numbered())
+    energies = LAYOUTS[layout](mb.read(tmp_path / "a.xyz")).select("energy")
+    assert {key: value.mean() for key, value in energies.items()} == {"energy": 8}
+
+
+def test_a_buffer_that_is_not_yet_filled_takes_molecules():
+    padded = mb.pad(mb.neighbors(numbered(), 3.0))
+    buffer = torch.empty_like(padded[0].expand(6))
+    buffer["pairs", "i"].fill_(99)
+    buffer[1:4] = padded
+    buffer[2:5] = buffer[1:4]
+    assert mb.equal(buffer[1:5], padded[[0, 0, 1, 2]])
+    assert buffer["atoms", "batch"][:, 0].tolist() == list(range(6))

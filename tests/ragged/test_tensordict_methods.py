@@ -249,6 +249,9 @@ def test_arithmetic(name, layout):
     plain, second = without(molecules(), Y, KIND), molecules(1)
     x = of_floats(build(molecules(), layout))
     result = getattr(x, name)(*ARITHMETIC[name](other(x)))
+    if (name, layout) == ("zero_", "padded"):
+        assert not mb.counts(x).any() and not x[XYZ].any()  # It leaves empty places.
+        return
     expected = without(molecules(), Y, KIND)
     for one, two in zip(expected, second, strict=True):
         for key in one.keys() & {XYZ, Q, E, GAP, HESSIAN, D}:

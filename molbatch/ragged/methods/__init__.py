@@ -18,7 +18,7 @@ from torch import Tensor
 
 from molbatch.errors import MissingFieldError, MolbatchError, OutOfRangeError
 from molbatch.ragged.jagged import note_most_rows
-from molbatch.ragged.layouts import pack, unbind
+from molbatch.ragged.layouts import layout_of, pack, unbind
 from molbatch.ragged.lazy import LazyStack, _FieldGroup
 from molbatch.ragged.meta import RESERVED_KEY, KeyLike, as_key, is_key, missing_field
 from molbatch.ragged.methods.arithmetic import (
@@ -26,16 +26,18 @@ from molbatch.ragged.methods.arithmetic import (
     TESTS,
     cast_floats,
     compute,
+    fill,
     float_fields,
     loss,
     reduce_fields,
     run_on_floats,
     where,
 )
-from molbatch.ragged.methods.arranging import assign, join_batches, rearrange
+from molbatch.ragged.methods.arranging import assign, join_batches, rearrange, renumber
 from molbatch.ragged.methods.calls import (
     Call,
     UnsupportedError,
+    adopt,
     is_batch,
     is_lazy,
     names,
@@ -60,9 +62,7 @@ from molbatch.ragged.methods.entries import (
     split_keys,
 )
 from molbatch.ragged.methods.ledger import Ledger
-from molbatch.ragged.padded import (
-    widths_of,
-)
+from molbatch.ragged.padded import widths_of
 from molbatch.ragged.segments import reduce
 from molbatch.ragged.summary import describe
 from molbatch.ragged.tensordicts import (
@@ -105,8 +105,8 @@ def _on_level(view: Any, call: Call) -> Any:
 
 _ARITHMETIC = names(
     "abs acos add addcdiv addcmul asin atan ceil clamp clamp_max clamp_min cos cosh div erf erfc "
-    "exp expm1 floor frac lerp lgamma log log10 log1p log2 masked_fill maximum minimum mod mul neg "
-    "pow reciprocal round rsub sigmoid sign sin sinh sqrt sub tan tanh trunc zero"
+    "exp expm1 floor frac lerp lgamma log log10 log1p log2 maximum minimum mod mul neg "
+    "pow reciprocal round rsub sigmoid sign sin sinh sqrt sub tan tanh trunc"
 )
 _OPERATORS = names(
     "abs add iadd imul ipow isub itruediv mod mul neg pow radd rmul rpow rsub rtruediv sub truediv"
@@ -140,6 +140,7 @@ _TABLE: dict[Callable[[Any, Call], Any], Iterable[str]] = {
         ),
     ],
     assign: names("__setitem__ update_at_ copy_at_"),
+    fill: names("masked_fill masked_fill_ zero_"),
     where: ["where"],
     run_on_floats: ["requires_grad_", "backward"],
     keep_text: ["state_dict", "load_state_dict"],
@@ -254,6 +255,10 @@ def _torch_function(
         return _explain(name, join_batches, function, *args, **kwargs)
     if name.endswith("_loss") and is_batch(args[0]):
         return _explain(name, loss, function, *args, **kwargs)
+    if function is torch.where and len(args) == 3 and is_batch(args[1]):
+        return args[1].where(args[0], args[2], **kwargs)
+    if function is torch.zeros_like and is_batch(args[0]) and layout_of(args[0]) == "padded":
+        return renumber(adopt(function(plain(args[0]), *args[1:], **kwargs)))
     if name.endswith("_like") and is_batch(args[0]):
         return args[0].apply(lambda value: function(value, *args[1:], **kwargs))
     if function is torch.autograd.grad:

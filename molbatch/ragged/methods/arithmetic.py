@@ -91,9 +91,13 @@ def _compute_tree(tree: Any, call: Call) -> Any:
         return call.on(tree)
     ledger, others = Ledger(tree), {id(one): Ledger(one) for one in call.operands()}
     is_function, is_equality = "apply" in call.name, call.name in ("__eq__", "__ne__")
-    if not all(ledger.has_same_rows(other, ledger.levels) for other in others.values()):
-        if is_equality and ledger.masks:
-            return call.map(_without_books).on(_without_books(tree))  # The masks will differ.
+    unlike = [one for one in others.values() if not ledger.has_same_rows(one, ledger.levels)]
+    if unlike and is_equality and ledger.masks:
+        return call.map(_without_books).on(_without_books(tree))  # The masks will differ.
+    # A cleared batch stands for zeros of any size, so a sum that starts from it gains the masks.
+    if unlike and ledger.is_cleared():
+        return renumber(run(tree, call))
+    if not all(one.is_cleared() for one in unlike):
         raise UnsupportedError(
             f"The batches of {call.name} hold molecules of different sizes, so their rows do not "
             "match. Compare batches with mb.equal, and their sizes with mb.counts."
@@ -116,7 +120,8 @@ def _compute_tree(tree: Any, call: Call) -> Any:
         is_spread = as_rows and isinstance(value, Tensor) and value.ndim
         return ledger.spread(value.expand(ledger.shape), keys) if is_spread else value
 
-    absent, alike = {}, [one for one in (ledger, *others.values()) if one.shape == ledger.shape]
+    ledgers = (ledger, *others.values())
+    absent, alike = {}, [one for one in ledgers if one.shape == ledger.shape and one not in unlike]
     for key in keys:
         masks = [one.absent(key) for one in alike if key in one.fields]
         known = [mask for mask in masks if mask is not None]
@@ -168,6 +173,13 @@ def _find_move(ledger: Ledger, call: Call) -> Callable[[Tensor], Tensor] | None:
         return None
 
 
+def fill(x: Any, call: Call) -> Any:
+    """Fill the fields. Zeros also clear a padded batch's masks, which leaves empty places."""
+    value = call.arguments().get("value", 0)
+    clears = layout_of(x) == "padded" and isinstance(value, int | float) and value == 0
+    return renumber(run(x, call)) if clears else compute(x, call)
+
+
 def where(x: Any, call: Call) -> Any:
     """Take each molecule from one of two batches."""
     given = call.arguments()
@@ -198,6 +210,11 @@ def cast_floats(x: Any, call: Call) -> Any:
     if call.kwargs.get("inplace"):
         plain(x).update(result)
         return x
+    # It shares all tensors with `x` or none, so that assigning to it cannot half change `x`.
+    old = leaves_of(x)
+    made = {key for key, value in leaves_of(result).items() if value is not old[key]}
+    if made := {key for key in made if isinstance(old[key], Tensor)}:
+        result = copy_tree(result, lambda key, value: value if key in made else value.clone())
     return adopt(_keep_names(result, x, x.device))
 
 

@@ -18,7 +18,7 @@ from molbatch.ragged.jagged import on_shared_offsets
 from molbatch.ragged.layouts import layout_of, pack, unbind
 from molbatch.ragged.lazy import stack_grid
 from molbatch.ragged.matrices import as_square
-from molbatch.ragged.meta import MATRICES, RESERVED_KEY, is_key
+from molbatch.ragged.meta import MATRICES, RESERVED_KEY, is_key, merge_meta
 from molbatch.ragged.methods.calls import (
     Call,
     UnsupportedError,
@@ -30,9 +30,7 @@ from molbatch.ragged.methods.calls import (
     plain,
     run,
 )
-from molbatch.ragged.methods.entries import (
-    edit,
-)
+from molbatch.ragged.methods.entries import edit
 from molbatch.ragged.methods.ledger import Ledger
 from molbatch.ragged.molecule import share_structure
 from molbatch.ragged.nested import to_nested
@@ -181,6 +179,11 @@ def assign(x: Any, call: Call) -> Any:
         call.map(lambda one: bare_fields(one) if is_batch(one) else one).on(target)
         ledger.mend(x, written=leaves_of(value) if is_group(value) else ledger.fields)
         return renumber(x)
+    if ledger.masks and _fits_as_it_is(x, index, value):
+        # The other places are not looked at, so a buffer may be large, or not yet filled.
+        ids = [(level, "batch") for level in ledger.masks]
+        plain(x)[index] = plain(value).exclude((RESERVED_KEY, "meta"), *ids).clone()
+        return x
     batch = pack(x)
     order = torch.arange(batch.size, device=batch.device)
     places = order.view(x.batch_size)[index].flatten().clone()
@@ -192,12 +195,23 @@ def assign(x: Any, call: Call) -> Any:
     result = _pad_like(new, [x]).reshape(x.batch_size) if ledger.masks else to_nested(new)
     if _structure(result) == _structure(x):
         # The tensors are kept, so that views of them see the new molecules.
+        tensors = plain(result).exclude((RESERVED_KEY, "meta"))
         for part in [index] if ledger.masks else places.tolist():  # Jagged ones take only these.
-            plain(x)[part] = plain(result)[part]
-        put_entry(x, (RESERVED_KEY, "meta"), text_entry(meta_of(result), x.batch_size))
+            plain(x)[part] = tensors[part]
+        if meta_of(x) != meta_of(result):  # A mapped batch takes no new entry.
+            put_entry(x, (RESERVED_KEY, "meta"), text_entry(meta_of(result), x.batch_size))
     else:
         plain(x).clear().update(plain(result))
     return x
+
+
+def _fits_as_it_is(x: Any, index: Any, value: Any) -> bool:
+    """Return whether padded molecules have the very keys, widths and shape of their places."""
+    ours = meta_of(x)
+    if _structure(value) != _structure(x) or merge_meta([ours, meta_of(value)]) != ours:
+        return False
+    mask = next(iter(masks_of(x).values()))
+    return mask.new_zeros(()).expand(x.batch_size)[index].shape == value.batch_size
 
 
 def _is_some_fields(ledger: Ledger, index: Any, value: Any) -> bool:
@@ -209,8 +223,13 @@ def _is_some_fields(ledger: Ledger, index: Any, value: Any) -> bool:
         atoms = {NUMBERS} & ledger.fields.keys() or {k for k in ledger.fields if k[0] == "atoms"}
         return given.isdisjoint(atoms)
     # It is a nested or padded batch with no atomic numbers, such as a result of `select`.
+    if not ledger.fields.keys() - ledger.extras["present"].keys() - given:
+        return False
     theirs, ours = Ledger(value), Ledger(ledger.tree[index])
-    lacks_some = ledger.fields.keys() - ledger.extras["present"].keys() - given
-    return (
-        bool(lacks_some) and theirs.shape == ours.shape and ours.has_same_rows(theirs, ours.levels)
-    )
+    fits = theirs.shape == ours.shape and ours.has_same_rows(theirs, {key[0] for key in given})
+    if not fits and NUMBERS in ledger.fields:
+        raise UnsupportedError(
+            "The value has no atomic numbers, so it writes just its fields, but its molecules "
+            "differ in size from those that it is assigned to. Assign whole molecules."
+        )
+    return fits

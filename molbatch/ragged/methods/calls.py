@@ -18,9 +18,7 @@ from molbatch.ragged.layouts import layout_of, pack, unbind
 from molbatch.ragged.lazy import LazyStack, _FieldGroup, stack_grid
 from molbatch.ragged.meta import RESERVED_KEY, show_key
 from molbatch.ragged.methods.ledger import Ledger
-from molbatch.ragged.padded import (
-    widths_of,
-)
+from molbatch.ragged.padded import widths_of
 from molbatch.ragged.tensordicts import (
     DenseBatch,
     LevelView,

@@ -38,6 +38,7 @@ from molbatch.ragged.methods.ledger import Ledger
 from molbatch.ragged.padded import masks_of
 from molbatch.ragged.tensordicts import (
     LevelView,
+    is_group,
     leaves_of,
     meta_of,
     read_extras,
@@ -56,6 +57,8 @@ def edit(x: Any, call: Call) -> Any:
         return run(x, call)  # Whoever names the reserved entry keeps the books.
     if MATRICES in named or call.name == "update":
         _check_matrices_land(x, call)
+    if call.name == "select" and _is_plain_table(x, named):
+        return run(x, call)
     if _needs_no_mending(x, call):
         return adopt(_edit_lazy(x, call)) if is_lazy(x) else call.on(x)
     ledgers = list(map(Ledger, trees_of(x)))
@@ -103,6 +106,16 @@ def _check_matrices_land(x: Any, call: Call) -> None:
                 f"Some molecules have no matrices, so their entries of {show_key(key)} would be "
                 "lost. Set the field on a lazy stack, or make it 0 where the level's mask is false."
             )
+
+
+def _is_plain_table(x: Any, top_keys: list[str]) -> bool:
+    """Return whether these are fields that every molecule holds, and so need no books kept."""
+    trees = trees_of(x)
+    held = all(
+        name in tree.keys() and not is_group(tree.get(name)) for tree in trees for name in top_keys
+    )
+    partly_held = () if is_lazy(x) else read_extras(x.get(RESERVED_KEY), "present")
+    return bool(trees) and held and not any((name,) in partly_held for name in top_keys)
 
 
 def _needs_no_mending(x: Any, call: Call) -> bool:

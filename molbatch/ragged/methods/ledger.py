@@ -156,6 +156,10 @@ class Ledger:
         ]
         return all(ours is theirs or ours.equal(theirs.to(ours.device)) for ours, theirs in known)
 
+    def is_cleared(self) -> bool:
+        """Return whether this is a padded batch with no real rows, as `zero_` leaves one."""
+        return bool(self.masks) and not any(mask.any() for mask in self.masks.values())
+
     def _rows_of(self, level: str) -> Tensor | None:
         """Return a level's mask or offsets."""
         jagged = (value for key, value in self.fields.items() if key[0] == level)
@@ -182,7 +186,10 @@ class Ledger:
             move: What it did to the order of molecules, to be done to masks and absence as well.
         """
         device = next((v.device for v in results.values() if isinstance(v, Tensor)), None)
-        tree = self.tree if in_place else copy_tree(self.tree, lambda _, v: v.to(device))
+        # A new batch owns its masks and indices, or assigning molecules to it would change this.
+        tree = self.tree
+        if not in_place:
+            tree = copy_tree(tree, lambda key, v: v if key in results else _own_copy(v, device))
         for key in () if in_place else set(given).difference(results):
             del tree[key]
         for key, value in results.items():
@@ -383,6 +390,10 @@ def _graft(like: TensorDictBase, leaves: Mapping[Key, Any]) -> TensorDict:
         below = {key[1:]: value for key, value in leaves.items() if key[0] == name}
         entries[name] = below[()] if () in below else _graft(like.get(name), below)
     return new_node(entries, like.batch_size)
+
+
+def _own_copy(value: Tensor, device: torch.device | None) -> Tensor:
+    return value.clone() if device in (None, value.device) else value.to(device)
 
 
 def _is_jagged(value: object) -> bool:
