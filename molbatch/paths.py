@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,7 +22,7 @@ def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
     path = Path(path).expanduser()
     target = Path(os.path.realpath(path))  # Write through a link, not over it.
     _require_free(path, overwrite)
-    temporary = target.with_name(f"{TEMPORARY_PREFIX}{secrets.token_hex(4)}-{target.name[-100:]}")
+    temporary = target.with_name(f"{TEMPORARY_PREFIX}{os.urandom(4).hex()}-{target.name[-100:]}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         yield temporary
