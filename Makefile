@@ -7,7 +7,7 @@ demo: .venv
 	$(BIN)/molbatch demo
 
 test: .venv
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
 
 lint: .venv
 	$(BIN)/ruff check .
