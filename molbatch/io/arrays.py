@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from molbatch.io.labels import is_per_atom_array, label_of_array
-from molbatch.io.matrices import spell_matrices_option
+from molbatch.io.named_matrices import spell_matrices_option
 from molbatch.io.parsing import atomic_number, plain_value
 from molbatch.io.records import CHUNK_ATOMS, MAX_ATOMS, BadRecord, Dialect, Records
 from molbatch.io.streams import MAX_RECORD_BYTES

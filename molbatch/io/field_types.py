@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from molbatch.io.matrices import spell_matrices_option
+from molbatch.io.named_matrices import spell_matrices_option
 from molbatch.io.records import DTYPES, FieldPart, Records, rows_of_spans
 from molbatch.io.report import ReadReport
 from molbatch.keys import Key

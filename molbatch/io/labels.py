@@ -18,7 +18,7 @@ from molbatch.checks import suggest
 from molbatch.errors import MolbatchError
 from molbatch.io import units
 from molbatch.io.field_types import FieldTypes, drop_unheld, rename_aside
-from molbatch.io.matrices import is_hessian
+from molbatch.io.named_matrices import is_hessian
 from molbatch.io.records import Dialect, FieldPart, Records
 from molbatch.io.report import Place, ReadReport
 from molbatch.io.units import POWERS, UNIT_KEY, FileUnits

@@ -31,7 +31,7 @@ from molbatch.io.formats import (
     look_up_format,
 )
 from molbatch.io.labels import LabelSurvey
-from molbatch.io.matrices import move_matrices
+from molbatch.io.named_matrices import move_matrices
 from molbatch.io.records import FORMAT_UNITS, NO_UNITS, Records
 from molbatch.io.repair import repair_structures
 from molbatch.io.report import Place, ReadReport, bad_record

@@ -15,7 +15,7 @@ import numpy as np
 from molbatch.errors import MolbatchError
 from molbatch.io.formats import Format
 from molbatch.io.labels import quantity_of
-from molbatch.io.matrices import is_hessian
+from molbatch.io.named_matrices import is_hessian
 from molbatch.io.parsing import Spelled, parse_float, to_json
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.report import Place
