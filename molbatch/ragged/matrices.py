@@ -31,7 +31,7 @@ def as_square(rows: Tensor) -> Tensor:
 
 def square_mask(atoms: Tensor, held: Tensor) -> Tensor:
     """Return the [B, N, N] mask, from the atoms' [B, N] one and [B] who has the level."""
-    return atoms.unsqueeze(2) & (atoms & held.unsqueeze(1)).unsqueeze(1)
+    return atoms.unsqueeze(-1) & (atoms & held.unsqueeze(-1)).unsqueeze(-2)
 
 
 def check_square(batch: Batch) -> None:

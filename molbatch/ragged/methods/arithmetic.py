@@ -211,9 +211,9 @@ def cast_floats(x: Any, call: Call) -> Any:
         plain(x).update(result)
         return x
     # It shares all tensors with `x` or none, so that assigning to it cannot half change `x`.
-    old = leaves_of(x)
-    made = {key for key, value in leaves_of(result).items() if value is not old[key]}
-    if made := {key for key in made if isinstance(old[key], Tensor)}:
+    old, new = leaves_of(x), leaves_of(result)
+    made = {key for key in old if isinstance(old[key], Tensor) and new[key] is not old[key]}
+    if made:
         result = copy_tree(result, lambda key, value: value if key in made else value.clone())
     return adopt(_keep_names(result, x, x.device))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from molbatch.ragged.layouts import layout_of, unbind
 from molbatch.ragged.lazy import _FieldGroup, to_lazy
+from molbatch.ragged.matrices import square_mask
 from molbatch.ragged.meta import (
     MATRICES,
     RESERVED_KEY,
@@ -95,9 +96,10 @@ def _check_matrices_land(x: Any, call: Call) -> None:
     masks = masks_of(x) if not is_lazy(x) and meta_of(x).square else {}
     if not masks.keys() >= {MATRICES, "atoms"} or not call.args or is_batch(call.args[0]):
         return
-    given = call.args[0] if call.name == "update" else dict([call.args[:2]] * (len(call.args) > 1))
-    lacking = ~masks[MATRICES].flatten(-2).any(-1)
-    hidden = masks["atoms"].unsqueeze(-1) & masks["atoms"].unsqueeze(-2) & lacking[..., None, None]
+    if call.name != "update" and len(call.args) < 2:
+        return  # It names a field, but gives no value.
+    given = call.args[0] if call.name == "update" else {call.args[0]: call.args[1]}
+    hidden = square_mask(masks["atoms"], ~masks[MATRICES].flatten(-2).any(-1))
     for key, value in leaves_of(given).items():
         fits = isinstance(value, Tensor) and value.shape[: hidden.ndim] == hidden.shape
         is_field = key[0] == MATRICES and not is_reserved_in_level(key)
