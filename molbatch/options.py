@@ -51,12 +51,32 @@ class ReadOptions:
         flag_type=list[str],
         metavar="NAME",
     )
+    elements: Sequence[str] = option(
+        (),
+        "The element of each numbered atom type, in order, as in Si,O.",
+        flag_type=list[str],
+        metavar="SYMBOLS",
+    )
+    positions_key: str | None = option(None, "The key of the positions, in a file of arrays.")
+    numbers_key: str | None = option(None, "The key of the atomic numbers or symbols.")
+    cell_key: str | None = option(None, "The key of the cell.")
+    charge_key: str | None = option(None, "The key of the total charge.")
+    stress_sign: int = option(1, "-1 if the file's stress is positive under compression.")
+    encoding: str | None = option(None, "The encoding of text that is not UTF-8, such as cp1251.")
+    bonds: bool = option(True, "Read bonds. Without them, RDKit need not accept a record.")
 
     def __post_init__(self) -> None:
         names = [self.matrices] if isinstance(self.matrices, str) else self.matrices
         if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
             raise MolbatchError(f"The option matrices takes a list of names, not {names!r}.")
         object.__setattr__(self, "matrices", tuple(dict.fromkeys(names)))
+        given = [self.elements] if isinstance(self.elements, str) else self.elements
+        if not isinstance(given, Sequence):
+            raise MolbatchError(
+                f'The option elements takes a list like ["Si", "O"], not {given!r}.'
+            )
+        symbols = " ".join(map(str, given)).replace(",", " ").split()
+        object.__setattr__(self, "elements", tuple(symbols))
         for entry in fields(self):
             value = getattr(self, entry.name)
             kind = str if entry.default is None else type(entry.default)
@@ -75,9 +95,11 @@ class ReadOptions:
     def to_dict(self) -> dict[str, object]:
         """Return the options by name, for the digest by which a conversion resumes.
 
-        `matrices` is listed only when given, as older conversions lack it.
+        Those from `matrices` on are listed only when given, as older conversions lack them.
         """
-        return {name: value for name, value in vars(self).items() if value != ()}
+        names = [entry.name for entry in fields(self)]
+        later, defaults = names[names.index("matrices") :], vars(ReadOptions())
+        return {k: v for k, v in vars(self).items() if k not in later or v != defaults[k]}
 
     @classmethod
     def of(cls, **options: Any) -> ReadOptions:
@@ -112,6 +134,14 @@ class ReadKeywords(TypedDict, total=False):
     conformers: int | None
     embed_seed: int | None
     matrices: Sequence[str] | None
+    elements: Sequence[str | int] | None
+    positions_key: str | None
+    numbers_key: str | None
+    cell_key: str | None
+    charge_key: str | None
+    stress_sign: int | None
+    encoding: str | None
+    bonds: bool | None
 
 
 @dataclass(frozen=True)
