@@ -18,6 +18,7 @@ from molbatch.data.sources import provenance_of
 from molbatch.data.workers import Map, start_workers
 from molbatch.errors import MolbatchError
 from molbatch.io.formats import format_to_write
+from molbatch.io.formats.smiles import listed_smiles
 from molbatch.io.read import Piece, conclude, find_pieces, plan_pieces, read_piece
 from molbatch.io.report import ReadReport
 from molbatch.io.write import write_chunks
@@ -173,6 +174,8 @@ def _plan(job: _Job, target: Path, map_pieces: Map) -> list[Piece]:
 
 def _sources_without(job: _Job, target: Path) -> list[PathLike]:
     """Return the sources, without a destination that merely lies in a source's folder or glob."""
+    if listed_smiles(job.sources, job.options):
+        return job.sources
     # A cluster's workers have working folders of their own.
     sources = job.sources
     if job.scheduler:

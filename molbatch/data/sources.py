@@ -16,6 +16,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
+from molbatch.io.formats.smiles import listed_smiles
 from molbatch.io.objects import Stackable, stack
 from molbatch.options import ReadOptions
 from molbatch.paths import PathLike, replacing
@@ -261,7 +262,8 @@ def pack_molecules(molecules: Stackable) -> Batch:
 def provenance_of(paths: Iterable[PathLike], options: ReadOptions) -> Provenance:
     """Return the paths as the user gave them, and the options that differ from their defaults."""
     given, defaults = dataclasses.asdict(options), dataclasses.asdict(ReadOptions())
+    sources = [os.fspath(path) for path in paths]
     return {
-        "sources": [os.fspath(path) for path in paths],
+        "sources": [f"{len(sources):,} SMILES"] if listed_smiles(sources, options) else sources,
         "options": {name: value for name, value in given.items() if value != defaults[name]},
     }

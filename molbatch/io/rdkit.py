@@ -38,18 +38,26 @@ _TYPES = {
     0.0: Chem.BondType.ZERO, 1.0: Chem.BondType.SINGLE, 1.5: Chem.BondType.AROMATIC,
     2.0: Chem.BondType.DOUBLE, 3.0: Chem.BondType.TRIPLE, 4.0: Chem.BondType.QUADRUPLE,
 }  # fmt: skip
+_ORDERS = {kind: order for order, kind in _TYPES.items()}
+_DATIVE = Chem.BondType.DATIVE
+_GRAPH_TYPES = [
+    {"order": np.float64, "aromatic": np.bool_, "dative": np.bool_}.get(name, np.int64)
+    for _, name in GRAPH_KEYS
+]
 _CIS = (Chem.BondStereo.STEREOZ, Chem.BondStereo.STEREOCIS)
 _TRANS = (Chem.BondStereo.STEREOE, Chem.BondStereo.STEREOTRANS)
 _TETRAHEDRAL = {Chem.ChiralType.CHI_TETRAHEDRAL_CW: 1, Chem.ChiralType.CHI_TETRAHEDRAL_CCW: -1}
 
 
-def from_mol(mol: Chem.Mol, properties: Mapping[str, Any] | None = None) -> Record:
+def from_mol(
+    mol: Chem.Mol, properties: Mapping[str, Any] | None = None, add_hydrogens: bool = False
+) -> Record:
     """Return a record of a molecule's graph, first conformer, and given or own properties."""
     if mol.NeedsUpdatePropertyCache():
         mol = Chem.Mol(mol)
         mol.UpdatePropertyCache(strict=False)
-    record = Record(graph_of(mol), {"atoms": mol.GetNumAtoms(), "bonds": mol.GetNumBonds()})
-    fields = record.fields
+    fields = graph_of(mol, add_hydrogens)
+    record = Record(fields, {"atoms": len(fields[NUMBERS]), "bonds": len(fields[BOND_I])})
     fields[LACKS_HYDROGENS] = bool(fields[HYDROGENS].any())
     fields[IS_2D] = False
     if mol.GetNumConformers():
@@ -70,38 +78,38 @@ def from_mol(mol: Chem.Mol, properties: Mapping[str, Any] | None = None) -> Reco
     return record
 
 
-def graph_of(mol: Chem.Mol) -> dict[Key, Any]:
-    """Return the fields of the atoms and bonds, which are those in `GRAPH_KEYS`."""
-    atoms = [
-        (
-            atom.GetAtomicNum(),
-            atom.GetTotalNumHs(),
-            atom.GetFormalCharge(),
-            atom.GetNumRadicalElectrons(),
-            atom.GetIsotope(),
-            atom.GetAtomMapNum(),
-            _TETRAHEDRAL.get(atom.GetChiralTag(), 0),
-            atom.GetIsAromatic(),
-        )
-        for atom in map(mol.GetAtomWithIdx, range(mol.GetNumAtoms()))
+def graph_of(mol: Chem.Mol, add_hydrogens: bool = False) -> dict[Key, Any]:
+    """Return the fields of the atoms and bonds, which are those in `GRAPH_KEYS`.
+
+    With `add_hydrogens` they are those of `Chem.AddHs(mol)`, at half the calls into RDKit.
+    """
+    atoms = list(map(mol.GetAtomWithIdx, range(mol.GetNumAtoms())))
+    bonds = list(map(mol.GetBondWithIdx, range(mol.GetNumBonds())))
+    hydrogens = list(map(Chem.Atom.GetTotalNumHs, atoms))
+    parents = [n for n, count in enumerate(hydrogens) for _ in range(count * add_hydrogens)]
+    types = list(map(Chem.Bond.GetBondType, bonds))
+    orders = [
+        _ORDERS.get(kind) or bond.GetBondTypeAsDouble()
+        for kind, bond in zip(types, bonds, strict=True)
     ]
-    bonds = [
-        (
-            bond.GetBeginAtomIdx(),
-            bond.GetEndAtomIdx(),
-            bond.GetBondTypeAsDouble(),
-            bond.GetIsAromatic(),
-            bond.GetBondType() == Chem.BondType.DATIVE,
-            _stereo_sign(bond),
-        )
-        for bond in map(mol.GetBondWithIdx, range(mol.GetNumBonds()))
-    ]
-    columns = [*np.reshape(atoms, (-1, 8)).T, *np.reshape(bonds, (-1, 6)).T]
-    types = {"order": np.float64, "aromatic": np.bool_, "dative": np.bool_}
-    return {
-        key: column.astype(types.get(key[1], np.int64))
-        for key, column in zip(GRAPH_KEYS, columns, strict=True)
-    }
+    zeros, ones = [0] * len(parents), [1] * len(parents)
+    columns = (
+        [*map(Chem.Atom.GetAtomicNum, atoms), *ones],
+        [0] * (len(atoms) + len(parents)) if add_hydrogens else hydrogens,
+        [*map(Chem.Atom.GetFormalCharge, atoms), *zeros],
+        [*map(Chem.Atom.GetNumRadicalElectrons, atoms), *zeros],
+        [*map(Chem.Atom.GetIsotope, atoms), *zeros],
+        [*map(Chem.Atom.GetAtomMapNum, atoms), *zeros],
+        [_TETRAHEDRAL.get(tag, 0) for tag in map(Chem.Atom.GetChiralTag, atoms)] + zeros,
+        [*map(Chem.Atom.GetIsAromatic, atoms), *zeros],
+        [*map(Chem.Bond.GetBeginAtomIdx, bonds), *parents],
+        [*map(Chem.Bond.GetEndAtomIdx, bonds), *range(len(atoms), len(atoms) + len(parents))],
+        orders + ones,
+        [*map(Chem.Bond.GetIsAromatic, bonds), *zeros],
+        [kind == _DATIVE for kind in types] + zeros,
+        [_stereo_sign(b) if n > 1 else 0 for b, n in zip(bonds, orders, strict=True)] + zeros,
+    )
+    return dict(zip(GRAPH_KEYS, map(np.array, columns, _GRAPH_TYPES), strict=True))
 
 
 def _reference_atoms(bond: Chem.Bond) -> list[int]:

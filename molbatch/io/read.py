@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Unpack
+from typing import Unpack, cast
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from molbatch.io.formats import (
     format_to_read,
     look_up_format,
 )
+from molbatch.io.formats.smiles import SMILES, Listed, cut_listed, listed_smiles, read_listed
 from molbatch.io.labels import LabelSurvey
 from molbatch.io.named_matrices import move_matrices
 from molbatch.io.records import FORMAT_UNITS, NO_UNITS, Records
@@ -52,7 +53,7 @@ class Piece:
     """One unit of work: some whole files, or a span of one.
 
     Attributes:
-        paths: One file or store, or several small files.
+        paths: One file or store, or several small files. SMILES in memory have none.
         span: Which part of the one file, in its format's own terms; None for all of it.
         alone: Whether the source is one file, which therefore cannot be skipped.
         survey: The fields of the whole source.
@@ -77,7 +78,8 @@ def read(source: Paths, **options: Unpack[ReadKeywords]) -> LazyStackedTensorDic
     """Read molecules into a lazy stack, in eV and Å. For large sets, use `mb.Dataset`.
 
     Args:
-        source: A file, archive, folder, glob or store, or a list of them.
+        source: A file, archive, folder, glob or store, or a list of them. With format="smiles" it
+            may also be a list of SMILES.
         **options: energy_key, forces_key, gradient_key, stress_key and virial_key name labels that
             have no usual name. energy_unit, length_unit and stress_unit give units that the file
             does not. matrices lists the atom-by-atom matrices to keep. The others are format,
@@ -154,6 +156,8 @@ def conclude(report: ReadReport, options: ReadOptions, total: ReadReport | None)
 
 def find_pieces(source: object, options: ReadOptions, report: ReadReport, cut: bool) -> list[Piece]:
     """List a source's files in order. Small ones are grouped, and with `cut` large ones divided."""
+    if listed := listed_smiles(source, options):
+        return [Piece((), span) for span in cut_listed(listed, cut)]
     paths = _find_files(source, options, report)
     pieces: list[Piece] = []
     group: list[Path] = []
@@ -240,7 +244,7 @@ def _describe(source: object) -> str:
 
 def _survey_piece(piece: Piece, options: ReadOptions) -> LabelSurvey:
     survey = LabelSurvey()
-    format = format_of_folder(piece.path) if piece.path.is_dir() else None
+    format = format_of_folder(piece.path) if piece.paths and piece.path.is_dir() else None
     if not (format and format.is_standard):
         without_embedding = replace(options, conformers=0)
         for chunk in _parse_piece(piece, without_embedding, ReadReport()):
@@ -270,6 +274,9 @@ def _open_files(
     piece: Piece, options: ReadOptions, report: ReadReport
 ) -> Iterator[tuple[Format | None, Iterable[Records | Batch]]]:
     """Yield the format and chunks of each file, or of each run of small files of one format."""
+    if not piece.paths:
+        yield SMILES, read_listed(cast(Listed, piece.span), options)
+        return
     if piece.path.is_dir() and (format := format_of_folder(piece.path)):
         yield format, format.read(Entry.of(piece.path), options, None)
         return

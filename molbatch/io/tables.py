@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import islice
 
 from molbatch.errors import MolbatchError
@@ -92,8 +93,8 @@ class Table:
         for line, cells in self._split_rows():
             self.size += 1
             for n, cell in enumerate(cells if len(cells) == len(self.names) else []):
-                if fitting[n] and parse_cell(cell).value is not None and cell.lower() != "nan":
-                    fitting[n] &= {mark for mark, form in _NUMBERS.items() if form.fullmatch(cell)}
+                if fitting[n] and (fits := _fitting_marks(cell)) is not None:
+                    fitting[n] &= fits
                     if "," in cell or "." in cell:
                         doubts.setdefault(n, (line, cell))
                         grouped |= bool(fitting[n]) and cell.count(",") + cell.count(".") > 1
@@ -145,6 +146,16 @@ class Table:
                 yield line, dict(zip(self.names, values, strict=True))
 
 
+# Columns of classes repeat a few cells many times.
+@lru_cache(1024)
+def _fitting_marks(cell: str) -> set[str] | None:
+    """Return the decimal marks with which a cell is a number, or None if it is missing."""
+    if parse_cell(cell).value is None or cell.lower() == "nan":
+        return None
+    return {mark for mark, form in _NUMBERS.items() if form.fullmatch(cell)}
+
+
+@lru_cache(1024)
 def _parse_number_cell(cell: str, point: str | None) -> Spelled:
     if point is None or not _NUMBERS[point].fullmatch(cell):
         return parse_cell(cell)

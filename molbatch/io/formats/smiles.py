@@ -6,13 +6,16 @@ RDKit is slow to import, so only the functions that use it import it.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING
 
 from molbatch.errors import MolbatchError
-from molbatch.io.formats import Format
+from molbatch.io.formats import Format, normalize_name
 from molbatch.io.parsing import Spelled, parse_cell
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.streams import Entry, bare_name
@@ -26,7 +29,9 @@ if TYPE_CHECKING:
 _SPAN_ROWS, _MOST_SPANS = 128, 256
 _MAX_SMILES_LENGTH = 20_000
 _NAMES = ("smiles", "canonical_smiles", "isomeric_smiles", "smi", "mol")
+_FILE_NAME = re.compile(r"\.[a-z]{2,}$|^[~./]")
 Row = tuple[int, dict[str, Spelled] | BadRecord]
+Listed = tuple[int, tuple[str, ...]]
 
 
 def _cut(entry: Entry, options: ReadOptions, is_table: bool = False) -> list[range]:
@@ -50,6 +55,41 @@ def _read(
         for chunk in in_chunks(entry.name, placed):
             chunk.cautions += cautions
             yield chunk
+
+
+def listed_smiles(source: object, options: ReadOptions) -> Sequence[str]:
+    """Return the SMILES that a source consists of, or none if it names files.
+
+    "CO" could be either, so it is a file only if every other item is one too.
+    """
+    items = source if isinstance(source, list | tuple) else [source]
+    if normalize_name(options.format or "") not in SMILES.names or not items:
+        return ()
+    if not all(isinstance(item, str) for item in items) or all(map(os.path.exists, items)):
+        return ()
+    try:
+        _parse_smiles(items[0].strip())
+    except BadRecord:
+        if _FILE_NAME.search(items[0]) or glob.glob(items[0], recursive=True):
+            return ()
+    return items
+
+
+def cut_listed(smiles: Sequence[str], cut: bool) -> list[Listed]:
+    """Return SMILES whole, or with `cut` in runs for workers, each with the number of its first."""
+    size = _SPAN_ROWS if cut else len(smiles)
+    return [(n + 1, tuple(smiles[n : n + size])) for n in range(0, len(smiles), size)]
+
+
+def read_listed(listed: Listed, options: ReadOptions) -> Iterator[Records]:
+    """Yield the records of a run of SMILES that the user gave in place of files."""
+    first, texts = listed
+    placed = (
+        Placed(record, number)
+        for number, text in enumerate(map(str.strip, texts), first)
+        for record in _embed_row({"smiles": Spelled(text, text)}, options)
+    )
+    return in_chunks("the list of SMILES", placed)
 
 
 def _smiles_columns(names: list[str], options: ReadOptions) -> list[str]:
@@ -123,12 +163,12 @@ def _embed_row(
         return [row]
     smiles = row["smiles"].text
     try:
-        mol = Chem.AddHs(_parse_smiles(smiles))
-        record = from_mol(mol, {**row, "smiles": smiles})
+        mol = _parse_smiles(smiles)
+        record = from_mol(mol, {**row, "smiles": smiles}, add_hydrogens=True)
         record.fields["smiles",] = smiles
         if not options.conformers:
             return [record]
-        embedded = embed(mol, options.conformers, options.embed_seed)
+        embedded = embed(Chem.AddHs(mol), options.conformers, options.embed_seed)
     except BadRecord as error:
         return [BadRecord(f"the SMILES {smiles[:100]!r}: {error.args[0]}")]
     records: list[Record | BadRecord] = []
