@@ -428,6 +428,14 @@ class _Conversion:
         usable = held & self.batch.column(PBC).any(1) & (volume > 0)
         if (held & ~usable).any():
             self.report.caution(f"{key[-1]!r} gives no stress in frames without a periodic cell.")
+        if self.options.stress_sign < 0 and self.dialect.knows_stress_sign:
+            self.report.caution(
+                "The format fixes the sign of its stress, which is converted already, so "
+                "stress_sign was not used there."
+            )
+        elif self.options.stress_sign < 0:
+            self.report.note(f"The sign of {key[-1]!r} was reversed, as stress_sign is -1.")
+            values = -values
         return values / volume[:, None, None] if quantity == "virial" else values, usable
 
     def _require_agreement(
@@ -544,7 +552,8 @@ def report_stored_labels(batch: Batch, options: ReadOptions, report: ReadReport)
     given = [
         option.name
         for option in dataclasses.fields(options)
-        if option.name.endswith(("_key", "_unit")) and getattr(options, option.name)
+        if option.name.endswith(("_key", "_unit", "_sign", "elements"))
+        and getattr(options, option.name) not in (option.default, "")
     ]
     if given:
         report.caution(
@@ -579,10 +588,15 @@ def report_missing_labels(options: ReadOptions, report: ReadReport) -> None:
         return
     # A matrix has a unit in the report if it may have followed the energy's.
     for_energy = [*(label.name for label in LABELS), *report.units.keys() & options.matrices]
-    for name, users in (("energy", for_energy), ("stress", ["stress"])):
-        wanted = getattr(options, f"{name}_unit") and not _users_choice(_LABEL_OF[name], options)
+    for option, given, users in (
+        ("energy_unit", options.energy_unit, for_energy),
+        ("stress_unit", options.stress_unit, ["stress"]),
+        ("stress_sign", options.stress_sign < 0, ["stress"]),
+    ):
+        name = option.partition("_")[0]
+        wanted = given and not _users_choice(_LABEL_OF[name], options)
         if wanted and not any(report.labels.get(user) for user in users):
             report.caution(
-                f"{name}_unit was not used, as no {name} was found. If it has an unusual "
+                f"{option} was not used, as no {name} was found. If it has an unusual "
                 f"name, give {spell_option(f'{name}_key')}."
             )

@@ -56,6 +56,8 @@ class Dialect:
         labels: The key to take for a label, where the format has several and one is customary.
         keeps_labels: Whether such a key stays a field too, as its name tells it from the others.
         caution: What the user is told if the custom is relied on.
+        knows_stress_sign: Whether the reader has given the stress ASE's sign, so that the user's
+            stress_sign must not turn it again.
     """
 
     energy_unit: str | None = None
@@ -64,6 +66,7 @@ class Dialect:
     labels: tuple[tuple[str, str], ...] = ()
     keeps_labels: bool = False
     caution: str = ""
+    knows_stress_sign: bool = False
 
 
 ASE_UNITS, NO_UNITS = Dialect("eV"), Dialect()
@@ -111,6 +114,7 @@ class Records:
         bad: The reason, and the line if it is known, for each bad record.
         meta: The declarations of indices and matrices.
         left_out, cautions: What to add to the `ReadReport`.
+        used_options: Which of elements, positions_key, numbers_key and cell_key the reader applied.
     """
 
     files: Sequence[str]
@@ -123,6 +127,7 @@ class Records:
     meta: Meta = NO_META
     left_out: dict[str, str] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
+    used_options: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:
         return len(self.files)

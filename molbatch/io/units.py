@@ -132,6 +132,8 @@ def standard_name(powers: Powers) -> str:
 
 def check_unit_options(options: ReadOptions) -> None:
     """Refuse an option such as energy_unit that names no unit of its quantity."""
+    if options.stress_sign not in (1, -1):
+        raise MolbatchError(f"stress_sign is 1 or -1, not {options.stress_sign}.")
     for quantity in ("energy", "length", "stress"):
         if (unit := getattr(options, f"{quantity}_unit")) is not None:
             check_unit(unit, POWERS[quantity], f"{quantity}_unit")
