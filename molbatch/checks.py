@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Real
 
 from molbatch.errors import MolbatchError
+
+# The largest value of each of these arguments of a built-in architecture.
+SIZE_LIMITS = {"features": 4096, "layers": 128, "radial": 1024}
 
 
 def check_whole(name: str, value: object, least: int = 1, below: float = math.inf) -> int:
@@ -17,6 +20,13 @@ def check_whole(name: str, value: object, least: int = 1, below: float = math.in
         limit = f", below {below}" if number >= below and below < math.inf else ""
         raise MolbatchError(f"{name} must be a whole number from {least} up{limit}, not {value!r}.")
     return int(number)
+
+
+def check_sizes(settings: Mapping[str, object]) -> None:
+    """Refuse the sizes of a model that are above `SIZE_LIMITS`."""
+    for name, limit in SIZE_LIMITS.items():
+        if _as_number(settings.get(name)) > limit:
+            raise MolbatchError(f"{name} can be at most {limit:,}, not {settings[name]!r}.")
 
 
 def check_positive(name: str, value: object, zero: bool = False, below: float = math.inf) -> float:

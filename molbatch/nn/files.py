@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MODEL_FILE = "model.safetensors"
-_HEADER = "molbatch_model"
+_HEADER, _CHECKSUM = "molbatch_model", "sha256"
 DTYPES = {str(d): d for d in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
 
 
@@ -45,11 +47,45 @@ def describe_model(model: Potential) -> dict[str, Any]:
 
 
 def save_model(model: Potential, path: PathLike) -> None:
-    header = {_HEADER: json.dumps(describe_model(model))}
+    require_finite(model, f"The model is not saved to {path}", "Train it with a lower rate.")
+    header = json.dumps(describe_model(model))
     # Copies, since safetensors refuses weights that share memory.
     weights = {key: value.cpu().contiguous().clone() for key, value in model.state_dict().items()}
     with replacing(as_path(path, "A model file")) as temporary:
-        Path(temporary).write_bytes(save(weights, header))
+        Path(temporary).write_bytes(
+            serialize(weights, {_HEADER: header, _CHECKSUM: checksum(weights, header)})
+        )
+
+
+def serialize(tensors: dict[str, Tensor], metadata: dict[str, str]) -> bytes:
+    """Return a safetensors file. The library alone would put `metadata` in a random order."""
+    content = save(tensors, metadata)
+    size = int.from_bytes(content[:8], "little")
+    table = json.loads(content[8 : 8 + size]) | {"__metadata__": metadata}
+    ordered = json.dumps(table, ensure_ascii=False, separators=(",", ":")).encode()
+    return content[:8] + ordered.ljust(size) + content[8 + size :]
+
+
+def checksum(tensors: Mapping[str, Tensor], header: str) -> str:
+    """Return the SHA-256 of a header and of CPU tensors' names, dtypes, shapes and bytes."""
+    digest = hashlib.sha256(header.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def require_finite(model: nn.Module, refusal: str, way_out: str) -> None:
+    """Refuse a model with NaN or infinity among its weights, scales or reference energies.
+
+    Other buffers may hold them on purpose, as an attention mask does.
+    """
+    scaling = [
+        (name, value) for name, value in model.named_buffers() if name.startswith("scaling.")
+    ]
+    for name, value in (*model.named_parameters(), *scaling):
+        if not value.isfinite().all():
+            raise MolbatchError(f"{refusal}: its weights {name!r} are not finite. {way_out}")
 
 
 def identify_model(model: Potential) -> dict[str, Any]:
@@ -84,16 +120,22 @@ def read_model_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise MolbatchError(f"There is no model file {path}. Training leaves model.safetensors.")
     try:
         with safe_open(path, framework="pt") as file:
-            header = (file.metadata() or {}).get(_HEADER)
+            metadata = file.metadata() or {}
             weights = {key: file.get_tensor(key) for key in file.keys()}
-        if header is None:
+        if (header := metadata.get(_HEADER)) is None:
             raise MolbatchError(
                 f"{path} holds tensors but is not a molbatch model. Use the model.safetensors "
                 "of a run, or a file from model.save."
             )
         description = json.loads(header)
         check_version(f"The model file {path}", description["version"], VERSION)
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError) as error:
+        # The first release wrote no checksum.
+        if _CHECKSUM in metadata and metadata[_CHECKSUM] != checksum(weights, header):
+            raise MolbatchError(
+                f"{path} is damaged: its checksum does not match. Restore it from a copy, or "
+                "resume its run, which writes it again from the checkpoint."
+            )
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise MolbatchError(
             f"{path} is damaged or is not a model file ({error}). Use the model.safetensors of a "
             "run, or a file from model.save."

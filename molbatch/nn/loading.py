@@ -8,10 +8,13 @@ import torch
 
 from molbatch.errors import MolbatchError
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.files import DTYPES, MODEL_FILE, identify_model, read_model_file
+from molbatch.nn.files import DTYPES, MODEL_FILE, identify_model, read_model_file, require_finite
 from molbatch.nn.potential import Potential
-from molbatch.nn.rebuilding import Model, build
+from molbatch.nn.rebuilding import Model, TensorBudget, build
 from molbatch.paths import PathLike, as_path
+
+# A constructor may make this many numbers beyond twice a file's, for tables that files leave out.
+_SPARE_BUILT_IN, _SPARE_OWN = 2**21, 2**28
 
 
 @overload
@@ -37,17 +40,38 @@ def load_model(path: PathLike, architecture: type[Potential] | None = None) -> P
         elif not (isinstance(architecture, type) and issubclass(architecture, Potential)):
             raise MolbatchError("architecture= takes a class derived from mb.nn.Potential.")
         with torch.inference_mode(False):
-            model = build(architecture, description["settings"]).to(DTYPES[description["dtype"]])
-            model.load_state_dict(weights)
+            model = _build_to_hold(path, architecture, description["settings"], weights)
+            model.to(DTYPES[description["dtype"]]).load_state_dict(weights)
         for name, built in identify_model(model).items():
             if built != description[name]:
                 raise ValueError(f"the file has {name} {description[name]}, the class {built}")
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (KeyError, TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise MolbatchError(
             f"The model in {path} cannot be rebuilt ({error}). Pass the class that it was saved "
             "from as architecture=, unchanged since; or the file is damaged."
         ) from error
+    require_finite(model, f"The model in {path} cannot be used", "Restore it, or train it again.")
     return model.eval()
+
+
+def _build_to_hold(
+    path: PathLike,
+    architecture: type[Model],
+    settings: dict[str, object],
+    weights: dict[str, torch.Tensor],
+) -> Model:
+    """Build the model, but stop as soon as it is clear that the file's tensors cannot fill it."""
+    held = sum(tensor.numel() for tensor in weights.values())
+    spare = _SPARE_BUILT_IN if architecture in ARCHITECTURES.values() else _SPARE_OWN
+    fault = f"Its settings describe a far larger model than its {held:,} weights can fill."
+    try:
+        with TensorBudget(2 * held + spare, fault):
+            return build(architecture, settings)
+    except MolbatchError as error:
+        raise MolbatchError(
+            f"The model in {path} cannot be rebuilt: {error} The file is damaged, or was saved "
+            "from another class."
+        ) from error
 
 
 def _find_architecture(path: PathLike, name: str, built_in: bool) -> type[Potential]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
+from torch.overrides import TorchFunctionMode
 
+from molbatch.checks import check_sizes
 from molbatch.errors import MolbatchError
 
 if TYPE_CHECKING:
@@ -24,6 +27,8 @@ def record_settings(init: _Init) -> _Init:
 
     @functools.wraps(init)
     def construct(self: Potential, *arguments: Any, **named: Any) -> None:
+        if "built_in_name" in vars(type(self)):
+            check_sizes(dict(zip(list(signature.parameters)[1:], arguments, strict=False)) | named)
         with torch.inference_mode(False):
             init(self, *arguments, **named)
         bound = signature.bind(self, *arguments, **named)
@@ -48,6 +53,36 @@ def build(architecture: type[Model], settings: dict[str, object]) -> Model:
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
         return architecture(**settings)  # type: ignore[arg-type]
+
+
+class TensorBudget(TorchFunctionMode):
+    """Raises `fault` before the new tensors in its block come to more than `numbers` entries.
+
+    Layers get their weights from a few torch functions, so this stops any constructor before it
+    takes the memory, whatever its arguments are called. It watches the calling thread alone.
+    """
+
+    _MAKERS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+
+    def __init__(self, numbers: int, fault: str) -> None:
+        super().__init__()
+        self._left, self._fault = numbers, fault
+
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
+        kwargs = kwargs or {}
+        if func in self._MAKERS:
+            shape = args[0] if args and isinstance(args[0], Sequence) else kwargs.get("size", args)
+            # A tensor costs time however small it is, so endless tiny layers are stopped too.
+            self._left -= max(math.prod(map(int, shape)), 256)
+            if self._left < 0:
+                raise MolbatchError(self._fault)
+        return func(*args, **kwargs)
 
 
 def grow(model: Model, elements: Sequence[int]) -> Model:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,11 +10,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
+from molbatch.nn.files import checksum, serialize
 from molbatch.paths import replacing
 
 FORMAT = "molbatch-checkpoint"
@@ -37,15 +36,12 @@ class Checkpoint:
         state = json.dumps(self.state)
         header = {"format": FORMAT, "version": str(VERSION), "state": state}
         with replacing(path) as temporary:
-            temporary.write_bytes(save(tensors, {**header, "sha256": _checksum(tensors, state)}))
+            temporary.write_bytes(
+                serialize(tensors, {**header, "sha256": checksum(tensors, state)})
+            )
 
     @classmethod
     def read(cls, path: Path) -> Checkpoint:
-        if not path.is_file():
-            raise MolbatchError(
-                f"There is no checkpoint to resume from at {path}. Check the folder's name, or "
-                "leave out --resume to start a new run."
-            )
         try:
             with safe_open(path, "pt") as file:
                 header = file.metadata() or {}
@@ -55,9 +51,12 @@ class Checkpoint:
         if header.get("format") != FORMAT or not header.get("version", "").isdecimal():
             raise _damage_error(path, "it has no checkpoint's header")
         check_version(f"The checkpoint {path}", int(header["version"]), VERSION)
-        if header.get("sha256") != _checksum(tensors, header.get("state", "")):
+        if header.get("sha256") != checksum(tensors, header.get("state", "")):
             raise _damage_error(path, "its checksum does not match")
-        return cls(tensors, json.loads(header["state"]))
+        try:
+            return cls(tensors, json.loads(header["state"]))
+        except (KeyError, ValueError, RecursionError):
+            raise _damage_error(path, "its header cannot be read") from None
 
     def part(self, prefix: str) -> dict[str, Tensor]:
         """Return the tensors that were named `prefix/...`."""
@@ -74,15 +73,12 @@ class Checkpoint:
                     f"The checkpoint was made for another model: {prefix} {name!r} does not fit. "
                     "Resume with the model that the run began with."
                 )
+            if live[name].isfinite().all() and not saved[name].isfinite().all():
+                raise MolbatchError(
+                    f"In the checkpoint, {prefix} {name!r} is not finite. Start a new run from the "
+                    "run's model file, with a lower learning rate."
+                )
             live[name].copy_(saved[name])
-
-
-def _checksum(tensors: Mapping[str, Tensor], state: str) -> str:
-    digest = hashlib.sha256(state.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _damage_error(path: Path, reason: str) -> MolbatchError:

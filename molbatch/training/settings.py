@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import TYPE_CHECKING, Any, get_args, get_origin, get_type_hints
 
-from molbatch.checks import check_choice, check_positive, check_whole, suggest
+from molbatch.checks import check_choice, check_positive, check_sizes, check_whole, suggest
 from molbatch.errors import MolbatchError
 from molbatch.options import ReadKeywords, ReadOptions, option
 from molbatch.paths import PathLike
@@ -133,6 +134,7 @@ class TrainSettings:
                 if value is not None
             }
         )
+        check_sizes(vars(settings))
         for first, second in _ALTERNATIVES:
             if getattr(settings, first) is not None and getattr(settings, second) is not None:
                 raise MolbatchError(f"Give either {first} or {second}, not both.")
@@ -186,6 +188,9 @@ class TrainKeywords(ReadKeywords, total=False):
 
 
 _ALTERNATIVES = (("batch_size", "max_atoms"), ("references", "reference_energies"))
+_CONFIG_BYTES = 2**24
+# tomllib's memory grows as the square of the parts in a dotted key.
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32}""")
 FREE_ON_RESUME = {f.name for f in dataclasses.fields(TrainSettings) if f.metadata.get("free")}
 
 
@@ -209,12 +214,21 @@ def separate(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
 def read_config(path: PathLike) -> dict[str, Any]:
     """Return the settings and reading options in a TOML file. Dashes count as underscores."""
     try:
-        table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        if Path(path).stat().st_size > _CONFIG_BYTES:
+            raise MolbatchError("A file of settings can hold at most 16 MiB. Check the name.")
+        text = Path(path).read_text(encoding="utf-8-sig")
+        if _ENDLESS_KEY.search(text):
+            raise RecursionError
+        table = tomllib.loads(text)
         values = {name.replace("-", "_"): value for name, value in table.items()}
         TrainSettings.of(separate(values)[0])
     except OSError as error:
         raise MolbatchError(f"Cannot read the settings in {path}: {error.strerror}.") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except RecursionError:
+        raise MolbatchError(
+            f"{path} is nested too deeply. A setting is one value, or one list or table of values."
+        ) from None
+    except (ValueError, OverflowError) as error:
         raise MolbatchError(f"{path} is not valid TOML: {error}.") from None
     except MolbatchError as error:
         raise MolbatchError(f"In {path}: {error}") from None

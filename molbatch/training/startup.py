@@ -17,6 +17,7 @@ from molbatch.keys import CHARGE, MULTIPLICITY
 from molbatch.nn import Potential, load_model
 from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.elements import list_symbols
+from molbatch.nn.rebuilding import TensorBudget
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, KINDS, make_targets, targets_of
 from molbatch.paths import as_path
 from molbatch.training import references, resuming
@@ -28,6 +29,7 @@ from molbatch.training.survey import Survey
 
 DEFAULT_ARCHITECTURE = "moments"
 DEFAULT_EPOCHS = 100
+MOST_WEIGHTS = 250_000_000
 RATE, FINE_TUNING_RATE = 2.5e-3, 1e-3
 _SIZES = ("cutoff", "features", "layers", "radial")
 _OF_THE_MODEL = (*_SIZES, "zbl")
@@ -55,7 +57,12 @@ def plan_new_run(
         settings, kinds = _add_default_sizes(settings), parse_targets(settings.targets)
         targets = make_targets({"energy": "sum", **kinds}, {})
         parts = divide(data, validation, settings, settings.cutoff or 0.0, targets)
-        model = _build_model(parts.training, kinds, settings)
+        fault = (
+            f"A model of these sizes has more than {MOST_WEIGHTS:,} weights, the most that "
+            "training builds. Give fewer features or layers."
+        )
+        with TensorBudget(MOST_WEIGHTS, fault):
+            model = _build_model(parts.training, kinds, settings)
     else:
         parts = divide(data, validation, settings, model.cutoff, targets_of(model))
 

@@ -129,3 +129,73 @@ def test_an_argument_that_a_file_cannot_keep_is_named(path):
     with pytest.raises(mb.MolbatchError, match="argument activation"):
         Activated([1]).save(path)
     assert not path.exists()
+
+
+def test_any_change_to_a_file_is_noticed(path):
+    model = seeded()
+    model.save(path)
+    whole = path.read_bytes()
+    for _ in range(8):
+        model.save(path)
+        assert path.read_bytes() == whole
+    start = 8 + int.from_bytes(whole[:8], "little")
+    places = range(start, len(whole) - 64, (len(whole) - start) // 10)
+    damaged = [whole[:at] + bytes(64) + whole[at + 64 :] for at in places]
+    damaged += [whole.replace(b'\\"eV\\"', b'\\"Ha\\"'), whole.replace(b'"F32"', b'"I32"', 1)]
+    damaged = set(damaged) - {whole}
+    assert len(damaged) > 8
+    for content in damaged:
+        path.write_bytes(content)
+        with pytest.raises(mb.MolbatchError, match="damaged: its checksum"):
+            mb.load_model(path)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_weights_that_are_not_finite_are_neither_saved_nor_loaded(path, value):
+    for name in (next(iter(dict(seeded().named_parameters()))), "scaling.references"):
+        model = seeded()
+        model.save(path)
+        model.state_dict()[name].view(-1)[0] = value
+        with pytest.raises(mb.MolbatchError, match=f"{name}' are not finite"):
+            model.save(path)
+        assert mb.equal(mb.load_model(path)(packed()), seeded()(packed()))
+        with safe_open(path, "pt") as file:
+            header = {"molbatch_model": file.metadata()["molbatch_model"]}
+        save_file(model.state_dict(), path, header)
+        with pytest.raises(mb.MolbatchError, match=f"{name}' are not finite"):
+            mb.load_model(path)
+
+
+class Stacked(mb.nn.Potential):
+    def __init__(self, elements, width=2, depth=1):
+        super().__init__(elements)
+        self.register_buffer("mask", torch.full((2,), -torch.inf))
+        self.stack = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(depth))
+
+
+def test_a_users_class_may_keep_a_mask_but_cannot_be_made_huge(path):
+    Stacked([1]).save(path)
+    assert mb.load_model(path, Stacked).mask.tolist() == [-torch.inf] * 2
+    edit(path, settings={"elements": [1], "width": 10**6})
+    with pytest.raises(mb.MolbatchError, match="far larger model"):
+        mb.load_model(path, Stacked)
+
+
+@pytest.mark.parametrize("architecture", [mb.nn.Moments, mb.nn.PaiNN, mb.nn.SchNet])
+def test_sizes_that_a_file_cannot_fill_are_refused_before_they_take_memory(path, architecture):
+    architecture([1], features=4, layers=1).save(path)
+    for sizes, message in [
+        ({"layers": 100_000}, "layers can be at most 128"),
+        ({"layers": 128, "features": 4096}, "far larger model"),
+    ]:
+        edit(path, settings={"elements": [1], **sizes})
+        with pytest.raises(mb.MolbatchError, match=message):
+            mb.load_model(path)
+    with pytest.raises(mb.MolbatchError, match="features can be at most 4,096"):
+        architecture([1], 5.0, 100_000)
+
+
+def test_a_deeply_nested_header_is_refused(path):
+    save_file({}, path, {"molbatch_model": "[" * 100_000 + "]" * 100_000})
+    with pytest.raises(mb.MolbatchError, match="damaged"):
+        mb.load_model(path)
