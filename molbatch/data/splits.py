@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-import zipfile
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
@@ -115,23 +114,43 @@ def _draw_owners(
 def read_split(data: Dataset, path: PathLike | None) -> Splits:
     """Return a saved split, which must have been made for the first molecules of `data`."""
     file = _split_path(data.path, path)
+    other_molecules = MolbatchError(
+        f"The split {file} was made for other molecules, or for another order. Load it with that "
+        "dataset, or split this one anew."
+    )
     try:
         with open(file, "rb") as handle, np.load(handle, allow_pickle=False) as saved:
+            # A small archive can unpack to gigabytes.
+            if sum(entry.file_size for entry in saved.zip.infolist()) > 8 * len(data) + 2**24:
+                raise other_molecules
             about = json.loads(str(saved["about"]))
             check_version(f"The split {file}", about["version"], VERSION)
             owners, identity = saved["owners"], about["identity"]
+            _check_owners(owners, about["names"])
     except FileNotFoundError as error:
         raise MolbatchError(
             f"There is no saved split at {file}. Make one with data.split(...).save()."
         ) from error
-    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-        raise MolbatchError(f"{file} is not a saved split, or it is damaged.") from error
-    if len(owners) > len(data) or _identity(data[: len(owners)]) != identity:
+    except MolbatchError:
+        raise
+    except Exception as error:  # zipfile, zlib and NumPy's header raise a dozen kinds.
         raise MolbatchError(
-            f"The split {file} was made for other molecules ({len(owners)} of them), or for "
-            "another order. Load it with that dataset, or split this one anew."
-        )
+            f"{file} is not a saved split, or it is damaged. Restore it from a copy, or split "
+            "again with the same sizes and seed."
+        ) from error
+    if len(owners) > len(data) or _identity(data[: len(owners)]) != identity:
+        raise other_molecules
     return Splits(data, owners, about)
+
+
+def _check_owners(owners: np.ndarray, names: object) -> None:
+    """Raise ValueError unless each molecule is in exactly one of the named parts."""
+    if not isinstance(names, list) or len({n for n in names if isinstance(n, str)}) < len(names):
+        raise ValueError("The parts' names are not distinct texts.")
+    if owners.ndim != 1 or owners.dtype.kind not in "iu":
+        raise ValueError("The parts are not a list of whole numbers.")
+    if ((owners < 0) | (owners >= len(names))).any():
+        raise ValueError("A molecule is in no part.")
 
 
 def _permutation(size: int, seed: int) -> np.ndarray:
