@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,6 +22,7 @@ def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
     path = Path(path).expanduser()
     target = Path(os.path.realpath(path))  # Write through a link, not over it.
     _require_free(path, overwrite)
+    require_no_other_writer(path)
     temporary = target.with_name(f"{TEMPORARY_PREFIX}{os.urandom(4).hex()}-{target.name[-100:]}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -37,6 +38,54 @@ def replacing(path: PathLike, overwrite: bool = True) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+@contextmanager
+def sole_writer(path: Path) -> Iterator[None]:
+    """Keep other processes and threads from writing `path` during the block, or raise at once.
+
+    The system drops the lock when its process dies, so a killed run never blocks the next.
+    """
+    from filelock import FileLock, Timeout  # It is slow to import.
+
+    file = _lock_file(path)
+    # One object a path, so that the thread that holds the lock may take it again.
+    lock = FileLock(file, timeout=0, is_singleton=True)
+    with ExitStack() as stack:
+        try:
+            for folder in reversed(file.parents):
+                if not folder.exists():
+                    folder.mkdir(exist_ok=True)
+                    stack.callback(_remove_if_possible, folder)
+            stack.enter_context(lock)
+        except Timeout:
+            raise MolbatchError(
+                f"Another run is writing {path}. Wait until it has ended, stop it, or choose "
+                "another name."
+            ) from None
+        except OSError as error:
+            raise WriteError(f"Cannot write {path}: {error.strerror or error}.") from error
+        if lock.lock_counter == 1:
+            stack.callback(_remove_if_possible, file)
+        yield
+
+
+def require_no_other_writer(path: Path) -> None:
+    """Refuse to write where another run is the `sole_writer`."""
+    if os.path.exists(_lock_file(path)):
+        with sole_writer(path):
+            pass
+
+
+def _lock_file(path: Path) -> Path:
+    target = Path(os.path.realpath(path))
+    return target.parent / f".{target.name[-100:]}.lock"
+
+
+def _remove_if_possible(path: Path) -> None:
+    """Remove a file, or a folder that is empty."""
+    with suppress(OSError):
+        path.rmdir() if path.is_dir() else path.unlink()
 
 
 class WriteError(MolbatchError):

@@ -40,7 +40,7 @@ from molbatch.simulation.integrators import (
 )
 from molbatch.simulation.surface import FAILED, Prediction, Surface, max_norm, true_indices
 from molbatch.simulation.systems import masses_of, open_systems
-from molbatch.simulation.trajectory import TrajectoryWriter, check_trajectory_path, read_last_frames
+from molbatch.simulation.trajectory import TrajectoryWriter, claim_trajectory, read_last_frames
 
 Temperature: TypeAlias = float | Sequence[float] | np.ndarray | Tensor | str
 
@@ -136,70 +136,70 @@ def dynamics(
     }
     if resume and trajectory is None:
         raise MolbatchError("resume=True needs the trajectory to go on from.")
-    path = None if trajectory is None else check_trajectory_path(trajectory, overwrite, resume)
-    surface = Surface(model, max_atoms)
-    source, give_back = open_systems(x)
-    inputs = surface.select_inputs(source)
-    # Messages number the structures by their places in `x`, as "replica" does.
-    start = source.without([DATASET_INDEX]).to(surface.device)
-    momenta = _given_momenta(start)
-    state = _begin_runs(start, inputs, steps)
+    with claim_trajectory(trajectory, overwrite, resume) as path:
+        surface = Surface(model, max_atoms)
+        source, give_back = open_systems(x)
+        inputs = surface.select_inputs(source)
+        # Messages number the structures by their places in `x`, as "replica" does.
+        start = source.without([DATASET_INDEX]).to(surface.device)
+        momenta = _given_momenta(start)
+        state = _begin_runs(start, inputs, steps)
 
-    last = read_last_frames(path, state) if resume and path and path.exists() else None
-    resuming = last is not None
-    integrator = find_integrator(ensemble, start if last is None else last)(surface)
-    state = _restore_state(integrator, state, start, momenta, last)
-    given = {key: value for key, value in settings.items() if value is not None}
-    if ensemble is not None:
-        state.fields |= integrator.ensemble_settings(state, given)
-    state.fields |= {key: torch.full_like(state.column(key), given[key]) for key in given}
-    if temperature is not None:
-        state.fields[TEMPERATURE] = _check_temperatures(source, temperature).to(state.device)
-    thermal = ~start.present(MOMENTA) & (not resuming)
-    state = _start_momenta(state, thermal)
+        last = read_last_frames(path, state) if resume and path and path.exists() else None
+        resuming = last is not None
+        integrator = find_integrator(ensemble, start if last is None else last)(surface)
+        state = _restore_state(integrator, state, start, momenta, last)
+        given = {key: value for key, value in settings.items() if value is not None}
+        if ensemble is not None:
+            state.fields |= integrator.ensemble_settings(state, given)
+        state.fields |= {key: torch.full_like(state.column(key), given[key]) for key in given}
+        if temperature is not None:
+            state.fields[TEMPERATURE] = _check_temperatures(source, temperature).to(state.device)
+        thermal = ~start.present(MOMENTA) & (not resuming)
+        state = _start_momenta(state, thermal)
 
-    bath = [(temperature,)] if isinstance(temperature, str) else []
-    added = [REPLICA, STEP, TIME, FAILED]
-    kept = drop_stale_fields(source.without([MOMENTA]), surface.targets, added, bath)
-    warn_of_structures(
-        thermal & start.present(_VELOCITIES),
-        f"start from thermal momenta, and not from their {_VELOCITIES}, whose units are unknown. "
-        f"To use those, give them as {MOMENTA} in ASE's units.",
-    )
-    if temperature is not None:
+        bath = [(temperature,)] if isinstance(temperature, str) else []
+        added = [REPLICA, STEP, TIME, FAILED]
+        kept = drop_stale_fields(source.without([MOMENTA]), surface.targets, added, bath)
         warn_of_structures(
-            ~thermal & (state.column(FRICTION) == 0) & (state.column(STEP) == 0),
-            "have momenta already, so NVE does not use the temperature for them.",
+            thermal & start.present(_VELOCITIES),
+            f"start from thermal momenta, and not from their {_VELOCITIES}, whose units are "
+            f"unknown. To use those, give them as {MOMENTA} in ASE's units.",
         )
+        if temperature is not None:
+            warn_of_structures(
+                ~thermal & (state.column(FRICTION) == 0) & (state.column(STEP) == 0),
+                "have momenta already, so NVE does not use the temperature for them.",
+            )
 
-    groups = [integrator.start(group) for group in split_by_atoms(state, surface.max_atoms)]
-    if last is not None:
-        warn_of_structures(
-            _differs_from_frames(join(groups), last),
-            f"have other energies or forces in {path} than this model gives. The trajectory "
-            "goes on with this one, and so mixes two models.",
-        )
-    to_result = functools.partial(build_result, kept, units=integrator.field_units)
-    writer = None if path is None else TrajectoryWriter(path, to_result, overwrite, resuming)
-    if writer and not resuming and groups:
-        writer.add(integrator.frames(join(groups)))
-        writer.flush()
-    try:
-        finished = _integrate(integrator, groups, writer, every, progress)
-    finally:
-        if writer:
+        groups = [integrator.start(group) for group in split_by_atoms(state, surface.max_atoms)]
+        if last is not None:
+            warn_of_structures(
+                _differs_from_frames(join(groups), last),
+                f"have other energies or forces in {path} than this model gives. The trajectory "
+                "goes on with this one, and so mixes two models.",
+            )
+        to_result = functools.partial(build_result, kept, units=integrator.field_units)
+        writer = None if path is None else TrajectoryWriter(path, to_result, overwrite, resuming)
+        if writer and not resuming and groups:
+            writer.add(integrator.frames(join(groups)))
             writer.flush()
+        try:
+            finished = _integrate(integrator, groups, writer, every, progress)
+        finally:
+            if writer:
+                writer.flush()
 
-    # An empty batch gives the result its fields even when there are no structures.
-    empty = integrator.frames(state.with_fields(Prediction.blank(state).fields())[:0])
-    frames = join([empty, *finished])
-    result = to_result(frames.take(frames.column(DATASET_INDEX).argsort()))
-    warn_of_structures(
-        result.column(FAILED),
-        "blew up. They are marked 'failed', and stopped at their 'step'. Try a shorter timestep, "
-        "or a model that was trained on such structures.",
-    )
-    return give_back(result)
+        # An empty batch gives the result its fields even when there are no structures.
+        empty = integrator.frames(state.with_fields(Prediction.blank(state).fields())[:0])
+        frames = join([empty, *finished])
+        result = to_result(frames.take(frames.column(DATASET_INDEX).argsort()))
+        warn_of_structures(
+            result.column(FAILED),
+            "blew up. They are marked 'failed', and stopped at their 'step'. Try a shorter "
+            "timestep, or a model that was trained on such structures.",
+        )
+        return give_back(result)
 
 
 def _integrate(

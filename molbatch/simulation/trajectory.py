@@ -7,7 +7,8 @@ import shutil
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from molbatch.io.read import read_chunks
 from molbatch.io.write import write_chunks
 from molbatch.keys import CELL, DEFAULT_STATE, ENERGY, NUMBERS, PBC, POSITIONS
 from molbatch.options import ReadOptions
-from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError
+from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError, sole_writer
 from molbatch.ragged import Batch, join
 from molbatch.simulation.constraints import fixed_atoms
 from molbatch.simulation.integrators import REPLICA, STEP, Integrator, all_state_fields
@@ -70,8 +71,12 @@ class TrajectoryWriter:
         self._overwrite, self._append, self._written_at = False, True, time.monotonic()
 
 
-def check_trajectory_path(path: PathLike, overwrite: bool, resume: bool) -> Path:
-    """Return the path with `~` expanded, if a trajectory may be written there."""
+@contextmanager
+def claim_trajectory(path: PathLike | None, overwrite: bool, resume: bool) -> Iterator[Path | None]:
+    """Yield the path with `~` expanded, if a trajectory may go there, and keep other runs out."""
+    if path is None:
+        yield None
+        return
     if not isinstance(path, str | os.PathLike):
         raise MolbatchError(f"The trajectory must be a path such as 'md.store', not {path!r}.")
     path = Path(path).expanduser()
@@ -82,12 +87,13 @@ def check_trajectory_path(path: PathLike, overwrite: bool, resume: bool) -> Path
         )
     if overwrite and resume:
         raise MolbatchError("Choose one of overwrite and resume, not both.")
-    if path.exists() and not (overwrite or resume):
-        raise MolbatchError(
-            f"{path} exists already. Pass resume=True (--resume) to go on with its run, or "
-            "overwrite=True (--overwrite) to replace it."
-        )
-    return path
+    with sole_writer(path):
+        if path.exists() and not (overwrite or resume):
+            raise MolbatchError(
+                f"{path} exists already. Pass resume=True (--resume) to go on with its run, or "
+                "overwrite=True (--overwrite) to replace it."
+            )
+        yield path
 
 
 def read_last_frames(path: Path, start: Batch) -> Batch:

@@ -96,19 +96,19 @@ def train_since(
             f"To be trained, {type(instance).__name__} must derive from mb.nn.Potential."
         )
     values, reading = separate(values)
-    if resume:
-        checkpoint = Checkpoint.read(folder.checkpoint)
-        settings = resuming.merge_settings(checkpoint, values)
-        reading = {**checkpoint.state["reading"], **reading}
-    else:
-        checkpoint, settings = None, TrainSettings.of(values)
-        folder.require_free(overwrite)
-    device = choose_device(settings.device)
+    device = choose_device(TrainSettings.of({"device": values.get("device")}).device)
     with (
         join_ranks(device) as ranks,
+        folder.claim(ranks, resume, overwrite),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
     ):
+        if resume:
+            checkpoint = Checkpoint.read(folder.checkpoint)
+            settings = resuming.merge_settings(checkpoint, values)
+            reading = {**checkpoint.state["reading"], **reading}
+        else:
+            checkpoint, settings = None, TrainSettings.of(values)
         torch.default_generator.manual_seed(settings.seed)
         events = folder.tensorboard if settings.tensorboard and ranks.leads else None
         monitor = Monitor(settings.progress and ranks.leads, events)
@@ -123,18 +123,12 @@ def train_since(
             plan = plan_resumed_run(*datasets, instance, settings, device, checkpoint)
         about = resuming.describe_run(*plan, reading)
         trainer = Trainer(*plan, ranks, folder, monitor, started, about)
-        if checkpoint is None:
-            # The old run goes only once the new one is sure to start, and all ranks have seen it.
-            ranks.wait()
-            if ranks.leads:
-                folder.require_free(overwrite)
-                folder.clear()
-                plan.parts.as_splits(plan.settings).save(folder.split)
-        else:
+        if checkpoint is not None:
             trainer.restore(checkpoint)
             monitor.say(f"Resuming at step {trainer.state.step}.")
+        ranks.wait()  # An old run goes only once the new one is sure to start on every rank.
         sources = {"data": paths_in(data), "validation": paths_in(validation)}
-        _run_to_end(trainer, {name: paths for name, paths in sources.items() if paths})
+        _run_to_end(trainer, {name: paths for name, paths in sources.items() if paths}, resume)
     return trainer.model.eval()
 
 
@@ -152,18 +146,18 @@ def _open_sources(
     return dataset, None if validation is None else open_source(validation, data)
 
 
-def _run_to_end(trainer: Trainer, sources: Mapping[str, Any]) -> None:
+def _run_to_end(trainer: Trainer, sources: Mapping[str, Any], resumed: bool) -> None:
     """Write the run's first files, train until a limit or a signal, and then conclude."""
     folder, monitor, leads = trainer.folder, trainer.monitor, trainer.ranks.leads
     with Interrupts() as interrupts:
         if leads:
+            trainer.save()
+            folder.begin(trainer.parts.as_splits(trainer.settings), resumed)
             values = {**vars(trainer.settings), **trainer.about["reading"]}
             origin = as_toml({"molbatch": __version__, **sources}).split("\n")[:-1]
             comments = "".join(f"# {line}\n" for line in origin)
             folder.write_text(folder.settings, comments + as_toml(values))
-            folder.remove_leftovers()
             folder.start_metrics(trainer.state.history)
-            trainer.save()
             # Now, so that the time that it takes is not taken after the deadline.
             import_module("molbatch.viz")
         monitor.say(_describe_start(trainer))
@@ -202,7 +196,7 @@ def _conclude(trainer: Trainer) -> None:
     results = {name: trainer.evaluate(part) for name, part in held_out.items() if len(part)}
     if not trainer.ranks.leads:
         return
-    trainer.model.save(folder.model)
+    folder.save_model(trainer.model)
     save_plots(folder, state.history, results)
     for name, result in results.items():
         monitor.say(f"\n{name.capitalize()} errors at step {state.best_step}:\n{result.metrics}")

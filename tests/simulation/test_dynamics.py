@@ -1,4 +1,5 @@
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar
 
 import ase.io
@@ -305,3 +306,27 @@ def test_a_start_that_cannot_be_used_is_named():
     x[MOMENTA] = torch.tensor([0, 0, torch.nan, 0]).unsqueeze(1).repeat(1, 3)
     with pytest.raises(mb.MolbatchError, match=r"Structure 1 has .*momenta.* not finite"):
         mb.dynamics(morse(), x, 0)
+
+
+@both_formats
+def test_a_second_run_on_a_trajectory_is_refused(tmp_path, name):
+    model, x, path = morse(), packed(mixed()[:2]), tmp_path / name
+    mb.dynamics(model, x, 1, trajectory=path, every=1)
+    others = [
+        lambda: mb.dynamics(morse(), x, 3, trajectory=path, resume=True),
+        lambda: mb.dynamics(morse(), x, 3, trajectory=path, overwrite=True),
+    ]
+    if name.endswith("xyz"):
+        others.append(lambda: mb.write(path, x, overwrite=True))
+    per_atom, refusals = model.per_atom, []
+
+    def intrude(inputs):
+        with ThreadPoolExecutor(1) as pool:
+            refusals.extend(pool.submit(other).exception() for other in others)
+        return per_atom(inputs)
+
+    model.per_atom = intrude
+    mb.dynamics(model, x, 3, trajectory=path, every=1, resume=True)
+    assert refusals and all("Another run is writing" in str(refusal) for refusal in refusals)
+    assert frames_in(path)["step"].tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert list(tmp_path.iterdir()) == [path]
