@@ -12,6 +12,7 @@ from ase.constraints import FixAtoms, FixCartesian
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
 from molbatch.errors import MolbatchWarning
+from molbatch.io.electronic_state import state_fields
 from molbatch.io.records import (
     EXTRAS_KEY,
     FIXED_AXES,
@@ -63,6 +64,7 @@ def from_users_atoms(atoms: Atoms) -> Record:
                 f"its calculator and its info or arrays give different values of "
                 f"{name.removeprefix('calculator_')!r}. Remove one"
             )
+    record.fields |= state_fields(atoms)
     if STRESS in record.fields:
         record.fields[STRESS] = _full_stress(record.fields[STRESS])
         if not atoms.pbc.any():

@@ -17,18 +17,25 @@ from torch import Tensor
 from molbatch.checks import suggest
 from molbatch.errors import MolbatchError
 from molbatch.io import units
+from molbatch.io.doubts import report_huge_stress, report_lookalikes
+from molbatch.io.electronic_state import (
+    CHARGE_NAMES,
+    SPIN_NAMES,
+    is_multiplicity,
+    settle_charge,
+    settle_multiplicity,
+)
 from molbatch.io.field_types import FieldTypes, drop_unheld, rename_aside
+from molbatch.io.named_cells import move_cell
 from molbatch.io.named_matrices import is_hessian
 from molbatch.io.records import Dialect, FieldPart, Records
 from molbatch.io.report import Place, ReadReport
 from molbatch.io.units import POWERS, UNIT_KEY, FileUnits
 from molbatch.keys import (
     CELL,
-    CHARGE,
     DIPOLE,
     ENERGY,
     FORCES,
-    MULTIPLICITY,
     NAME,
     NUMBERS,
     PBC,
@@ -84,10 +91,8 @@ USUAL_NAMES = {
     "stress": _with_prefixes("stress", "stresses"),
     "virial": _with_prefixes("virial", "virials"),
     "dipole": _with_prefixes("dipole") | {"scf_dipole"},
-    "charge": frozenset(["charge", "total_charge", "net_charge"]),
-    "multiplicity": frozenset(["multiplicity", "spin_multiplicity", "mult"]),
+    "charge": CHARGE_NAMES,
 }
-_SPIN_NAMES = ("spin", "total_spin")
 
 # A file that can only hold them per frame still means one row an atom by these endings.
 _PER_ATOM_ENDINGS = ("charges", "force", "forces", "gradient", "gradients", "magmoms", "spins")
@@ -154,6 +159,7 @@ def _means_none(name: str) -> bool:
 
 def shape_labels(chunk: Records, options: ReadOptions) -> None:
     """Give labels their level and shape, in place. A frame where that fails is a bad record."""
+    move_cell(chunk, options.cell_key)
     atoms = chunk.counts["atoms"]
     shaped: dict[Key, list[FieldPart]] = {}
     for key, parts in chunk.parts.items():
@@ -233,27 +239,31 @@ class LabelSurvey(FieldTypes):
         customary: The labels for which some dialect has a customary key.
         spin_is_multiplicity: Whether every "spin" is a whole number from 1 up.
         left_out: The names that the readers left out, for messages.
+        used_options: The options that some reader applied; see `Records`.
     """
 
     customary: set[str] = dataclasses.field(default_factory=set)
     spin_is_multiplicity: bool = True
     left_out: set[str] = dataclasses.field(default_factory=set)
+    used_options: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, chunk: Records) -> None:
         super().add(chunk)
         self.left_out.update(chunk.left_out)
+        self.used_options |= chunk.used_options
         for dialect in dict(zip(map(id, chunk.dialects), chunk.dialects, strict=True)).values():
             self.customary |= dict(dialect.labels).keys()
         for key, parts in chunk.parts.items():
-            for part in parts if len(key) == 1 and key[0].lower() in _SPIN_NAMES else ():
+            for part in parts if len(key) == 1 and key[0].lower() in SPIN_NAMES else ():
                 if part.kind in "if":
                     spins = part.values[chunk.good_frames()[part.frames]]
-                    self.spin_is_multiplicity &= bool(((spins >= 1) & (spins % 1 == 0)).all())
+                    self.spin_is_multiplicity &= bool(is_multiplicity(spins).all())
 
     def merge(self, other: Self) -> None:
         super().merge(other)
         self.customary |= other.customary
         self.left_out |= other.left_out
+        self.used_options |= other.used_options
         self.spin_is_multiplicity &= other.spin_is_multiplicity
 
     def check_keys(self, options: ReadOptions, source: str, report: ReadReport) -> None:
@@ -269,24 +279,46 @@ class LabelSurvey(FieldTypes):
                     f"No record of {source} has the matrix {name!r}.{suggest(name, known)} Its "
                     f"keys are: {', '.join(known)}."
                 )
+
+        def missing(option: str) -> MolbatchError:
+            return MolbatchError(
+                f"No record of {source} has the {option} {getattr(options, option)!r}. The keys of "
+                f"its frames are: {', '.join(per_frame) or 'none'}; of its atoms: "
+                f"{', '.join(per_atom) or 'none'}."
+            )
+
+        if options.cell_key and "cell_key" not in self.used_options:
+            raise missing("cell_key")
+        if options.charge_key and not _means_none(options.charge_key):
+            self._check_charge_key(options.charge_key, missing("charge_key"))
+        for option in ("elements", "positions_key", "numbers_key"):
+            if getattr(options, option) and option not in self.used_options:
+                report.caution(f"{option} was not used, as nothing in {source} needs it.")
         found = {quantity_of(key, options) for key in self.forms}
         for label in LABELS:
             choice = _users_choice(label, options)
             if choice and not _means_none(choice[1]) and choice[0] not in found:
-                raise MolbatchError(
-                    f"No record of {source} has the {choice[0]}_key {choice[1]!r}. The keys of its "
-                    f"frames are: {', '.join(per_frame) or 'none'}; of its atoms: "
-                    f"{', '.join(per_atom) or 'none'}."
-                )
+                raise missing(f"{choice[0]}_key")
             if choice or not found.isdisjoint(label.quantities) or label.name in self.customary:
                 continue
             stems = [quantity.removesuffix("s") for quantity in label.quantities]
             names = per_frame if len(label.key) == 1 else per_atom
+            names = [name for name in names if not UNIT_KEY.fullmatch(name)]
             if similar := [name for name in names if any(stem in name.lower() for stem in stems)]:
                 report.note(
                     f"No key has a usual name for the {label.name}. To take one of "
                     f"{', '.join(map(repr, similar))}, give {spell_option(f'{label.name}_key')}."
                 )
+
+    def _check_charge_key(self, name: str, missing: MolbatchError) -> None:
+        keys = [key for key in self.forms if len(key) == 1 and key[0].lower() == name.lower()]
+        forms = {form for key in keys or [("atoms", name)] for form in self.forms.get(key, ())}
+        if not forms:
+            raise missing
+        if name != "smiles" and any(kind not in "if-" or shape for kind, shape in forms):
+            raise MolbatchError(
+                f"The charge_key {name!r} must be one number a molecule, or one an atom to sum."
+            )
 
 
 def standardize(
@@ -346,7 +378,8 @@ class _Conversion:
         self._convert_geometry()
         found_labels = {label: self._take_label(label) for label in LABELS}
         self._convert_other_fields()
-        self._move_usual_names()
+        self._move_dipole()
+        self._settle_state()
         for label, values in found_labels.items():
             key = label.key
             if key in self.batch.fields:
@@ -358,7 +391,10 @@ class _Conversion:
         self.batch.meta = dataclasses.replace(self.batch.meta, units=kept)
         fields = self.batch.fields
         self.batch.fields = {key: fields[key] for key in _LEADING_KEYS if key in fields} | fields
-        return drop_unheld(self.batch)
+        batch = drop_unheld(self.batch)
+        report_lookalikes(batch, self.options, self.report)
+        report_huge_stress(batch, self.report)
+        return batch
 
     def _convert_geometry(self) -> None:
         unit, batch = self.units.unit_of("length"), self.batch
@@ -428,7 +464,8 @@ class _Conversion:
         usable = held & self.batch.column(PBC).any(1) & (volume > 0)
         if (held & ~usable).any():
             self.report.caution(f"{key[-1]!r} gives no stress in frames without a periodic cell.")
-        if self.options.stress_sign < 0 and self.dialect.knows_stress_sign:
+        is_settled = self.dialect.knows_stress_sign or self.dialect.converted
+        if self.options.stress_sign < 0 and is_settled:
             self.report.caution(
                 "The format fixes the sign of its stress, which is converted already, so "
                 "stress_sign was not used there."
@@ -505,27 +542,29 @@ class _Conversion:
                     )
         return self.units.energy_per_length(2)
 
-    def _move_usual_names(self) -> None:
-        """Move the dipole, charge and multiplicity to their standard keys where those are free."""
-        for target, entry in ((DIPOLE, (3,)), (CHARGE, ()), (MULTIPLICITY, ())):
-            names = set(USUAL_NAMES[target[0]])
-            if target == MULTIPLICITY and self.survey.spin_is_multiplicity:
-                names.update(_SPIN_NAMES)
-            for key in sorted(key for key in self.batch.fields if key[0].lower() in names):
-                column, held = self.batch.fields[key], self.batch.present(key)
-                if key == target or not isinstance(column, Tensor) or column.shape[1:] != entry:
-                    continue
-                moving = held & ~self.batch.present(target)
-                old = self.batch.fields.get(target, column)
-                if len(key) > 1 or not isinstance(old, Tensor) or old.shape != column.shape:
-                    continue
-                if moving.any():
-                    self.report.count_label(target[0], key[0], int(moving.sum()))
-                    merged = torch.where(along_rows(moving, column), column, old)
-                    self._set(target, merged, held | self.batch.present(target))
-                    self._set(key, column, held & ~moving)
-                    if key in self.result_units:
-                        self.result_units[target] = self.result_units[key]
+    def _move_dipole(self) -> None:
+        """Move a dipole under a usual name to its standard key, where that is free."""
+        names = USUAL_NAMES["dipole"]
+        for key in sorted(key for key in self.batch.fields if key[0].lower() in names):
+            column, held = self.batch.fields[key], self.batch.present(key)
+            if key == DIPOLE or not isinstance(column, Tensor) or column.shape[1:] != (3,):
+                continue
+            moving = held & ~self.batch.present(DIPOLE)
+            old = self.batch.fields.get(DIPOLE, column)
+            if len(key) > 1 or not isinstance(old, Tensor) or old.shape != column.shape:
+                continue
+            if moving.any():
+                self.report.count_label("dipole", key[0], int(moving.sum()))
+                merged = torch.where(along_rows(moving, column), column, old)
+                self._set(DIPOLE, merged, held | self.batch.present(DIPOLE))
+                self._set(key, column, held & ~moving)
+                if key in self.result_units:
+                    self.result_units[DIPOLE] = self.result_units[key]
+
+    def _settle_state(self) -> None:
+        chosen, customary = self.options.charge_key, dict(self.dialect.labels).get("charge")
+        batch = settle_charge(self.batch, chosen, customary, self.survey, self.report)
+        self.batch = settle_multiplicity(batch, self.survey.spin_is_multiplicity, self.report)
 
     def _per_row(self, key: Key, per_molecule: Tensor, like: Tensor) -> Tensor:
         rows = per_molecule if len(key) == 1 else per_molecule[self.batch.batch_ids()]
@@ -560,6 +599,7 @@ def report_stored_labels(batch: Batch, options: ReadOptions, report: ReadReport)
             f"Stores and Parquet files are in molbatch's own keys and units, so "
             f"{' and '.join(given)} did not apply to them."
         )
+    report_huge_stress(batch, report)
     for label in LABELS:
         if label.key in batch.fields:
             report.count_label(label.name, label.name, int(batch.present(label.key).sum()))

@@ -58,6 +58,8 @@ class Dialect:
         caution: What the user is told if the custom is relied on.
         knows_stress_sign: Whether the reader has given the stress ASE's sign, so that the user's
             stress_sign must not turn it again.
+        converted: Whether the reader has brought all numbers from `energy_unit` and `length_unit`
+            to eV and Å, and the stress to ASE's sign, so that no option applies.
     """
 
     energy_unit: str | None = None
@@ -67,6 +69,7 @@ class Dialect:
     keeps_labels: bool = False
     caution: str = ""
     knows_stress_sign: bool = False
+    converted: bool = False
 
 
 ASE_UNITS, NO_UNITS = Dialect("eV"), Dialect()

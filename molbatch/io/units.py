@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
@@ -28,13 +29,24 @@ POWERS = {
     "virial": ENERGY, "dipole": DIPOLE,
 }  # fmt: skip
 
-UNIT_KEY = re.compile(r"(?:(.+)_)?units?", re.IGNORECASE)
+# As in energy_unit, energy-units, "Energy Unit", energyUnit and unit_of_energy.
+UNIT_KEY = re.compile(
+    r"_*(?:(.+?)(?:[-_ .:]+|(?-i:(?<=[a-z])(?=U))))?units?|units?[-_ .:]+(?:of[-_ ])?(.+)",
+    re.IGNORECASE,
+)
 # The names under which a file may state the unit of a quantity.
 _STATED_AS = {
-    "length": ("length", "positions", "position", "pos", "distance", "coordinates"),
+    "energy": ("energy", "energies"),
+    "length": (
+        "length", "positions", "position", "pos", "distance", "coordinates", "coordinate", "coords",
+        "coord", "lengths", "distances",
+    ),
     "forces": ("forces", "force"),
     "gradient": ("gradient", "gradients", "forces", "force"),
-}
+}  # fmt: skip
+_SUBJECTS = {*POWERS, "cell", *(name for names in _STATED_AS.values() for name in names)}
+_SHORT_SUBJECTS = {"e": "energy", "r": "length", "f": "forces", "lattice": "cell", "box": "cell"}
+_ATOMIC_NAMES = ("au", "a.u.", "a.u", "atomic", "atomic_unit", "atomic_units", "atomic units")
 _ALWAYS_STANDARD = (keys.POSITIONS, keys.CELL, keys.ENERGY, keys.FORCES, keys.STRESS, keys.DIPOLE)
 
 _EXAMPLES = {
@@ -55,10 +67,11 @@ _BASES = {
         ("mev", 1e-3, ENERGY),
         ("hartree ha eh e_h", units.Hartree, ENERGY),
         ("rydberg ry", units.Rydberg, ENERGY),
-        ("kcalmol", units.kcal / units.mol, ENERGY),
-        ("kjmol", units.kJ / units.mol, ENERGY),
+        ("kcalmol kcal kilocalorie", units.kcal / units.mol, ENERGY),
+        ("kjmol kj kilojoule", units.kJ / units.mol, ENERGY),
+        ("mol mole", 1.0, (0, 0, 0)),
         ("angstrom ang å a aa ångström angstroem", 1.0, LENGTH),
-        ("bohr a0 a_0", units.Bohr, LENGTH),
+        ("bohr a0 a_0 bohr_radius", units.Bohr, LENGTH),
         ("nm nanometer nanometre", 10.0, LENGTH),
         ("pm picometer picometre", 0.01, LENGTH),
         ("gpa", units.GPa, STRESS),
@@ -66,13 +79,17 @@ _BASES = {
         ("pa pascal", units.Pascal, STRESS),
         ("kbar kb", units.GPa / 10, STRESS),
         ("bar", units.bar, STRESS),
+        ("atm atmosphere", 101325 * units.Pascal, STRESS),
         ("e elementary_charge", 1.0, (0, 0, 1)),
         ("debye d", units.Debye, DIPOLE),
     ]
     for name in names.split()
 }
 _MOLAR = re.compile(r"(kcal|kj|kilocalorie|kilojoule)s?[ _*]*(?:/|per)?[ _]*mole?(?:\^?-1)?")
-_FACTOR = re.compile(r"\s*([*/·]?)\s*(a_?0|[^\W\d]+)(?:\s*\^?\s*(-?\d))?")
+# These may stand only as kcal/mol does, though the two can be apart, as in kcal/(Å mol).
+_MOLAR_PARTS = ("kcal", "kilocalorie", "kj", "kilojoule", "mol", "mole")
+_FACTOR = re.compile(r"\s*([*/·⋅.-]?)\s*(\(?)\s*(a_?0|[^\W\d]+)(?:\s*\^?\s*(-?\d))?\s*(\)?)")
+_SUPERSCRIPTS = str.maketrans("⁻−¹²³", "--123")
 
 
 class Unit(NamedTuple):
@@ -85,30 +102,63 @@ class Unit(NamedTuple):
 @lru_cache(maxsize=256)
 def parse_unit(text: str) -> Unit | None:
     """Parse a product of powers such as "kcal/mol/Å". Give None if some part is unknown."""
-    text = text.strip().lower().replace("**", "^").replace("³", "^3").replace("²", "^2")
+    text = unicodedata.normalize("NFC", text).strip().lower().translate(_SUPERSCRIPTS)
+    text = re.sub(r"^\[(.*)\]$", r"\1", text.replace("**", "^"))
+    text = re.sub(r"\^[({](-?\d)[)}]", r"^\1", text)
     text = _MOLAR.sub(lambda m: "kcalmol" if "cal" in m[1] else "kjmol", text)
-    text = re.sub(r"^\(([^()]*)\)(?=/|$)", r"\1", text)
-    factor, powers, position = 1.0, (0, 0, 0), 0
+    text = re.sub(r"[ _]per[ _]", "/", text)
+    factor, powers, moles, position, bracket = 1.0, (0, 0, 0), 0, 0, 0
     while position < len(text):
         match = _FACTOR.match(text, position)
-        base = match and (_BASES.get(match[2]) or _BASES.get(match[2].removesuffix("s")))
-        if not match or not base or position > 100:
+        if not match or position > 100:
             return None
-        power = int(match[3] or 1) * (-1 if match[1] == "/" else 1)
+        operator, opens, name, exponent, closes = match.groups()
+        name = name if name in _BASES else name.removesuffix("s")
+        if name not in _BASES or (opens and bracket) or (operator and not position):
+            return None
+        sign = (-1 if operator == "/" else 1) * (bracket or 1)
+        if closes and not (opens or bracket):
+            return None
+        bracket = 0 if closes else sign if opens else bracket
+        power, base = int(exponent or 1) * sign, _BASES[name]
         factor *= base[0] ** power
+        moles += power * (name in _MOLAR_PARTS)
         energy, length, charge = (a + power * b for a, b in zip(powers, base[1], strict=True))
         powers, position = (energy, length, charge), match.end()
-    return Unit(factor, powers) if text else None
+    return Unit(factor, powers) if text and not (moles or bracket) else None
 
 
 def check_unit(text: str, powers: Powers, what: str) -> str:
     """Return the unit of a known quantity in a spelling that `factor_of` takes, or refuse it."""
-    if text.strip().lower() in ("au", "a.u.", "a.u", "atomic"):
+    if text.strip().lower() in _ATOMIC_NAMES:
         return _ATOMIC[powers]
-    unit = parse_unit(text)
-    if unit is None or unit.powers != powers:
-        raise MolbatchError(f"{what} is {text!r}, but it must be {_EXAMPLES[powers]}.")
-    return text
+    # People write kcal/mol*Å or kcal/mol-Å for a force, and only one reading is a force.
+    for spelling in (text, "{}/({})".format(*text.partition("/")[::2])):
+        if (unit := parse_unit(spelling)) and unit.powers == powers:
+            return spelling
+    raise MolbatchError(f"{what} is {text!r}, but it must be {_EXAMPLES[powers]}.")
+
+
+def subject_of(name: str, fields: Container[str]) -> str | None:
+    """Return the quantity or field whose unit a key such as energy_unit states, in lower case.
+
+    That is "" for a bare key such as units, and None for any other. `fields` are in lower case.
+    """
+    if not (match := UNIT_KEY.fullmatch(name)):
+        return None
+    subject = (match[1] or match[2] or "").lower()
+    if not subject or (subject in fields and subject != "lattice") or subject in _SUBJECTS:
+        return subject
+    return _SHORT_SUBJECTS.get(subject)
+
+
+def _unit_in_name(name: str, powers: Powers) -> str | None:
+    """Return the unit that ends a key such as "energy_hartree" or "E (kcal/mol)", if one does."""
+    for separator in re.finditer(r"[_ (\[]+", name):
+        ending = name[separator.end() :].rstrip(")]")
+        if len(ending) > 1 and (unit := parse_unit(ending)) and unit.powers == powers:
+            return ending
+    return None
 
 
 def factor_of(text: str) -> float:
@@ -161,19 +211,16 @@ class FileUnits:
 
     def parse_statement(self, name: str, text: str) -> dict[str, str]:
         """Return the units that a key such as energy_unit or units states, by field name."""
-        subject = name.lower().rpartition("_")[0].lstrip("_")
-        if subject:
-            subject = "cell" if subject == "lattice" else subject
-            standard = {*POWERS, "force", "cell", *_STATED_AS["length"]}
-            known = standard | self.names
-            return {subject: text} if subject in known else {}
+        subject = subject_of(name, self.names)
+        if subject != "":
+            return {subject: text} if subject else {}
         try:
             table = json.loads(text)
         except (ValueError, RecursionError):
             table = None
         if isinstance(table, dict):
             return {key.lower(): unit for key, unit in table.items() if isinstance(unit, str)}
-        if text.strip().lower() in ("au", "a.u.", "atomic"):
+        if text.strip().lower() in _ATOMIC_NAMES:
             return {"energy": "hartree", "length": "bohr"}
         subjects = {ENERGY: "energy", LENGTH: "length", FORCE: "forces"}
         found = [(word, parse_unit(word)) for word in re.split(r"[\s,;]+", text.strip())]
@@ -185,13 +232,22 @@ class FileUnits:
     def unit_of(self, quantity: str, key: Key | None = None) -> str:
         """Return the unit that a quantity is in.
 
-        What the file states comes first, then the user's option, and then the format's custom.
+        What the file states comes first, then the user's option, then a unit that ends the key,
+        and then the format's custom.
         """
         powers = POWERS[quantity]
         names = [*([key[-1].lower()] if key else []), *_STATED_AS.get(quantity, [quantity])]
         stated = next((self.stated[n] for n in names if "{" not in self.stated.get(n, "{")), None)
         option = getattr(self.options, f"{quantity}_unit", None)
         option = option and check_unit(option, powers, f"{quantity}_unit")
+        if self.dialect.converted:
+            own = getattr(self.dialect, f"{quantity}_unit", None)
+            if option and not (own and np.isclose(factor_of(own), factor_of(option))):
+                self.report.caution(
+                    f"The format fixes the unit of the {quantity}, so {quantity}_unit={option!r} "
+                    "was not used there."
+                )
+            return standard_name(powers)
         if stated:
             what = f"{self.place}: the unit of the {quantity}"
             stated = check_unit(stated, powers, what)
@@ -202,6 +258,8 @@ class FileUnits:
                 )
         if stated or option:
             return str(stated or option)
+        if key and (named := _unit_in_name(key[-1], powers)):
+            return named
         if quantity == "length":
             return self.dialect.length_unit
         if quantity == "dipole":

@@ -21,6 +21,7 @@ from molbatch.data.audit.energies import all_electron_estimate, find_other_units
 from molbatch.data.audit.finding import Finding, report_frames
 from molbatch.data.audit.forces import find_contradictions, work_ratios
 from molbatch.geometry.structures import is_periodic
+from molbatch.io.doubts import HUGE_STRESS_ADVICE, has_huge_stress
 from molbatch.keys import CELL, ENERGY, FORCES, NUMBERS, POSITIONS, Key
 from molbatch.ragged import Batch, max_by_molecule, show_key, sum_by_molecule
 
@@ -84,6 +85,7 @@ def find_faults(chunks: Iterable[Batch], against: Iterable[Batch] | None = None)
         seen["with_energy"], seen["energy"], seen["estimate"], seen["energy_species"]
     )
     findings += _force_findings(seen)
+    findings += report_frames("huge_stress", seen["huge_stress"], HUGE_STRESS_ADVICE)
     findings += find_contradictions(seen["first"], seen["second"], seen["ratio"])
     other = None if against is None else _gather_evidence(against, labels=False)
     return findings + _duplicate_findings(seen, other)
@@ -98,6 +100,8 @@ def _gather_evidence(chunks: Iterable[Batch], labels: bool) -> Evidence:
                 seen.mark(name, chunk.column(name).bool())
         if has_numeric_field(chunk, FORCES, (3,)):
             _look_at_forces(chunk, finite[FORCES], seen)
+        if (huge := has_huge_stress(chunk)) is not None:
+            seen.mark("huge_stress", huge)
         if has_numeric_field(chunk, NUMBERS) and has_numeric_field(chunk, POSITIONS, (3,)):
             contacts = _look_at_geometry(chunk, finite, seen)
             if labels and contacts.batch.size and has_numeric_field(chunk, ENERGY):

@@ -35,6 +35,8 @@ class Format:
         prefixes: The beginnings of its files' names, as in "OUTCAR". A known suffix comes first.
         sniff: Tells it from a file's name and first line of text, if no suffix or prefix is known.
         is_folder: Tells whether a folder is one whole source in this format.
+        claims: Tells whether it takes a file whatever its suffix, by what lies beside the file.
+        owner: Gives the file with which a side file is read, or None for any other file.
         delegates: Tells whether another library reads a format of this name for it. Such a format
             also takes the files that no other recognises, and gives way to any other.
         read: Yields the records of a file. Its last argument is a span from `cut`, or else None.
@@ -55,6 +57,8 @@ class Format:
     prefixes: tuple[str, ...] = ()
     sniff: Callable[[str, str], bool] | None = None
     is_folder: Callable[[Path], bool] | None = None
+    claims: Callable[[Entry], bool] | None = None
+    owner: Callable[[Path], Path | None] | None = None
     delegates: Callable[[str], bool] | None = None
 
     read: Callable[[Entry, ReadOptions, Any], Iterator[Records | Batch]]
@@ -118,11 +122,17 @@ def format_of_folder(path: Path) -> Format | None:
     return next((x for x in all_formats() if x.is_folder and x.is_folder(path)), None)
 
 
+def owner_of(path: Path) -> Path | None:
+    """Return the file with which a side file, such as CP2K's forces, is read."""
+    return next(filter(None, (x.owner(path) for x in all_formats() if x.owner)), None)
+
+
 def format_to_read(entry: Entry, options: ReadOptions) -> Format:
     """Return a file's format: the user's choice, else by its name, else by its first line."""
     if options.format:
         return look_up_format(options.format)
-    if format := format_of_filename(entry.name):
+    claimant = next((x for x in all_formats() if x.claims and x.claims(entry)), None)
+    if format := claimant or format_of_filename(entry.name):
         return format
     if entry.path is not None:  # A member of an archive may open only once.
         first = next(filter(None, map(str.strip, islice(entry.lines(), 100))), "")
