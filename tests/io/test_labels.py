@@ -66,13 +66,13 @@ def test_forces_in_the_comment_line_get_their_level(tmp_path):
     ],
 )
 def test_units_are_converted_once(tmp_path, keys, options):
-    text = with_column("forces", f'{CUBE} energy=2 stress="1 1 1 0 0 0" {keys}')
+    text = with_column("forces", f'{CUBE} energy=2 stress="1e-3 0 0 0 0 0" {keys}')
     batch, report = reported(saved(tmp_path, text), **options)
     assert batch["energy"].item() == pytest.approx(2 * units.Hartree)
     assert batch["atoms", "positions"][0, 2] == pytest.approx(units.Bohr)
     assert batch["cell"][0, 0, 0] == pytest.approx(2 * units.Bohr)
     assert batch["atoms", "forces"][0, 0] == pytest.approx(units.Hartree / units.Bohr)
-    assert batch["stress"][0, 0, 0] == pytest.approx(units.Hartree / units.Bohr**3)
+    assert batch["stress"][0, 0, 0] == pytest.approx(1e-3 * units.Hartree / units.Bohr**3)
     assert batch.meta.units["atoms", "forces"] == "eV/Å"
     assert bool(report.cautions) == (options.get("energy_unit") == "kcal/mol")
     mb.write(tmp_path / "again.xyz", batch)
