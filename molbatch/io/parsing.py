@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,9 @@ _SURELY_TEXT = re.compile(
     r"|[0-9][0-9.+-]*[_a-cf-z]",
     re.IGNORECASE,
 )
+# extxyz allows 1d2 for 100. One digit, d and two digits is far more often a PDB code.
+_WHOLE_MANTISSA = re.compile(r"(?![0-9]d[0-9]{2}$)([+-]?[0-9]+)d([+-]?[0-9]{1,2})", re.IGNORECASE)
+_ROW_BREAK = re.compile(r"\]\s*,?\s*\[")
 JSON_PREFIX = "_JSON "
 
 
@@ -81,13 +85,19 @@ def parse_extxyz_value(text: str) -> Spelled:
             return found
     if text.startswith(JSON_PREFIX) or text.strip().lower() in _MISSING:
         return parse_cell(text)
+    nested = re.fullmatch(r"\[\s*\[(.*)\]\s*\]", text)
+    lines = _ROW_BREAK.split(nested[1]) if nested else [re.sub(r"^\[(.*)\]$", r"\1", text)]
+    rows = [line.replace(",", " ").split() for line in lines]
     items = []
-    for word in re.sub(r"^\[(.*)\]$", r"\1", text).replace(",", " ").split():
-        items.append(parse_scalar(word, letters=True))
+    for word in chain.from_iterable(rows):
+        whole = _WHOLE_MANTISSA.fullmatch(word)
+        items.append(parse_scalar(f"{whole[1]}e{whole[2]}" if whole else word, letters=True))
         if isinstance(items[-1], str):
             return Spelled(text, text)
-    if len({isinstance(item, bool) for item in items}) != 1:
+    if len({isinstance(item, bool) for item in items}) != 1 or len(set(map(len, rows))) != 1:
         return Spelled(text, text)
+    if nested:
+        return Spelled(np.reshape(items, (len(rows), -1)), text)
     return Spelled(items[0] if len(items) == 1 else np.array(items), text)
 
 

@@ -1,7 +1,7 @@
 """Extended xyz, and plain xyz as QM9, MD17, xtb, CREST and others write it.
 
 blocks.py cuts the text into blocks of whole frames, and parser.py reads a block with the help of
-comments.py and atom_lines.py. Their inner loops are in scanning.py. render.py writes a frame.
+comments.py, ipi.py and atom_lines.py, whose inner loops are in scanning.py. render.py writes.
 """
 
 from __future__ import annotations
@@ -25,6 +25,15 @@ def _read(entry: Entry, options: ReadOptions, span: Span | None) -> Iterator[Rec
     for block in blocks.read_blocks(entry, span):
         if len(block.headers):
             yield parser.BlockParser(block).parse(options)
+
+
+def read_vectors(entry: Entry, options: ReadOptions) -> Iterator[Records]:
+    """Yield the frames of a file whose "positions" may be forces or velocities, as CP2K's are."""
+    from molbatch.io.formats.xyz import blocks, parser  # numba is slow to import.
+
+    for block in blocks.read_blocks(entry, None):
+        if len(block.headers):
+            yield parser.BlockParser(block).parse(options, any_vectors=True)
 
 
 def _read_together(texts: list[tuple[str, bytes]], options: ReadOptions) -> Records:

@@ -10,15 +10,19 @@ from typing import NamedTuple
 import numpy as np
 from ase.data import atomic_numbers
 
+from molbatch.io.atom_types import ASK_FOR_ELEMENTS, describe_unlisted_type, numbers_of_types
 from molbatch.io.formats.xyz.blocks import Lines
+from molbatch.io.formats.xyz.comments import LAMMPS
 from molbatch.io.formats.xyz.scanning import read_words
 from molbatch.io.parsing import atomic_number, decode, parse_float, parse_scalar
 from molbatch.io.records import FIXED_AXES, BadRecord, Records, rows_of_spans
 from molbatch.keys import FIXED, NUMBERS, POSITIONS, Key
+from molbatch.options import ReadOptions
 from molbatch.ragged import text_column
 
 _WORD = re.compile(rb"\S+")
 _ELEMENT_NAMES = ("species", "z", "numbers", "symbols", "element", "elements")
+_TYPE_NAMES = ("type", "types", "atom_type", "atom_types")
 _POSITION_NAMES = ("pos", "positions", "position")
 _WANTED = {"R": "a number", "I": "a whole number", "L": "T or F", "element": "an element"}
 
@@ -68,11 +72,18 @@ class AtomLines:
         rows: [sum n] the line of each atom.
         chunk: Where the fields go, with its atom counts set.
         line_in_file: Gives the number that a line of the block has in its file.
+        options: These may name the columns of the positions and elements, and the types.
     """
 
     def __init__(
-        self, lines: Lines, rows: np.ndarray, chunk: Records, line_in_file: Callable[[int], int]
+        self,
+        lines: Lines,
+        rows: np.ndarray,
+        chunk: Records,
+        line_in_file: Callable[[int], int],
+        options: ReadOptions,
     ) -> None:
+        self._options = options
         self._lines, self._rows, self._chunk, self._line_in_file = lines, rows, chunk, line_in_file
         self._widths, self._values, self._places, _ = read_words(
             lines.text, lines.starts[rows], lines.ends[rows]
@@ -87,8 +98,8 @@ class AtomLines:
 
     def read(self, frames: np.ndarray, layout: list[Property]) -> None:
         """Add the fields of frames that share a layout."""
-        element = _find_property(layout, _ELEMENT_NAMES, 1, "species:S:1")
-        position = _find_property(layout, _POSITION_NAMES, 3, "pos:R:3")
+        element = self._find_property(layout, (*_ELEMENT_NAMES, *_TYPE_NAMES), 1, "numbers_key")
+        position = self._find_property(layout, _POSITION_NAMES, 3, "positions_key")
         width = sum(column.width for column in layout)
         if len(frames) == len(self._counts):
             rows = np.arange(len(self._rows))
@@ -112,19 +123,73 @@ class AtomLines:
             key: Key = ("atoms", column.name)
             kind = column.kind
             if column is element:
-                key, kind = NUMBERS, "element"
+                key = NUMBERS
             elif column is position:
                 key, kind = POSITIONS, "R"
             elif key in (NUMBERS, POSITIONS):
                 key = ("atoms", f"original_{column.name}")
-            found = self._parse_column(kind, values[:, span].copy(), places[:, span], rows)
-            if column.name == "move_mask" and kind == "L":
-                key, found = FIXED if column.width == 1 else FIXED_AXES, ~found
+            if column is element:
+                found = self._parse_elements(column.name, values[:, span], places[:, span], rows)
+            else:
+                found = self._parse_column(kind, values[:, span].copy(), places[:, span], rows)
+            if column.name == "move_mask" and kind in "LI" and column.width in (1, 3):
+                key, found = FIXED if column.width == 1 else FIXED_AXES, found == 0
                 if column.width > 1:
                     self._chunk.add(FIXED, frames, np.asarray(found.all(1)))
             if column.name == "Z" and column is not element and column.kind == "I":
                 continue  # It repeats the species.
             self._chunk.add(key, frames, found)
+
+    def _find_property(
+        self, layout: list[Property], names: tuple[str, ...], width: int, option: str
+    ) -> Property:
+        """Return the column that an option names, or else the first with a usual name."""
+        if chosen := getattr(self._options, option):
+            self._chunk.used_options.add(option)
+        for name in [chosen.lower()] if chosen else names:
+            for column in layout:
+                if column.name.lower() == name and column.width == width:
+                    return column
+        wanted = f"the {option} {chosen!r}" if chosen else ("species:S:1", "pos:R:3")[width > 1]
+        fitting = ", ".join(column.name for column in layout if column.width == width)
+        raise BadRecord(f"Properties lacks {wanted}; {option} can name one of: {fitting or 'none'}")
+
+    def _parse_elements(
+        self, name: str, values: np.ndarray, places: np.ndarray, rows: np.ndarray
+    ) -> np.ndarray:
+        """Return [n] atomic numbers, from symbols, atomic numbers or numbered types."""
+        numbered = ~np.isnan(values)
+        if not numbered.any():
+            return self._parse_column("element", values, places, rows)
+        if self._options.elements:
+            self._chunk.used_options.add("elements")
+            numbers = numbers_of_types(values, self._options)
+            for n in np.flatnonzero(numbered & (numbers < 0)):
+                self._reject(rows[n], describe_unlisted_type(values[n], self._options))
+            named = ~numbered
+            numbers[named] = self._parse_column(
+                "element", values[named], places[named], rows[named]
+            )
+            return numbers
+        if name.lower() not in ("z", "numbers"):
+            self._doubt_atomic_numbers(name, values[numbered], rows[numbered])
+        return self._parse_column("element", values, places, rows)
+
+    def _doubt_atomic_numbers(self, name: str, values: np.ndarray, rows: np.ndarray) -> None:
+        """Reject the frames whose [n] numbers are types, and caution where they may be."""
+        frames, starts = np.unique(np.searchsorted(self._ends, rows, "right"), return_index=True)
+        has_one, has_two = (np.logical_or.reduceat(values == n, starts) for n in (1, 2))
+        from_lammps = np.array([self._chunk.dialects[n] is LAMMPS for n in frames.tolist()])
+        # Types count up from 1, so a set such as 1, 6 and 8 is atomic numbers even from LAMMPS.
+        are_types = from_lammps & (has_two | (np.maximum.reduceat(values, starts) < 6))
+        are_types |= name.lower() in _TYPE_NAMES and not self._options.numbers_key
+        for row in rows[starts[are_types]]:
+            self._reject(row, f"its atoms have numbered types, not elements. {ASK_FOR_ELEMENTS}")
+        if (~are_types & (from_lammps | (has_one & has_two))).any():
+            self._chunk.cautions.append(
+                "Numbers in place of symbols were read as atomic numbers, but they may be "
+                f"numbered types. If so: {ASK_FOR_ELEMENTS}."
+            )
 
     def _parse_column(
         self, kind: str, values: np.ndarray, places: np.ndarray, rows: np.ndarray
@@ -175,14 +240,4 @@ def _parse_word(kind: str, word: str) -> float | None:
         return bool(value) if value in (0, 1) else None
     if kind == "I":
         return int(word) if re.fullmatch("[+-]?[0-9]{1,18}", word) else None
-    return parse_float(word)
-
-
-def _find_property(
-    layout: list[Property], names: tuple[str, ...], width: int, usual: str
-) -> Property:
-    for name in names:
-        for column in layout:
-            if column.name.lower() == name and column.width == width:
-                return column
-    raise BadRecord(f"Properties lacks {usual}")
+    return parse_float(word.lower().replace("d", "e"))

@@ -8,8 +8,16 @@ from functools import partial
 import numpy as np
 
 from molbatch.io import units
+from molbatch.io.formats.xyz.ipi import IPI_COMMENT, parse_ipi_comment
 from molbatch.io.formats.xyz.scanning import distinct_spans, read_pairs, read_words
-from molbatch.io.parsing import Spelled, decode, parse_extxyz_value, parse_float, parse_scalar
+from molbatch.io.parsing import (
+    JSON_PREFIX,
+    Spelled,
+    decode,
+    parse_extxyz_value,
+    parse_float,
+    parse_scalar,
+)
 from molbatch.io.records import (
     EXTRAS_KEY,
     NO_UNITS,
@@ -35,16 +43,21 @@ QM9 = Dialect(
 )
 BARE_ENERGY = Dialect()
 _HARTREE = Dialect(stated=(("energy", "hartree"),))
+CP2K = Dialect(stated=_HARTREE.stated)
+LAMMPS = Dialect()
 _QM9_LINE = re.compile(rb"\s*gdb\s+[0-9]+(\s+\S+\s+[-+.0-9])")
 _NUMBER = r"([-+−]?[0-9]*\.[0-9]*(?:[eEdD][-+]?[0-9]+)?)"
 _IN_HARTREE = [
-    re.compile(pattern.replace("#", _NUMBER))
-    for pattern in (
-        r"energy:\s*#\s+gnorm:",  # xtb
-        r"Coordinates from ORCA-job .* E\s+#$",
-        r"i\s*=\s*[0-9]+,.*\bE\s*=\s*#$",  # CP2K
+    (re.compile(pattern.replace("#", _NUMBER)), dialect)
+    for pattern, dialect in (
+        (r"energy:\s*#\s+gnorm:", _HARTREE),  # xtb
+        (r"Coordinates from ORCA-job .* E\s+#$", _HARTREE),
+        (r"i\s*=\s*[0-9]+,.*\bE\s*=\s*#$", CP2K),
     )
 ]
+_STATED_IN_WORDS = re.compile(
+    r"\b(cell|box|lattice|charge|multiplicity)\b[\s:=(\[]*[-+]?[0-9.]*[1-9]|\b(bohrs?)\b", re.I
+)
 _NAMED_ENERGY = re.compile(rf"(?:^|[,;|]\s*|\s)(?:energy|e)\s*[:=]\s*{_NUMBER}\s*([^\s,;|]*)", re.I)
 _OTHER_ENERGY = re.compile(
     r"(?:\b(?:kinetic|kin|relative|rel|delta|free|gibbs|thermal|point|binding|interaction|formation"
@@ -52,7 +65,7 @@ _OTHER_ENERGY = re.compile(
     r"|excitation|activation|fermi|homo|lumo|cutoff)|Δ)[\s.]*$",
     re.I,
 )
-_ESCAPE = re.compile(r'\\(["\\])')
+_QUOTE_ESCAPE, _ESCAPE = re.compile(r'\\(["\\])'), re.compile(r"""\\([n"'\\\s=,\[\]{}])""")
 
 
 class Comments:
@@ -61,11 +74,13 @@ class Comments:
     Attributes:
         layouts: The distinct values of Properties.
         layout_of: [B] each frame's place in `layouts`, or -1 if it has no Properties.
+        from_ipi: The frames that i-PI wrote as extxyz.
     """
 
     def __init__(self, texts: list[bytes], chunk: Records, options: ReadOptions) -> None:
         self.layouts: list[str] = []
         self.layout_of = np.full(len(texts), -1)
+        self.from_ipi = np.arange(0)
         self._chunk, self._data = chunk, b"\n".join([*texts, b""])
         self._text = np.frombuffer(self._data, np.uint8)
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
@@ -122,8 +137,16 @@ class Comments:
             self.layout_of[frames] += len(self.layouts)
             self.layouts += texts
         elif name == EXTRAS_KEY:
-            self._read_extras(frames, _decode_spans(self._data, starts, ends))
+            self._read_extras(frames, _decode_spans(self._data, starts, ends, name))
         else:
+            if name == "ipi_comment":
+                self.from_ipi = frames
+                # The key outlives any conversion of the numbers, so it cannot be relied on.
+                if b"positions{atomic_unit}" in self._data[starts[0] : ends[0]]:
+                    self._chunk.cautions.append(
+                        "'ipi_comment' speaks of atomic units. If the lengths are still in them, "
+                        'they need length_unit="bohr" (--length-unit bohr).'
+                    )
             alone = starts < 0
             self._chunk.add((name,), frames[alone], np.ones(int(alone.sum()), dtype=bool))
             self._read_values(name, frames[~alone], starts[~alone], ends[~alone])
@@ -144,13 +167,15 @@ class Comments:
             spelling = partial(_decode_spans, self._data, starts[chosen], ends[chosen])
             self._chunk.add((name,), frames[chosen], values[:, 0] if form < 4 else values, spelling)
         if slow.any():
-            texts, which = self._distinct_texts(starts[slow], ends[slow])
+            texts, which = self._distinct_texts(starts[slow], ends[slow], name)
             parsed = [parse_extxyz_value(text) for text in texts]
             self._chunk.add_distinct((name,), frames[slow], parsed, which)
 
-    def _distinct_texts(self, starts: np.ndarray, ends: np.ndarray) -> tuple[list[str], np.ndarray]:
+    def _distinct_texts(
+        self, starts: np.ndarray, ends: np.ndarray, name: str = ""
+    ) -> tuple[list[str], np.ndarray]:
         firsts, which = distinct_spans(self._text, starts, ends)
-        return _decode_spans(self._data, starts[firsts], ends[firsts]), which
+        return _decode_spans(self._data, starts[firsts], ends[firsts], name), which
 
     def _read_extras(self, frames: np.ndarray, texts: list[str]) -> None:
         found = {}
@@ -165,14 +190,17 @@ class Comments:
 
     def _read_plain(self, texts: dict[int, bytes], options: ReadOptions) -> None:
         found, qm9 = {}, {}
+        cautions: list[str] = []
         for frame, text in texts.items():
             if _QM9_LINE.match(text):
                 qm9[frame] = text.split()
-            else:
-                found[frame] = _parse_plain_comment(
-                    decode(text).strip(), options, self._chunk.cautions
-                )
+                continue
+            try:
+                found[frame] = _parse_plain_comment(decode(text).strip(), options, cautions)
                 self._chunk.dialects[frame] = found[frame].dialect
+            except BadRecord as error:
+                self._chunk.reject(frame, error.args[0])
+        self._chunk.cautions += dict.fromkeys(cautions)
         self._chunk.add_fields(found)
         self._read_qm9(qm9)
 
@@ -211,17 +239,25 @@ def _parse_plain_comment(text: str, options: ReadOptions, cautions: list[str]) -
     record = Record({("comment",): text} if text else {}, dialect=NO_UNITS)
     if text.startswith("CSD_code"):
         return _parse_tmqm_comment(text, record)
-    for pattern in _IN_HARTREE:
+    if IPI_COMMENT.search(text):
+        return parse_ipi_comment(text, options, cautions)
+    if re.match(r"Atoms(\. Timestep:|$)", text):
+        record.dialect = LAMMPS
+    if (said := _STATED_IN_WORDS.search(text)) and not (said[2] and options.length_unit):
+        cautions.append(
+            f"Comment lines speak of {(said[1] or said[2]).lower()!r} in free text, which was not "
+            "used. Their text is the field 'comment'."
+        )
+    for pattern, dialect in _IN_HARTREE:
         if match := pattern.match(text):
-            return Record({**record.fields, ENERGY: parse_float(match[1])}, dialect=_HARTREE)
+            return Record({**record.fields, ENERGY: parse_float(match[1])}, dialect=dialect)
     named = list(_NAMED_ENERGY.finditer(text))
     matches = [match for match in named if not _OTHER_ENERGY.search(text[: match.start()][-30:])]
     if named and len({match[1] for match in matches}) != 1:
-        caution = (
+        cautions.append(
             "Comment lines name several energies, or only one of another kind, so those frames "
             "have no energy. Their text is the field 'comment'."
         )
-        cautions += [] if caution in cautions else [caution]
     elif matches:
         match = matches[0]
         record.fields[ENERGY] = parse_float(match[1])
@@ -245,10 +281,20 @@ def _parse_tmqm_comment(text: str, record: Record) -> Record:
     return record
 
 
-def _unescape(data: bytes) -> str:
-    return _ESCAPE.sub(r"\1", decode(data)) if b"\\" in data else decode(data)
+def _unescape(data: bytes, name: str) -> str:
+    """Undo the specification's escapes, unless the backslashes are the text's own.
+
+    ASE escapes only quotes, so those of JSON, SMILES and Windows paths come as they are.
+    """
+    text = decode(data)
+    if "\\" not in text:
+        return text
+    is_own = text.startswith(JSON_PREFIX) or name == EXTRAS_KEY or "smiles" in name.lower()
+    if is_own or "\\" in _ESCAPE.sub("", text):
+        return _QUOTE_ESCAPE.sub(r"\1", text)
+    return _ESCAPE.sub(lambda match: match[1].replace("n", "\n"), text)
 
 
-def _decode_spans(data: bytes, starts: np.ndarray, ends: np.ndarray) -> list[str]:
+def _decode_spans(data: bytes, starts: np.ndarray, ends: np.ndarray, name: str = "") -> list[str]:
     bounds = zip(starts.tolist(), ends.tolist(), strict=True)
-    return [_unescape(data[start:end]) for start, end in bounds]
+    return [_unescape(data[start:end], name) for start, end in bounds]

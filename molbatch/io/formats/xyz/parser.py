@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from itertools import dropwhile
 
 import numpy as np
 
 from molbatch.io.formats.xyz.atom_lines import AtomLines, Property, parse_layout
 from molbatch.io.formats.xyz.blocks import Block
-from molbatch.io.formats.xyz.comments import BARE_ENERGY, QM9, Comments
+from molbatch.io.formats.xyz.comments import BARE_ENERGY, CP2K, QM9, Comments
 from molbatch.io.formats.xyz.scanning import BLANK
+from molbatch.io.named_cells import as_cells
 from molbatch.io.parsing import atomic_number, parse_float
 from molbatch.io.records import (
     FORMAT_UNITS,
@@ -20,10 +22,14 @@ from molbatch.io.records import (
     Records,
     rows_of_spans,
 )
-from molbatch.keys import CELL, PBC
+from molbatch.keys import CELL, PBC, POSITIONS
 from molbatch.options import ReadOptions
 
 _PLAIN = [Property("species", "S", 1), Property("pos", "R", 3)]
+_CELL_VECTOR = re.compile(r"VEC([123])\s", re.IGNORECASE)
+# CP2K's files of positions, forces and velocities differ in nothing but their names and numbers.
+_CP2K_VECTORS = re.compile(r"-(frc|vel)-(?:r-)?[0-9_-]+\.xyz(\.\w+)?$", re.IGNORECASE)
+_SHORTEST_BOND = 0.6  # Å
 
 
 class BlockParser:
@@ -82,11 +88,13 @@ class BlockParser:
             if self.lines[self.block.headers[frame] + 1].startswith("gdb"):
                 trailing = trailing[3:] if len(trailing) < 5 else trailing[-1:]
                 trailing = [] if _is_atom(self.lines[self._trailing_lines(frame)[0]]) else trailing
+            trailing = list(dropwhile(lambda n: _CELL_VECTOR.match(self.lines[n]), trailing))
             if trailing and not _is_atom(self.lines[trailing[0]]):
                 lost.append(trailing[0])
         return lost
 
-    def parse(self, options: ReadOptions) -> Records:
+    def parse(self, options: ReadOptions, any_vectors: bool = False) -> Records:
+        """Return the records. With `any_vectors`, the "positions" may be forces or velocities."""
         chunk, lines = self.chunk, self.lines
         for frame in np.flatnonzero(~self.whole).tolist():
             chunk.reject(frame, self._describe_fault(frame))
@@ -96,13 +104,15 @@ class BlockParser:
             starts.tolist(), np.where(self.whole, lines.ends[below], 0).tolist(), strict=True
         )
         comments = Comments([lines.data[start:end] for start, end in bounds], chunk, options)
-        _name_geometry(chunk)
+        _name_geometry(chunk, options)
         for frame, (reason, line) in chunk.bad.items():
             if self.whole[frame] and line is None:
                 chunk.bad[frame] = (reason, int(chunk.lines[frame]) + 1)
         self._read_footers()
         rows = self.filled[rows_of_spans(self.bodies, chunk.counts["atoms"])]
-        self._read_atoms(AtomLines(lines, rows, chunk, self._line_in_file), comments)
+        self._read_atoms(AtomLines(lines, rows, chunk, self._line_in_file, options), comments)
+        if not any_vectors:
+            self._reject_other_vectors(comments.from_ipi)
         if doubts := [line for line in self.block.unended if self._check_last_number(line, rows)]:
             file = chunk.files[int(np.searchsorted(self.block.headers, doubts[0], "right")) - 1]
             others = f" (like {len(doubts) - 1} more)" if len(doubts) > 1 else ""
@@ -127,11 +137,53 @@ class BlockParser:
         owner = int(np.searchsorted(self.block.firsts, line, "right")) - 1
         return int(line - self.block.firsts[owner]) + self.block.origins[owner].lines + 1
 
+    def _reject_other_vectors(self, from_ipi: np.ndarray) -> None:
+        """Reject the frames in which CP2K or i-PI wrote forces or velocities, not positions."""
+        chunk = self.chunk
+        from_cp2k = [n for n, dialect in enumerate(chunk.dialects) if dialect is CP2K]
+        if not from_cp2k and not len(from_ipi):
+            return
+        counts, wrong = chunk.counts["atoms"], np.zeros(len(chunk), dtype=bool)
+        for frames, values, *_ in chunk.parts.get(POSITIONS, ()):
+            if len(filled := frames[counts[frames] > 0]):
+                starts = np.cumsum(counts[filled]) - counts[filled]
+                extent = np.maximum.reduceat(values, starts) - np.minimum.reduceat(values, starts)
+                wrong[filled] = np.linalg.norm(extent, axis=1) < _SHORTEST_BOND
+        wrong &= counts > 1
+        for frame in (*from_cp2k, *from_ipi.tolist()):
+            if wrong[frame] or _CP2K_VECTORS.search(chunk.files[frame]):
+                chunk.reject(
+                    frame,
+                    "these are a program's forces or velocities, not positions. Read the file of "
+                    "positions that was written with it",
+                )
+
+    def _read_cell_vectors(self, frame: int, trailing: list[int]) -> Record:
+        """Return the cell that the lines VEC1 to VEC3 give, which is periodic along those only."""
+        cell, pbc = np.zeros((3, 3)), np.zeros(3, dtype=bool)
+        for axis, line in enumerate(trailing):
+            label, *words = self.lines[line].split()
+            vector = [parse_float(word) for word in words]
+            if axis > 2 or label.upper() != f"VEC{axis + 1}" or len(vector) != 3 or None in vector:
+                reason = "the cell must be the lines VEC1 to VEC3 in order, with 3 numbers each"
+                self.chunk.reject(frame, reason, self._line_in_file(line))
+                break
+            cell[axis], pbc[axis] = vector, True
+        # ASE writes these lines beside Lattice and pbc, which say the same or more.
+        fields = {CELL: cell, PBC: pbc}
+        for key in CELL, PBC:
+            if any(frame in part.frames for part in self.chunk.parts.get(key, ())):
+                del fields[key]
+        return Record(fields)
+
     def _read_footers(self) -> None:
-        """Read the footers of QM9's frames, and reject other frames that are too long."""
+        """Read cell vectors and QM9's footers, and reject other frames that are too long."""
         found = {}
         for frame in self._overlong_frames():
             trailing = self._trailing_lines(frame)
+            if _CELL_VECTOR.match(self.lines[trailing[0]]):
+                found[frame] = self._read_cell_vectors(frame, trailing)
+                continue
             if self.chunk.dialects[frame] is not QM9 or _is_atom(self.lines[trailing[0]]):
                 reason = (
                     f"more than the {self.promised[frame]} atoms that the header promises follow"
@@ -168,14 +220,18 @@ class BlockParser:
                     "'extra_columns'; if they are forces, give forces_key=\"extra_columns\"."
                 )
             more = [Property(name, "R", extra)] if extra > 0 else []
-            atoms.read(np.array(frames), [*_PLAIN, *more])
+            self._read_layout(atoms, np.array(frames), [*_PLAIN, *more])
         for number, text in enumerate(comments.layouts):
-            members = np.flatnonzero(comments.layout_of == number)
-            try:
-                atoms.read(members, parse_layout(text))
-            except BadRecord as error:
-                for frame in members.tolist():
-                    self.chunk.reject(frame, error.args[0], int(self.chunk.lines[frame]) + 1)
+            self._read_layout(atoms, np.flatnonzero(comments.layout_of == number), text)
+
+    def _read_layout(
+        self, atoms: AtomLines, frames: np.ndarray, layout: list[Property] | str
+    ) -> None:
+        try:
+            atoms.read(frames, parse_layout(layout) if isinstance(layout, str) else layout)
+        except BadRecord as error:
+            for frame in frames.tolist():
+                self.chunk.reject(frame, error.args[0], int(self.chunk.lines[frame]) + 1)
 
     def _check_last_number(self, line: int, rows: np.ndarray) -> bool:
         """Return whether the last number of a file without a last newline may have lost digits.
@@ -210,14 +266,17 @@ def _is_atom(line: str) -> bool:
     return parse_float(words[1]) is not None
 
 
-def _name_geometry(chunk: Records) -> None:
+def _name_geometry(chunk: Records, options: ReadOptions) -> None:
     """Turn the keys Lattice and pbc into the fields cell and pbc."""
     parts = chunk.parts
     found = {key: parts.pop(key) for key in list(parts) if key[0].lower() in ("lattice", "pbc")}
+    if CELL in parts and options.cell_key != "cell":
+        chunk.cautions.append("The key 'cell' is now 'original_cell': extxyz's cell is Lattice.")
     if CELL in parts:
         parts["original_cell",] = parts.pop(CELL)
-        chunk.cautions.append("The key 'cell' is now 'original_cell': extxyz's cell is Lattice.")
     for key, members in found.items():
+        if key[0] == options.cell_key:
+            chunk.used_options.add("cell_key")
         for part in members:
             values = part.values.reshape(len(part.frames), -1)
             if key[0].lower() == "pbc":
@@ -225,8 +284,8 @@ def _name_geometry(chunk: Records) -> None:
                 if sound:
                     pbc = np.broadcast_to(values != 0, (len(values), 3))
                     parts.setdefault(PBC, []).append(FieldPart(part.frames, pbc))
-            elif sound := part.kind in "if" and values.shape[1] == 9:
-                chunk.add(CELL, part.frames, values.reshape(-1, 3, 3).astype(np.float64))
-            wanted = "three of T and F" if key[0].lower() == "pbc" else "9 numbers"
+            elif sound := part.kind in "if" and values.shape[1] in (3, 9):
+                chunk.add(CELL, part.frames, as_cells(values))
+            wanted = "three of T and F" if key[0].lower() == "pbc" else "9 numbers, or 3 lengths"
             for frame in [] if sound else part.frames:
                 chunk.reject(frame, f"{key[0]} must be {wanted}")

@@ -187,6 +187,18 @@ def read_words(
 
 
 @kernel
+def _starts_pair(text: np.ndarray, at: int, end: int) -> bool:
+    """Return whether white space and a key=value follow, as after a path that ends in a slash."""
+    if not _is_space(text[at]):
+        return False
+    while at < end and _is_space(text[at]):
+        at += 1
+    while at < end and not _is_space(text[at]) and text[at] != 61:
+        at += 2 if text[at] == 92 else 1
+    return at < end and text[at] == 61
+
+
+@kernel
 def _word_end(text: np.ndarray, at: int, end: int, is_key: bool) -> tuple[int, int, int]:
     """Return the start and end of a key or value, without quotes, and where the next begins."""
     opening = text[at]
@@ -199,12 +211,15 @@ def _word_end(text: np.ndarray, at: int, end: int, is_key: bool) -> tuple[int, i
             return at + 1, stop, stop + 1
         if opening == 34 and stop >= end:
             return at, end, -1
-    stop, depth = at, 0
+    stop, depth, quoted = at, 0, False
     while stop < end and (
         depth > 0 or not (_is_space(text[stop]) or (is_key and text[stop] == 61))
     ):
-        if opening == 91:
-            depth += (text[stop] == 91) - np.int64(text[stop] == 93)
+        if text[stop] == 92 and stop + 1 < end:
+            stop += is_key or not _starts_pair(text, stop + 1, end)
+        elif opening == 91:
+            quoted ^= text[stop] == 34
+            depth += 0 if quoted else (text[stop] == 91) - np.int64(text[stop] == 93)
         stop += 1
     return at, stop, stop
 
