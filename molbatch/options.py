@@ -13,6 +13,8 @@ from typing import Any, TypedDict
 
 from molbatch.errors import MolbatchError
 
+MAX_CONFORMERS = 10_000
+
 
 def option(default: object, text: str, **rules: object) -> Any:
     """Declare a field of an options dataclass, from which `cli.flags` makes a flag.
@@ -88,6 +90,18 @@ class ReadOptions:
             raise MolbatchError(f'on_error is "raise" or "skip", not {self.on_error!r}.')
         if self.conformers < 0:
             raise MolbatchError(f"conformers must be 0 or more, not {self.conformers}.")
+        if self.conformers > MAX_CONFORMERS:
+            raise MolbatchError(
+                f"conformers={self.conformers} is over the limit of {MAX_CONFORMERS:,} for each "
+                "SMILES. For more, read again with another embed_seed."
+            )
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError) as error:
+            raise MolbatchError(
+                f"There is no encoding {self.encoding!r}. Give one of Python's, such as cp1251, "
+                "shift_jis or utf-16-le."
+            ) from error
         for one, other in (("forces_key", "gradient_key"), ("stress_key", "virial_key")):
             if getattr(self, one) and getattr(self, other):
                 raise MolbatchError(f"{one} and {other} name the same label. Give only one.")

@@ -17,10 +17,12 @@ from molbatch.checks import check_whole
 from molbatch.data.sources import provenance_of
 from molbatch.data.workers import Map, start_workers
 from molbatch.errors import MolbatchError
-from molbatch.io.formats import format_to_write
+from molbatch.io.formats import format_of_filename, format_to_write
+from molbatch.io.formats.sdf import SDF
 from molbatch.io.formats.smiles import listed_smiles
 from molbatch.io.read import Piece, conclude, find_pieces, plan_pieces, read_piece
 from molbatch.io.report import ReadReport
+from molbatch.io.streams import table_names
 from molbatch.io.write import write_chunks
 from molbatch.options import ConvertOptions, ReadKeywords, ReadOptions
 from molbatch.paths import TEMPORARY_PREFIX, PathLike, paths_in, replacing
@@ -200,10 +202,9 @@ def _job_digest(job: _Job, target: Path) -> str:
     files = []
     for path in _list_files(_sources_without(job, target), job.options):
         # The table beside an SDF file holds its labels.
-        for file in (
-            path / MANIFEST if path.is_dir() else path,
-            path.with_name(path.name + ".csv"),
-        ):
+        may_have_table = job.options.format or format_of_filename(path.name) is SDF
+        tables = table_names(str(path)) if may_have_table else []
+        for file in (path / MANIFEST if path.is_dir() else path, *map(Path, tables)):
             with suppress(OSError):
                 status = file.stat()
                 files.append((os.path.abspath(file), status.st_size, status.st_mtime_ns))

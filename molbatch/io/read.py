@@ -33,7 +33,7 @@ from molbatch.io.formats import (
 from molbatch.io.formats.smiles import SMILES, Listed, cut_listed, listed_smiles, read_listed
 from molbatch.io.labels import LabelSurvey
 from molbatch.io.named_matrices import move_matrices
-from molbatch.io.records import FORMAT_UNITS, NO_UNITS, Records
+from molbatch.io.records import FORMAT_UNITS, HYDROGENS, NO_UNITS, Records
 from molbatch.io.repair import repair_structures
 from molbatch.io.report import Place, ReadReport, bad_record
 from molbatch.io.streams import Entry, Paths
@@ -80,11 +80,12 @@ def read(source: Paths, **options: Unpack[ReadKeywords]) -> LazyStackedTensorDic
     Args:
         source: A file, archive, folder, glob or store, or a list of them. With format="smiles" it
             may also be a list of SMILES.
-        **options: energy_key, forces_key, gradient_key, stress_key and virial_key name labels that
-            have no usual name. energy_unit, length_unit and stress_unit give units that the file
-            does not. matrices lists the atom-by-atom matrices to keep. The others are format,
-            on_error ("raise" or "skip"), repair, and for SMILES smiles_key, conformers and
-            embed_seed.
+        **options: energy_key, forces_key, gradient_key, stress_key, virial_key and charge_key name
+            labels that have no usual name, and positions_key, numbers_key and cell_key the arrays
+            of a structure. energy_unit, length_unit, stress_unit, stress_sign, elements and
+            encoding give what the file does not. matrices lists the atom-by-atom matrices to keep.
+            The others are format, on_error ("raise" or "skip"), repair, bonds, and for SMILES
+            smiles_key, conformers and embed_seed.
     """
     return as_layout(read_packed(source, ReadOptions.of(**options)), "lazy")
 
@@ -175,8 +176,10 @@ def find_pieces(source: object, options: ReadOptions, report: ReadReport, cut: b
             group_work += work
             continue
         spans: Sequence[object] = ()
-        if cut and is_file and (format := format_to_read(entry := Entry.of(path), options)).cut:
-            spans = format.cut(entry, options)
+        if cut and is_file:
+            entry = replace(Entry.of(path), encoding=options.encoding)
+            if (format := format_to_read(entry, options)).cut:
+                spans = format.cut(replace(entry, report=report), options)
         pieces += [Piece((path,), span, alone) for span in spans or [None]]
     return [*pieces, Piece(tuple(group), None, alone)] if group else pieces
 
@@ -283,8 +286,10 @@ def _open_files(
     texts: list[tuple[str, bytes]] = []
     text_format, text_bytes = None, 0
     for entry in _list_entries(piece.paths, options, report):
+        entry.encoding = options.encoding
         try:
             format = format_to_read(entry, options)
+            entry.report = report  # Only now, or a look at a binary file would report an encoding.
             text, chunks = _open_file(entry, format, options, piece.span)
         except MolbatchError as error:
             if options.on_error != "skip" or (piece.alone and entry.path):
@@ -298,6 +303,8 @@ def _open_files(
             text_format, text_bytes = format, text_bytes + len(text)
         else:
             yield format, chunks
+        if options.encoding and format and not entry.encodings and piece.span is None:
+            report.caution(f"encoding= does not apply to {format.name} files, so it was not used.")
     if texts:
         yield _parse_texts(text_format, texts, options)
 
@@ -381,9 +388,20 @@ def _pack_chunks(
         labels.count_matrices(batch, options, report)
         if options.repair:
             batch = repair_structures(batch, place, options, report)
+        if not options.bonds:
+            batch = _without_bonds(batch, report)
         report.molecules += batch.size
         if batch.size:
             yield batch
+
+
+def _without_bonds(batch: Batch, report: ReadReport) -> Batch:
+    """Drop the bonds, and the fields of atoms that mean nothing without them."""
+    if "bonds" not in batch.offsets:
+        return batch
+    for key in batch.meta.dependents([("bonds",)]):
+        report.left_out[key[-1]] = "it points into the bonds, which bonds=False drops"
+    return batch.without(["bonds", HYDROGENS, ("atoms", "aromatic"), ("atoms", "chirality")])
 
 
 def _place_of_kept(chunk: Records, kept: list[int], position: int) -> Place:

@@ -1,4 +1,4 @@
-"""Structures that are 2D or lack hydrogens: refusing them as a model's input, or repairing them."""
+"""Structures that are no input for a model: refusing them, or repairing those that can be."""
 
 from __future__ import annotations
 
@@ -16,26 +16,38 @@ from molbatch.options import ReadOptions
 from molbatch.ragged import Batch, join
 from molbatch.ragged.meta import MATRICES, keys_under
 
-MARKS = {IS_2D[0]: "is a 2D drawing", LACKS_HYDROGENS[0]: "lacks hydrogens"}
+_DISORDERED = "disordered"
+MARKS = {
+    IS_2D[0]: "is a 2D drawing",
+    LACKS_HYDROGENS[0]: "lacks hydrogens",
+    _DISORDERED: "has sites that are partly occupied",
+}
 _STALE = "repaired structures have other atoms or positions"
 
 
 def has_mark(batch: Batch, mark: str) -> Tensor:
     """Return [B] whether each molecule carries one of the `MARKS`."""
-    if (mark,) not in batch.fields:
+    column = batch.fields.get((mark,))
+    # A user's own field may be called "disordered", and hold text or amounts.
+    if not isinstance(column, Tensor) or (mark == _DISORDERED and column.dtype != torch.bool):
         return torch.zeros(batch.size, dtype=torch.bool, device=batch.device)
     return batch.column(mark).bool()
 
 
 def require_complete(batch: Batch) -> None:
-    """Refuse structures that are marked as 2D or as lacking hydrogens."""
+    """Refuse structures that are marked as 2D, as lacking hydrogens or as disordered."""
     for mark, fault in MARKS.items():
         if (mark,) in batch.fields and (found := has_mark(batch, mark).nonzero()).numel():
+            way_out = (
+                "Build an ordered cell from it"
+                if mark == _DISORDERED
+                else "Read it with repair=True (--repair) to add hydrogens and embed it in 3D"
+            )
             raise structure_error(
                 batch,
                 int(found[0]),
-                f"{fault}, so a model's numbers for it would mean nothing. Read it with "
-                "repair=True (--repair) to add hydrogens and embed it in 3D, or leave it out.",
+                f"{fault}, so a model's numbers for it would mean nothing. {way_out}, or "
+                "leave it out.",
             )
 
 

@@ -18,15 +18,16 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import IO, Any, TypeAlias
 
 from molbatch.errors import MolbatchError
-from molbatch.io.parsing import decode
-from molbatch.io.report import Place
+from molbatch.io.decoding import decode
+from molbatch.io.report import Place, ReadReport
+from molbatch.options import spell_option
 from molbatch.paths import PathLike
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
@@ -37,6 +38,8 @@ MAX_LINE_BYTES = 16 << 20
 MAX_RECORD_BYTES = 2 << 30  # This holds for one record of a text file, and for one array.
 FREELY_UNPACKED_BYTES = 1 << 30
 MAX_UNPACKED_RATIO = 200  # Real data unpacks to between 3 and 10 times its size.
+
+_NAMED_ENCODINGS = 10  # A source may have a million files that are not UTF-8.
 
 COMPRESSORS: dict[str, ModuleType] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
 _MAGIC: dict[bytes, ModuleType] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ\x00": lzma}
@@ -54,6 +57,9 @@ class Entry:
         raw: Opens those bytes.
         path: Where it lies, unless it is a member.
         table: Finds the table of labels that lies beside it.
+        encoding: The encoding that the user gave.
+        report: Where to say what reading it has shown.
+        encodings: The encodings that its text has been read in so far.
     """
 
     name: str
@@ -61,11 +67,14 @@ class Entry:
     raw: Callable[[], IO[bytes]]
     path: Path | None = None
     table: Callable[[], Entry | None] = lambda: None
+    encoding: str | None = None
+    report: ReadReport = field(default_factory=ReadReport)
+    encodings: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, path: Path) -> Entry:
         def table() -> Entry | None:
-            beside = (Path(name) for name in _table_names(str(path)))
+            beside = (Path(name) for name in table_names(str(path)))
             return next((cls.of(other) for other in beside if other.is_file()), None)
 
         return cls(str(path), path.stat().st_size, lambda: path.open("rb"), path, table)
@@ -97,6 +106,15 @@ class Entry:
             yield path
 
     @contextmanager
+    def text_on_disk(self) -> Iterator[Path]:
+        """Yield a path to a copy of the text in UTF-8, for libraries that open files themselves."""
+        with tempfile.TemporaryDirectory(prefix="molbatch-") as folder:
+            path = Path(folder, PurePosixPath(bare_name(self.name)).name)
+            with path.open("wb") as copy:
+                copy.writelines(self.blocks(1 << 20))
+            yield path
+
+    @contextmanager
     def reopenable(self) -> Iterator[Entry]:
         """Yield the same entry in a form that a reader can go through more than once."""
         if self.path:
@@ -114,35 +132,71 @@ class Entry:
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """Yield the text in blocks of about `size` bytes, as UTF-8 with LF or CRLF endings."""
+        return map(str.encode, self._texts(size))
+
+    def lines(self, skip: int = 0, blank_end: bool = False) -> Iterator[str]:
+        """Yield the lines after the first `skip`, without their endings.
+
+        With `blank_end`, a final line ending is followed by an empty line.
+        """
+        rest, number = "", 0
+        for text in self._texts(1 << 20):
+            before, number = number, number + text.count("\n")
+            if number < skip:
+                continue
+            *whole, rest = (rest + text).split("\n")
+            yield from (line.rstrip("\r") for line in whole[max(skip - before, 0) :])
+            if len(rest) > MAX_LINE_BYTES:
+                raise long_line_error(self.name, number + 1)
+        if rest or blank_end:
+            yield rest.rstrip("\r")
+
+    def _texts(self, size: int) -> Iterator[str]:
+        settled, only_cr, blank = self.encoding and codecs.lookup(self.encoding).name, None, 0
         with self.open() as stream:
-            block = stream.read(max(4, min(size, 8 * self.size)))
-            wide = block.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            decoder = codecs.getincrementaldecoder("utf-16")("replace") if wide else None
-            only_cr = b"\n" not in block and b"\r" in block[:-2]
-            block = block.removeprefix(codecs.BOM_UTF8)
-            blank = 0
-            while block:
-                blank = blank + len(block) if block.isspace() else 0
+            while stream.peek(1):
+                block = _read_characters(stream, min(size, 8 * self.size + 4))
+                text, encoding, is_marked = decode(block, settled)
+                if only_cr is None:
+                    only_cr = "\n" not in text and "\r" in text[:-2]
+                    if is_marked:  # Other programs append to a marked UTF-8 file in their own way.
+                        settled = None if encoding == "utf-8" else encoding
+                self._report_encoding(encoding, settled)
+                blank = blank + len(text) if text.isspace() else 0
                 if blank > MAX_LINE_BYTES:
                     raise MolbatchError(
                         f"{self.name} has more blank space in a row than the limit of "
                         f"{MAX_LINE_BYTES >> 20} MiB. Check that it is the right file."
                     )
-                block = decoder.decode(block).encode() if decoder else block
-                yield block.replace(b"\r", b"\n") if only_cr else block
-                block = stream.read(size) if stream.peek(1) else b""
+                yield text.replace("\r", "\n") if only_cr else text
 
-    def lines(self) -> Iterator[str]:
-        """Yield the lines, without their endings."""
-        rest, number = b"", 0
-        for block in self.blocks(1 << 20):
-            *whole, rest = (rest + block).split(b"\n")
-            number += len(whole)
-            yield from (decode(line).rstrip("\r") for line in whole)
-            if len(rest) > MAX_LINE_BYTES:
-                raise long_line_error(self.name, number + 1)
-        if rest:
-            yield decode(rest).rstrip("\r")
+    def _report_encoding(self, encoding: str, settled: str | None) -> None:
+        """Tell of text that is not UTF-8, and refuse any that is not in a settled encoding."""
+        if settled and encoding != settled:
+            raise MolbatchError(
+                f"{self.name} is not {settled} text throughout. It is damaged, or needs another "
+                f"{spell_option('encoding')}."
+            )
+        self.encodings.add(encoding)
+        if encoding.startswith("utf-8"):
+            return
+        said = self.report.notes if settled else self.report.cautions
+        is_named = sum(" is not UTF-8" in line for line in said) < _NAMED_ENCODINGS
+        text = f"{self.name if is_named else 'More text'} is not UTF-8, and was read as {encoding}."
+        if settled:
+            self.report.note(text)
+        else:
+            self.report.caution(
+                f"{text} If its letters are wrong, give {spell_option('encoding')}."
+            )
+
+
+def _read_characters(stream: IO[bytes], size: int) -> bytes:
+    """Read about `size` bytes, up to a place where no encoding is in the middle of a character."""
+    parts = [stream.read(size + -size % 4)]
+    while not parts[-1][-2:].isascii() and len(parts) < MAX_LINE_BYTES // 64:
+        parts.append(stream.read(64))
+    return b"".join(parts)
 
 
 class _GuardedStream(io.RawIOBase):
@@ -198,8 +252,11 @@ def bare_name(name: str) -> str:
     return stem if suffix.lower() in COMPRESSORS else name
 
 
-def _table_names(name: str) -> list[str]:
-    return [f"{bare_name(name)}.csv{suffix}" for suffix in ("", *COMPRESSORS)]
+def table_names(name: str) -> list[str]:
+    """Return the names that the table of labels beside an SDF file may have."""
+    endings = [".csv" + suffix for suffix in ("", *COMPRESSORS)]
+    cased = [*endings, *map(str.upper, endings), *(".CSV" + x for x in COMPRESSORS), ".Csv"]
+    return [bare_name(name) + ending for ending in cased]
 
 
 def is_label_table(name: str) -> bool:
@@ -260,7 +317,7 @@ def list_members(archive: Entry) -> Iterator[Entry]:
         return {member.name: _load_into_memory(member) for member in found}
 
     def table(name: str) -> Entry | None:
-        return next(filter(None, map(tables().get, _table_names(name))), None)
+        return next(filter(None, map(tables().get, table_names(name))), None)
 
     for member in read(archive):
         if not is_hidden(member.name[len(archive.name) :]):

@@ -16,6 +16,7 @@ from molbatch.io.streams import Entry
 
 WHITE_SPACE = " "
 _HEAD_LINES = 50
+Row = tuple[int, dict[str, Spelled] | BadRecord]
 
 
 def _number_pattern(point: str, separator: str) -> re.Pattern[str]:
@@ -32,6 +33,8 @@ _EITHER = re.compile(r"[-+−]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
 class Table:
     """A table whose header is the first line that `is_header` accepts under some delimiter.
 
+    It keeps only the table's layout, so that a worker can go straight to any row.
+
     Attributes:
         names: The columns' names, made distinct; empty if no line is a header.
         size: The rows below the header that have any text.
@@ -41,13 +44,13 @@ class Table:
     def __init__(
         self, entry: Entry, is_header: Callable[[list[str]], bool], delimiters: str
     ) -> None:
-        self._entry, self._delimiter, self._header_line = entry, ",", 0
+        self._delimiter, self._header_line = ",", 0
         self.names: list[str] = []
         self.size = 0
         self.cautions: list[str] = []
         head = list(islice(entry.lines(), _HEAD_LINES))
         for number, line in enumerate(head, 1):
-            options = {d: _split(line, d) for d in delimiters if is_header(_split(line, d))}
+            options = {d: split_line(line, d) for d in delimiters if is_header(split_line(line, d))}
             # White space is the last resort, as names may have spaces in them.
             options = {
                 d: c for d, c in options.items() if d != WHITE_SPACE and len(c) > 1
@@ -59,12 +62,13 @@ class Table:
                 if any(above.strip(f" \t{delimiters}") for above in head[: number - 1]):
                     self.cautions.append(f"The lines above line {number} were taken for a title.")
                 break
-        self._points = self._decimal_marks() if self.names else []
+        self._points = self._decimal_marks(entry) if self.names else []
 
-    def _split_rows(self) -> Iterator[tuple[int, list[str]]]:
-        lines = islice(self._entry.lines(), self._header_line, None)
+    def _split_rows(self, entry: Entry, first_line: int = 0) -> Iterator[tuple[int, list[str]]]:
+        first_line = first_line or self._header_line + 1
+        lines = entry.lines(first_line - 1)
         if self._delimiter == WHITE_SPACE:
-            numbered = enumerate(map(str.split, lines), self._header_line + 1)
+            numbered = enumerate(map(str.split, lines), first_line)
             yield from ((number, cells) for number, cells in numbered if cells)
             return
         reader = csv.reader(
@@ -72,25 +76,25 @@ class Table:
             delimiter=self._delimiter,
             skipinitialspace=self._delimiter != "\t",
         )
-        line = self._header_line + 1
+        line = first_line
         try:
             for cells in reader:
                 if any(cells := [cell.strip() for cell in cells]):
                     yield line, cells
-                line = self._header_line + reader.line_num + 1
+                line = first_line + reader.line_num
         except csv.Error as error:
-            place = Place(self._entry.name, None, line)
+            place = Place(entry.name, None, line)
             raise MolbatchError(
                 f"{place}: {error}. Look for a quote that is not closed."
             ) from error
 
-    def _decimal_marks(self) -> list[str | None]:
+    def _decimal_marks(self, entry: Entry) -> list[str | None]:
         """Return for each column the decimal mark that all its numbers fit, or None for text."""
         fitting = [{".", ","} for _ in self.names]
         doubts: dict[int, tuple[int, str]] = {}
         either: dict[tuple[int, str], tuple[int, str]] = {}
         grouped = False
-        for line, cells in self._split_rows():
+        for line, cells in self._split_rows(entry):
             self.size += 1
             for n, cell in enumerate(cells if len(cells) == len(self.names) else []):
                 if fitting[n] and (fits := _fitting_marks(cell)) is not None:
@@ -112,7 +116,7 @@ class Table:
                 (line, cell), unsettled = thousands, True
             if unsettled:
                 raise MolbatchError(
-                    f"{Place(self._entry.name, None, line)}: {cell!r} in the column "
+                    f"{Place(entry.name, None, line)}: {cell!r} in the column "
                     f"{self.names[n]!r} may be a decimal or have a thousands separator. Save the "
                     "table with decimal points and no thousands separators."
                 )
@@ -130,15 +134,15 @@ class Table:
             chosen.append(point)
         return chosen
 
-    def rows(self) -> Iterator[tuple[int, dict[str, Spelled] | BadRecord]]:
+    def rows(self, entry: Entry, first_line: int = 0) -> Iterator[Row]:
         """Yield each row's line, and its cells by column name or the reason why it is bad."""
         width = len(self.names)
-        for line, cells in self._split_rows():
+        for line, cells in self._split_rows(entry, first_line):
             if len(cells) < width or any(cells[width:]):
                 yield line, BadRecord(f"the row has {len(cells)} cells, and the header {width}")
             elif any("\n" in cell and cell.count(self._delimiter) >= width for cell in cells):
                 raise MolbatchError(
-                    f"{Place(self._entry.name, None, line)}: a quote is not closed, so it "
+                    f"{Place(entry.name, None, line)}: a quote is not closed, so it "
                     "swallows the rows below. Close it."
                 )
             else:
@@ -164,7 +168,8 @@ def _parse_number_cell(cell: str, point: str | None) -> Spelled:
     return Spelled(cell if isinstance(value, str) else value, cell)
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def split_line(line: str, delimiter: str) -> list[str]:
+    """Return the cells of one line."""
     if delimiter == WHITE_SPACE:
         return line.split()
     try:

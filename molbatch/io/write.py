@@ -23,9 +23,9 @@ def write(
 
     Args:
         destination: A path ending in .xyz, .extxyz or .sdf (then perhaps .gz, .bz2 or .xz), in
-            .parquet, or in .store.
+            .parquet or .store, or in .csv or .tsv for the per-molecule values alone.
         x: Any layout, a Dataset, or whatever `mb.stack` takes.
-        format: "extxyz", "sdf", "parquet" or "store", if the name does not say.
+        format: "extxyz", "sdf", "parquet", "store", "csv" or "tsv", if the name does not say.
         overwrite: Whether to replace what is there.
     """
     if not isinstance(destination, str | os.PathLike):

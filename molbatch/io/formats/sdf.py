@@ -147,7 +147,7 @@ def _join_table(placed: Iterator[Placed], entry: Entry, beside: Entry) -> Iterat
     """Add each row to its record: by name if a column holds the names, and else by order."""
     widest = max(map(_least_width, islice(beside.lines(), 50)), default=0)
     table = Table(beside, lambda names: len(names) >= widest and any(names), ",;\t")
-    rows = list(table.rows())
+    rows = list(table.rows(beside))
     first = list(islice(placed, 20))
     titles = {_title_of(one) for one in first} - {None}
     sound = [row for _, row in rows if isinstance(row, dict)]

@@ -15,46 +15,77 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from molbatch.errors import MolbatchError
+from molbatch.io.csv_writer import write_table
 from molbatch.io.formats import Format, normalize_name
 from molbatch.io.parsing import Spelled, parse_cell
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.streams import Entry, bare_name
-from molbatch.io.tables import WHITE_SPACE, Table
+from molbatch.io.tables import WHITE_SPACE, Row, Table
+from molbatch.io.workbooks import read_sheets
 from molbatch.keys import POSITIONS
 from molbatch.options import ReadOptions, spell_option
 
 if TYPE_CHECKING:
     from rdkit import Chem
 
-_SPAN_ROWS, _MOST_SPANS = 128, 256
+_SPAN_ROWS = 128
+# A worker passes over the text before its span, which is slow if it must be unpacked.
+_MOST_SPANS, _MOST_COMPRESSED_SPANS = 256, 32
 _MAX_SMILES_LENGTH = 20_000
 _NAMES = ("smiles", "canonical_smiles", "isomeric_smiles", "smi", "mol")
 _FILE_NAME = re.compile(r"\.[a-z]{2,}$|^[~./]")
-Row = tuple[int, dict[str, Spelled] | BadRecord]
 Listed = tuple[int, tuple[str, ...]]
 
 
-def _cut(entry: Entry, options: ReadOptions, is_table: bool = False) -> list[range]:
-    """Return ranges of rows. Each is found by reading the table again, so there are few."""
-    rows = sum(1 for _ in _read_rows(entry, options, is_table)[0])
-    step = max(_SPAN_ROWS, -(-rows // _MOST_SPANS))
-    return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
+# Its repr is part of a `Piece`'s, which is a stored format.
+@dataclasses.dataclass(frozen=True)
+class _Span:
+    """Some rows of a table, or of a list if there is none: the first's number and line (0: top)."""
+
+    table: Table | None = dataclasses.field(repr=False)
+    number: int = 1
+    line: int = 0
+    size: int | None = None
+
+
+def _cut(entry: Entry, options: ReadOptions, is_table: bool = False) -> list[_Span]:
+    table = _find_table(entry, options, is_table)
+    size = table.size if table else sum(1 for _ in _read_list(entry))
+    most = _MOST_SPANS if entry.is_plain() else _MOST_COMPRESSED_SPANS
+    step = max(_SPAN_ROWS, -(-size // most))
+    firsts = islice(enumerate(_read_rows(entry, options, _Span(table)), 1), 0, None, step)
+    return [_Span(table, number, line, step) for number, (line, _) in firsts]
 
 
 def _read(
-    entry: Entry, options: ReadOptions, span: range | None, is_table: bool = False
+    entry: Entry, options: ReadOptions, span: _Span | None, is_table: bool = False
 ) -> Iterator[Records]:
     with entry.reopenable() as entry:
-        rows, cautions = _read_rows(entry, options, is_table)
-        numbered = islice(enumerate(rows, 1), *((span.start, span.stop) if span else (None,)))
-        placed = (
-            Placed(record, number, line)
-            for number, (line, row) in numbered
-            for record in _embed_row(row, options)
-        )
-        for chunk in in_chunks(entry.name, placed):
-            chunk.cautions += cautions
-            yield chunk
+        yield from _read_span(entry, options, span or _Span(_find_table(entry, options, is_table)))
+
+
+def _read_workbook(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
+    """Read the first sheet that has a column of SMILES, and report the others."""
+    sheets = dict(read_sheets(entry))
+    for title, sheet in sheets.items():
+        if Table(sheet, partial(_is_header, options), ",").names:
+            for other in sorted(sheets.keys() - {title}):
+                reason = f"only the sheet {title!r} is read; save any other as CSV"
+                entry.report.left_out[f"{entry.name}, sheet {other}"] = reason
+            return _read_span(sheet, options, _Span(_find_table(sheet, options, True)))
+    return _read(next(iter(sheets.values())), options, None, True) if sheets else iter(())
+
+
+def _read_span(entry: Entry, options: ReadOptions, span: _Span) -> Iterator[Records]:
+    rows = islice(_read_rows(entry, options, span), span.size)
+    placed = (
+        Placed(record, number, line)
+        for number, (line, row) in enumerate(rows, span.number)
+        for record in _embed_row(row, options)
+    )
+    for chunk in in_chunks(entry.name, placed):
+        chunk.cautions += span.table.cautions if span.table else []
+        yield chunk
 
 
 def listed_smiles(source: object, options: ReadOptions) -> Sequence[str]:
@@ -62,10 +93,11 @@ def listed_smiles(source: object, options: ReadOptions) -> Sequence[str]:
 
     "CO" could be either, so it is a file only if every other item is one too.
     """
-    items = source if isinstance(source, list | tuple) else [source]
-    if normalize_name(options.format or "") not in SMILES.names or not items:
+    given = source if isinstance(source, list | tuple) else [source]
+    if normalize_name(options.format or "") not in SMILES.names:
         return ()
-    if not all(isinstance(item, str) for item in items) or all(map(os.path.exists, items)):
+    items = [item for item in given if isinstance(item, str)]
+    if len(items) < len(given) or all(map(os.path.exists, items)):
         return ()
     try:
         _parse_smiles(items[0].strip())
@@ -104,15 +136,17 @@ def _smiles_columns(names: list[str], options: ReadOptions) -> list[str]:
     return [name for key, name in usual.items() if key in _NAMES or (loose and "smiles" in key)]
 
 
-def _read_rows(
-    entry: Entry, options: ReadOptions, is_table: bool
-) -> tuple[Iterator[Row], list[str]]:
-    """Return the rows, with their SMILES under "smiles", and what to tell the user."""
+def _is_header(options: ReadOptions, names: list[str]) -> bool:
+    return bool(_smiles_columns(names, options))
+
+
+def _find_table(entry: Entry, options: ReadOptions, is_table: bool) -> Table | None:
+    """Return the layout of a table with one column of SMILES, or None for a bare list."""
     delimiters = ",;\t|" + ("" if is_table else WHITE_SPACE)
-    table = Table(entry, lambda names: bool(_smiles_columns(names, options)), delimiters)
+    table = Table(entry, partial(_is_header, options), delimiters)
     if not table.names:
         if not is_table and not options.smiles_key:
-            return _read_list(entry), []
+            return None
         first = next((line for line in entry.lines() if line.strip()), "")
         raise MolbatchError(
             f"{entry.name} has no column {options.smiles_key or 'smiles'!r}; it starts with "
@@ -125,21 +159,26 @@ def _read_rows(
             f"{entry.name} has several columns of SMILES: {', '.join([column, *others])}. "
             f"Choose one with {spell_option('smiles_key')}."
         )
-
-    def rows() -> Iterator[Row]:
-        for line, row in table.rows():
-            if isinstance(row, dict) and column != "smiles":
-                if "smiles" in row:
-                    row["original_smiles"] = row["smiles"]
-                row["smiles"] = row.pop(column)
-            yield line, row
-
-    return rows(), table.cautions
+    return table
 
 
-def _read_list(entry: Entry) -> Iterator[Row]:
+def _read_rows(entry: Entry, options: ReadOptions, span: _Span) -> Iterator[Row]:
+    """Yield the rows from the span's first on, with their SMILES under "smiles"."""
+    if span.table is None:
+        yield from _read_list(entry, span.line or 1)
+        return
+    [column] = _smiles_columns(span.table.names, options)
+    for line, row in span.table.rows(entry, span.line):
+        if isinstance(row, dict) and column != "smiles":
+            if "smiles" in row:
+                row["original_smiles"] = row["smiles"]
+            row["smiles"] = row.pop(column)
+        yield line, row
+
+
+def _read_list(entry: Entry, first_line: int = 1) -> Iterator[Row]:
     """Read lines that have a SMILES, then perhaps a name, then perhaps more after tabs."""
-    for number, line in enumerate(entry.lines(), 1):
+    for number, line in enumerate(entry.lines(first_line - 1), first_line):
         if line.strip() and not line.lstrip().startswith("#"):
             smiles, *rest = line.split(None, 1)
             name, *more = [cell.strip() for cell in "".join(rest).split("\t")]
@@ -225,4 +264,15 @@ CSV = Format(
     read=partial(_read, is_table=True),
     cut=partial(_cut, is_table=True),
     cost=20_000,
+    written_as=("csv",),
+    write=partial(write_table, delimiter=","),
 )
+# Reading finds the delimiter, so this differs only in writing.
+TSV = dataclasses.replace(
+    CSV,
+    names=("tab",),
+    suffixes=(),
+    written_as=("tsv", "tab"),
+    write=partial(write_table, delimiter="\t"),
+)
+XLSX = Format(names=("xlsx",), suffixes=("xlsx", "xlsm"), read=_read_workbook, cost=40_000)
