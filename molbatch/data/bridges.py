@@ -16,7 +16,7 @@ from torch.utils.data import get_worker_info
 
 from molbatch.data.absence import any_by_molecule, false_zeros
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.keys import FORCES, NUMBERS, PAIR_I, PAIR_J, POSITIONS, Key
+from molbatch.keys import BOND_I, BOND_J, FORCES, NUMBERS, PAIR_I, PAIR_J, POSITIONS, Key
 from molbatch.ragged import (
     Batch,
     Column,
@@ -64,6 +64,8 @@ class Origin:
     absent: frozenset[Key]
     # If a field points into the pairs, this checksum shows whether they are still the same.
     edges: int | None = None
+    # If `edge_index` was made from the bonds: the bonds' attribute that each one of edges repeats.
+    from_bonds: dict[str, str] | None = None
 
 
 def to_pyg(x: Molecules | Sequence[Mapping[str, object]]) -> PygBatch:
@@ -71,6 +73,7 @@ def to_pyg(x: Molecules | Sequence[Mapping[str, object]]) -> PygBatch:
 
     Atomic numbers become `z`, positions `pos`, and pairs `edge_index`, whose rows are j and i.
     Other fields keep their names; those of further levels gain the level's, as in `bonds_order`.
+    Without pairs, bond b is the edges 2b (i to j) and 2b + 1, with fields as in `edge_order`.
     Indices count within the batch, whatever level they point into, also after PyG rebatches.
     """
     pyg = _import_pyg()
@@ -102,6 +105,14 @@ def to_pyg(x: Molecules | Sequence[Mapping[str, object]]) -> PygBatch:
     if _ENDS[0] in batch.fields and _ENDS[1] in batch.fields:
         edges = torch.stack([batch.column(key).long() for key in _ENDS])
         parts["edge_index"] = edges.split(counts["pairs"], 1)
+    from_bonds = None
+    if "pairs" not in counts and BOND_I in batch.fields and BOND_J in batch.fields:
+        edges = _both_ways(batch.column(BOND_I), batch.column(BOND_J))
+        doubled = [2 * count for count in counts["bonds"]]
+        parts["edge_index"], from_bonds = edges.split(doubled, 1), _edge_names(batch, keys)
+        twice = torch.arange(edges.shape[1], device=edges.device) // 2
+        for name, source in from_bonds.items():
+            parts[name] = split_column(take_rows(batch.fields[keys[source]], twice), doubled)
     held = {key: mask.tolist() for key, mask in batch.presence.items()}
     # PyG code may move atoms or drop edges, after which the pairs are complete to no cutoff.
     meta = dataclasses.replace(batch.meta, cutoff=None)
@@ -113,7 +124,7 @@ def to_pyg(x: Molecules | Sequence[Mapping[str, object]]) -> PygBatch:
         rows = {level: each[n] for level, each in counts.items()}
         absent = frozenset(key for key in held if not held[key][n])
         checksum = _checksum(parts["edge_index"][n]) if followed else None
-        origin = Origin(keys, meta, rows, absent, checksum)
+        origin = Origin(keys, meta, rows, absent, checksum, from_bonds)
         own = {name: part[n] for name, part in parts.items()}
         graphs.append(graph_class(**own, **{_ORIGIN: origin}, num_nodes=rows["atoms"]))
     return pyg.Batch.from_data_list(graphs)
@@ -155,6 +166,8 @@ def _from_graphs(graphs: PygBatch, named: dict[str, Key]) -> Batch:
     size, offsets = graphs.num_graphs, {"atoms": graphs.ptr}
     fields: dict[Key, Column] = {}
     order = None
+    if origins and origins[0].from_bonds is not None:
+        _drop_bond_edges(values, keys, origins[0].from_bonds)
     if "edge_index" in values:
         j, (i, order) = values["edge_index"][0], values["edge_index"][1].sort(stable=True)
         fields[PAIR_I], fields[PAIR_J] = i, j[order]
@@ -188,6 +201,45 @@ def _from_graphs(graphs: PygBatch, named: dict[str, Key]) -> Batch:
         _follow_sorted_pairs(batch, values["edge_index"], order, origins)
     check_values(batch.with_local_indices())
     return _blank_absent(batch)
+
+
+def _both_ways(i: Tensor, j: Tensor) -> Tensor:
+    """Return the [2, 2m] edges of m bonds: each from i to j, and then from j to i."""
+    ends = torch.stack([i, j], 1).long()
+    return torch.stack([ends.flatten(), ends.flip(1).flatten()])
+
+
+def _edge_names(batch: Batch, keys: dict[str, Key]) -> dict[str, str]:
+    """Return a free name for the edges' copy of each attribute of bonds, other than indices."""
+    names: dict[str, str] = {}
+    for source, key in keys.items():
+        if key[0] == "bonds" and not batch.meta.is_index(key):
+            name = "edge" + source.removeprefix("bonds")
+            while name in keys or name in names:
+                name += "_"
+            names[name] = source
+    return names
+
+
+def _drop_bond_edges(values: dict[str, Any], keys: dict[str, Key], copies: dict[str, str]) -> None:
+    """Remove what only repeats the bonds. Edges that PyG code changed or added to stay as pairs."""
+    for name, source in copies.items():
+        copy, original = values.pop(name, None), values.get(source)
+        if isinstance(copy, Tensor) and isinstance(original, Tensor):
+            twice = original.repeat_interleave(2, 0).to(copy.dtype)
+            if twice.shape != copy.shape or not ((twice == copy) | twice.isnan()).all():
+                warnings.warn(
+                    f"The graphs' {name!r} is left out, though it differs from {source!r}, which "
+                    "from_pyg reads. To keep it, give it another name and list that in per_pair=.",
+                    MolbatchWarning,
+                    stacklevel=4,
+                )
+    held = {keys.get(name, (name,)): value for name, value in values.items()}
+    if "edge_index" not in values or BOND_I not in held or BOND_J not in held:
+        return
+    unchanged = torch.equal(values["edge_index"], _both_ways(held[BOND_I], held[BOND_J]))
+    if unchanged and not any(key[0] == "pairs" for key in held):
+        del values["edge_index"]
 
 
 def _checksum(edges: Tensor) -> int:
@@ -359,13 +411,16 @@ def collate(items: Molecules | Sequence[Molecules | Mapping[str, object]]) -> Ba
     if isinstance(items, list | tuple) and any(isinstance(item, Batch) for item in items):
         items = join([pack(item) for item in items])
     batch = pack(items)
-    if get_worker_info() is None:
-        return batch
+    return batch if get_worker_info() is None else for_other_process(batch)
+
+
+def for_other_process(batch: Batch) -> Batch:
+    """Return a batch on the CPU in a form that is pickled as plain bytes."""
     return _WorkerBatch(batch.size, batch.fields, batch.offsets, batch.presence, batch.meta)
 
 
 class _WorkerBatch(Batch):
-    """This batch leaves a DataLoader's worker as plain bytes, and arrives as a `Batch`.
+    """This batch leaves its process as plain bytes, and arrives as a `Batch`.
 
     torch would send each tensor as shared memory, which is slow for small ones and holds a file
     handle for as long as the tensor is kept.

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack, overload
 
 import numpy as np
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDict
 from torch import Tensor
 
 from molbatch.checks import check_whole
 from molbatch.data.absence import Watch
 from molbatch.data.bridges import level_table, molecule_table
+from molbatch.data.mapping import MapFunction, map_chunks
 from molbatch.data.sources import (
     CHUNK_ATOMS,
     Computation,
@@ -27,7 +29,7 @@ from molbatch.data.sources import (
     pack_molecules,
     provenance_of,
 )
-from molbatch.data.splits import Size, Splits, draw_split, read_split
+from molbatch.data.splits import Size, Splits, Stratify, draw_folds, draw_split, read_split
 from molbatch.data.views import (
     Chosen,
     Concatenated,
@@ -48,12 +50,10 @@ from molbatch.ragged import (
     Batch,
     KeyLike,
     Meta,
-    Molecules,
     as_key,
     as_keys,
     join,
     missing_field,
-    pack,
 )
 from molbatch.ragged.columns import as_positions, as_value, is_scalar_index
 from molbatch.ragged.layouts import Gatherable
@@ -70,7 +70,6 @@ if TYPE_CHECKING:
     from molbatch.data.opening import Data
 
 Positions: TypeAlias = Sequence[int] | np.ndarray | Tensor
-MapFunction: TypeAlias = Callable[[Batch], Molecules | Mapping[Any, object] | list[Any]]
 
 _COUNTED_AT_ONCE = 2**16
 
@@ -239,36 +238,61 @@ class Dataset(Gatherable, torch.utils.data.Dataset):
         out: PathLike | None = None,
         *,
         overwrite: bool = False,
+        workers: int = 1,
+        batch_size: int | None = None,
     ) -> Dataset:
         """Return a new dataset of `function`'s results, in memory or in the store `out`.
 
         `function` gets packed batches. It returns molecules in any layout, or a dict of columns to
         add to the batch. A cast of a field, under any key, is absent wherever that field is.
+
+        Args:
+            function: Any function, a lambda included. Workers get a copy of what it refers to.
+            out: The store to write.
+            overwrite: Whether to replace that store.
+            workers: Processes that share the batches, which are the same for any number of them.
+            batch_size: The molecules in a batch; by default up to 8,192. For a slow function,
+                choose it so that every worker has several batches.
         """
         if not callable(function):
             raise MolbatchError(
                 'map takes a function, as in map(lambda batch: {"size": mb.counts(batch)}).'
             )
-        warned: set[Key] = set()
-        chunks = (_map_chunk(function, chunk, warned) for chunk in self.chunks())
+        workers = check_whole("workers", workers)
+        size = None if batch_size is None else check_whole("batch_size", batch_size)
         provenance = self._provenance()
-        if out is not None:
-            write_store(_check_store_name(out), chunks, overwrite=overwrite, provenance=provenance)
-            return Dataset(OnDisk(out))
-        parts = [without_unheld(chunk) for chunk in chunks] or [self.gather([])]
+        with closing(map_chunks(function, self.chunks(size), workers)) as chunks:
+            if out is not None:
+                path = _check_store_name(out)
+                write_store(path, chunks, overwrite=overwrite, provenance=provenance)
+                return Dataset(OnDisk(out))
+            parts = [without_unheld(chunk) for chunk in chunks] or [self.gather([])]
         return Dataset(InMemory(join(parts), provenance))
 
-    def split(self, *, by: KeyLike | None = None, seed: int = 0, **sizes: Size) -> Splits:
+    def split(
+        self, *, by: KeyLike | None = None, stratify: Stratify = None, seed: int = 0, **sizes: Size
+    ) -> Splits:
         """Return seeded, disjoint views, as in `data.split(train=0.8, validation=0.1, test=0.1)`.
 
         Args:
             by: "formula", "scaffold" or a per-molecule field. Molecules that share it stay
                 together, so the sizes are met as nearly as whole groups allow.
+            stratify: A per-molecule field, or a list of them. Each part gets its share of every
+                class, of the gaps, and of every tenth of a continuous field's values.
             seed: The same seed and data give the same split.
             **sizes: A fraction or a count for each name; one may be None, for the rest. A list of
                 positions, such as a published test set, is set aside before the others are drawn.
         """
-        return draw_split(self, sizes, by, seed)
+        return draw_split(self, sizes, by, stratify, seed)
+
+    def folds(
+        self, k: int = 5, *, by: KeyLike | None = None, stratify: Stratify = None, seed: int = 0
+    ) -> list[Splits]:
+        """Return `k` splits into "train" and "validation", which validate each molecule once.
+
+        `by`, `stratify` and `seed` are as for `split`.
+        """
+        return draw_folds(self, k, by, stratify, seed)
 
     def load_split(self, path: PathLike | None = None) -> Splits:
         """Return the split that was saved to `path`, or with this store."""
@@ -436,24 +460,6 @@ def _check_mask(result: object, size: int) -> Tensor:
             f'as from lambda batch: batch["energy"] < 0, not {found[:80]}.'
         )
     return mask.cpu()
-
-
-def _map_chunk(function: MapFunction, chunk: Batch, warned: set[Key]) -> Batch:
-    """Return the molecules that `function` gives, or the chunk with the columns that it gives."""
-    with Watch(chunk, "map's function", warned) as watch:
-        result = function(chunk)
-        if isinstance(result, Batch | TensorDictBase | list):
-            chunk = pack(result)
-        elif isinstance(result, Mapping):
-            for name, column in result.items():
-                chunk[as_key(name)] = column
-        else:
-            raise MolbatchError(
-                f"map's function returned {type(result).__name__}. Return the batch, or a dict of "
-                'columns to add, as in lambda batch: {"size": mb.counts(batch)}.'
-            )
-        chunk = chunk.to("cpu")
-    return watch.keep_absent(chunk).detach()
 
 
 def _as_paths(keys: Iterable[KeyLike] | None) -> Keys:

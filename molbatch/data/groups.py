@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -30,9 +30,24 @@ def group_ids(data: Dataset, by: KeyLike) -> np.ndarray:
     elif by == "scaffold":
         labels = _scaffolds(data)
     else:
-        labels = _field_values(data, as_key(by))
+        labels = _field_values(data, check_molecule_field(data, by, "Split by one that is."))
+    return number_values(labels)
+
+
+def number_values(labels: Iterable[Hashable]) -> np.ndarray:
+    """Return [n] ids from 0, which equal labels share and which rise with their first places."""
     ids: dict[Hashable, int] = {}
     return np.fromiter((ids.setdefault(label, len(ids)) for label in labels), dtype=np.int64)
+
+
+def check_molecule_field(data: Dataset, name: KeyLike, way_out: str) -> Key:
+    """Return the key of a field that has one value for each molecule."""
+    key, known = as_key(name), [as_key(name) for name in data.keys()]
+    if key not in known:
+        raise missing_field(key, known)
+    if key[0] in data.levels:
+        raise MolbatchError(f"{show_key(key)} is not a per-molecule field. {way_out}")
+    return key
 
 
 def _formulas(data: Dataset) -> Iterator[bytes]:
@@ -46,11 +61,6 @@ def _formulas(data: Dataset) -> Iterator[bytes]:
 
 def _field_values(data: Dataset, key: Key) -> Iterator[str]:
     """Yield each molecule's value of a per-molecule field, as text."""
-    known = [as_key(name) for name in data.keys()]
-    if key not in known:
-        raise missing_field(key, known)
-    if key[0] in data.levels:
-        raise MolbatchError(f"{show_key(key)} is not a per-molecule field. Split by one that is.")
     if not (held := data.present(key)).all():
         raise MolbatchError(
             f"{int((~held).sum())} molecules, the first at {int((~held).nonzero()[0])}, have no "

@@ -1,4 +1,4 @@
-"""A dataset is split by a seed, at random or by group, and the split can be saved to a file."""
+"""A dataset is split by a seed, at random, by group or by stratum. A split can be saved."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ from torch import Tensor
 
 from molbatch.checks import check_version, check_whole
 from molbatch.data.groups import group_ids
+from molbatch.data.strata import even_out, stratum_ids
 from molbatch.errors import MolbatchError
 from molbatch.keys import NUMBERS, POSITIONS
 from molbatch.paths import PathLike, replacing
 from molbatch.ragged import KeyLike
 from molbatch.ragged.columns import as_positions
+from molbatch.ragged.meta import is_key
 from molbatch.ragged.summary import count_text
 from molbatch.store.manifest import SPLITS
 
@@ -29,9 +31,11 @@ if TYPE_CHECKING:
 
 Size: TypeAlias = float | Sequence[int] | np.ndarray | Tensor | None
 """A part of a split is a fraction, a count, a list of positions, or None for the rest."""
+Stratify: TypeAlias = KeyLike | Sequence[KeyLike] | None
+"""A split is stratified by one field or a list of them. A tuple is one nested key."""
 
 # A saved split is an npz file of "owners", which is each molecule's part as int16, and "about",
-# which is JSON with the entries "names", "by", "seed", "version" and "identity".
+# which is JSON with the entries "names", "by", "seed", "version", "identity" and any "stratify".
 VERSION = 1
 # The identity in saved splits depends on these.
 _IDENTITY_KEYS = (NUMBERS, POSITIONS)
@@ -70,7 +74,9 @@ class Splits(dict[str, "Dataset"]):
                 np.savez_compressed(file, owners=self._owners, about=json.dumps(about))
 
 
-def draw_split(data: Dataset, sizes: Mapping[str, Any], by: KeyLike | None, seed: int) -> Splits:
+def draw_split(
+    data: Dataset, sizes: Mapping[str, Any], by: KeyLike | None, stratify: Stratify, seed: int
+) -> Splits:
     """Set aside the parts that are lists of positions, and draw the others from what is left."""
     seed = check_whole("The seed", seed, 0)
     owners = np.full(len(data), -1, dtype=np.int16)
@@ -86,29 +92,56 @@ def draw_split(data: Dataset, sizes: Mapping[str, Any], by: KeyLike | None, seed
     free = np.flatnonzero(owners < 0)
     if len(free) or not sizes:
         indices = np.array([list(sizes).index(name) for name in drawn], dtype=np.int16)
-        owners[free] = indices[_draw_owners(data[free], drawn, by, seed)]
+        wanted = _part_counts(drawn, len(free))
+        owners[free] = indices[_deal(data[free], wanted, ", ".join(drawn), by, stratify, seed)]
     elif any(drawn.values()):
         raise MolbatchError(f"No molecules are left for {', '.join(drawn)}.")
-    return Splits(data, owners, {"names": list(sizes), "by": by, "seed": seed})
+    return Splits(data, owners, _describe(list(sizes), by, stratify, seed))
 
 
-def _draw_owners(
-    data: Dataset, sizes: Mapping[str, float | None], by: KeyLike | None, seed: int
+def draw_folds(
+    data: Dataset, k: int, by: KeyLike | None, stratify: Stratify, seed: int
+) -> list[Splits]:
+    """Divide the data into `k` equal parts, and return the splits that hold out each in turn."""
+    k, seed = check_whole("The number of folds", k, 2, 2**15), check_whole("The seed", seed, 0)
+    if k > len(data):
+        raise MolbatchError(f"{len(data)} molecules are too few for {k} folds. Ask for fewer.")
+    wanted = np.bincount(np.arange(len(data)) % k)
+    folds = _deal(data, wanted, f"{k} folds", by, stratify, seed)
+    about = _describe(["train", "validation"], by, stratify, seed)
+    return [Splits(data, (folds == fold).astype(np.int16), about) for fold in range(k)]
+
+
+def _describe(
+    names: list[str], by: KeyLike | None, stratify: Stratify, seed: int
+) -> dict[str, Any]:
+    return {"names": names, "by": by, "seed": seed} | ({"stratify": stratify} if stratify else {})
+
+
+def _deal(
+    data: Dataset, wanted: np.ndarray, names: str, by: KeyLike | None, stratify: Stratify, seed: int
 ) -> np.ndarray:
-    """Return the [len] entry of `sizes` that each molecule goes to."""
-    wanted = _part_counts(sizes, len(data))
-    if by is None:
-        owners = np.empty(len(data), dtype=np.int16)
-        owners[_permutation(len(data), seed)] = np.repeat(np.arange(len(wanted)), wanted)
-        return owners
-    groups = group_ids(data, by)
-    group_sizes = np.bincount(groups)
-    if len(group_sizes) < np.count_nonzero(wanted):
+    """Return the [len] part of each molecule, for parts of the sizes `wanted`."""
+    keys = [] if stratify is None else stratify if isinstance(stratify, list) else [stratify]
+    if not all(map(is_key, keys)):
         raise MolbatchError(
-            f"Splitting by {by!r} gives {count_text(len(group_sizes), 'group')}, too few "
-            f"for {', '.join(sizes)}. Split by something finer, or at random (by=None)."
+            "stratify takes a field's name, or a list of names. To use values of your own, add "
+            "them as a field with data.map."
         )
-    return _deal_groups(group_sizes, wanted, seed)[groups]
+    strata = stratum_ids(data, keys) if keys else None
+    if by is None:
+        groups, owners = np.arange(len(data)), np.empty(len(data), dtype=np.int16)
+        owners[_permutation(len(data), seed)] = np.repeat(np.arange(len(wanted)), wanted)
+    else:
+        groups = group_ids(data, by)
+        group_sizes = np.bincount(groups)
+        if len(group_sizes) < np.count_nonzero(wanted):
+            raise MolbatchError(
+                f"Splitting by {by!r} gives {count_text(len(group_sizes), 'group')}, too few "
+                f"for {names}. Split by something finer, or at random (by=None)."
+            )
+        owners = _deal_groups(group_sizes, wanted, seed)[groups]
+    return owners if strata is None else even_out(owners, groups, strata, wanted, seed)
 
 
 def read_split(data: Dataset, path: PathLike | None) -> Splits:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, wait
+from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -25,11 +25,15 @@ Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 CONNECT_SECONDS = 15
 _TASKS_AHEAD_PER_SLOT = 4
+_RESUME = "Run the same conversion again, with fewer workers, to resume."
 
 
 @contextmanager
-def start_workers(workers: int, scheduler: str | None) -> Iterator[Map]:
-    """Yield a `map` whose results, and first error, come in the order of its items."""
+def start_workers(workers: int, scheduler: str | None, advice: str = _RESUME) -> Iterator[Map]:
+    """Yield a `map` whose results, and first error, come in the order of its items.
+
+    `advice` is what to tell the user if a worker dies.
+    """
     if scheduler is not None:
         with _connect_to_dask(scheduler) as client:
             from distributed import KilledWorker  # Dask is optional.
@@ -37,23 +41,30 @@ def start_workers(workers: int, scheduler: str | None) -> Iterator[Map]:
             def slots() -> int:
                 return max(sum(client.nthreads().values()), 1)
 
-            yield partial(_map_in_order, client.get_executor(pure=False), slots, KilledWorker)
+            yield partial(
+                _map_in_order, client.get_executor(pure=False), slots, KilledWorker, advice
+            )
     elif workers == 1:
         yield map
     else:
-        # Forking a process that has started threads, as torch and Arrow do, can deadlock.
-        context = multiprocessing.get_context("spawn")
-        pool = ProcessPoolExecutor(workers, context, initializer=_start_worker)
+        from loky import ProcessPoolExecutor  # It is slow to import.
+
+        # Forking a process with threads, as torch and Arrow start, can deadlock. loky starts new
+        # ones, and unlike "spawn" does so without running the user's script again.
+        pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
         try:
-            yield partial(_map_in_order, pool, lambda: workers, BrokenExecutor)
-        finally:
-            pool.shutdown(cancel_futures=True)
+            yield partial(_map_in_order, pool, lambda: workers, BrokenExecutor, advice)
+        except BaseException:
+            pool.shutdown(kill_workers=True)
+            raise
+        pool.shutdown()
 
 
 def _map_in_order(
     executor: Executor,
     slots: Callable[[], int],
     death: type[BaseException],
+    advice: str,
     function: Callable[[Any], Any],
     items: Iterable[Any],
 ) -> Iterator[Any]:
@@ -68,26 +79,22 @@ def _map_in_order(
         while pending:
             yield pending.popleft().result()
     except death as error:
-        raise Interrupted(
-            "A worker died, most often for lack of memory. Run the same conversion again, with "
-            "fewer workers, to resume. A script that asks for workers must keep its work under "
-            '`if __name__ == "__main__":`.'
-        ) from error
+        raise Interrupted(f"A worker died, most often for lack of memory. {advice}") from error
     except MolbatchError:
         wait(pending)  # None may still be writing when the caller clears up.
         raise
 
 
-def _start_worker() -> None:
+def _start_worker(parent: int) -> None:
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=_leave_with_parent, daemon=True).start()
+    threading.Thread(target=_leave_with_parent, args=(parent,), daemon=True).start()
 
 
-def _leave_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+def _leave_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
 
 
 def _connect_to_dask(address: str) -> Client:

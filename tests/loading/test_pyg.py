@@ -1,6 +1,7 @@
 import pytest
 import torch
 from loading_support import molecules
+from rdkit import Chem
 
 import molbatch as mb
 
@@ -66,3 +67,37 @@ def test_graphs_made_by_pyg():
     assert torch.equal(pairs["edge_attr"], pairs["j"] * 10)
     with pytest.raises(mb.MolbatchError, match="not a dict"):
         mb.from_pyg({})
+
+
+def bond_graphs():
+    rdkit_molecules = [Chem.MolFromSmiles(smiles) for smiles in ("CC=O", "[Na+]", "c1ccccc1C#N")]
+    batch = mb.Dataset(rdkit_molecules).gather(range(3))
+    batch["bonds", "note"] = [f"bond {n}" for n in range(batch.rows("bonds"))]
+    return rdkit_molecules, batch
+
+
+def test_a_bond_graph_has_its_edges_in_both_directions():
+    rdkit_molecules, batch = bond_graphs()
+    graphs = mb.to_pyg(batch)
+    assert graphs.validate() and graphs.is_undirected()
+    for molecule, graph in zip(rdkit_molecules, graphs.to_data_list(), strict=True):
+        orders = torch.zeros(graph.num_nodes, graph.num_nodes, dtype=torch.float64)
+        orders.index_put_(tuple(graph.edge_index), graph.edge_order, accumulate=True)
+        assert orders.tolist() == Chem.GetAdjacencyMatrix(molecule, useBO=True).tolist()
+    assert graphs[0].edge_note == ["bond 0", "bond 0", "bond 1", "bond 1"]
+    assert torch.equal(graphs.bonds_order, batch["bonds", "order"])
+    (rebatched,) = pyg.loader.DataLoader(graphs.to_data_list()[::-1], batch_size=3)
+    assert mb.equal(mb.from_pyg(rebatched), batch[::-1])
+
+
+def test_what_pyg_code_does_to_the_edges_of_bonds_is_not_lost():
+    batch = bond_graphs()[1]
+    graph = mb.to_pyg(batch)[0]
+    graph.edge_attr = graph.edge_order * 10
+    assert mb.from_pyg(graph)["pairs", "edge_attr"].tolist() == [10, 10, 20, 20]
+    graph = mb.to_pyg(batch)[0]
+    graph.edge_index = graph.edge_index[:, :1]
+    assert mb.from_pyg(graph).rows("pairs") == 1
+    graph.edge_order = graph.edge_order + 1
+    with pytest.warns(mb.MolbatchWarning, match="'edge_order' is left out"):
+        mb.from_pyg(graph)
