@@ -68,9 +68,13 @@ class Limits(NamedTuple):
         molecules = min(budget.molecules, budget.slots // width)
         return budget._replace(molecules=molecules, slots=UNLIMITED)
 
-    def capacity(self, builder: Builder, padded: bool) -> Capacity:
+    def capacity(self, builder: Builder, padded: bool, shares: np.ndarray | None) -> Capacity:
         """Return the fixed shapes that hold any batch within these limits."""
         counts = {level: builder.counts(level) for level in builder.levels()}
+        if shares is not None:
+            # A batch may hold a molecule as often as a sweep does. The margin is for rounding.
+            most = (shares + 1.001).astype(np.int64)
+            counts = {level: np.repeat(rows, most) for level, rows in counts.items()}
         budget = self.budget(builder, Sizes(counts["atoms"], counts["atoms"][:0]), padded)
         limits = {"atoms": min(budget.atoms, budget.slots), "pairs": budget.pairs}
         limits = {level: limit for level, limit in limits.items() if limit < UNLIMITED}

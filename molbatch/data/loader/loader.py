@@ -20,6 +20,7 @@ from molbatch.data.loader.filler import Capacity, add_filler, pad_to_capacity, r
 from molbatch.data.loader.prefetch import map_in_background, sender_to
 from molbatch.data.loader.schedule import Schedule
 from molbatch.data.loader.state import Place, restore_state, save_state
+from molbatch.data.loader.weights import Sampling, Weights
 from molbatch.data.opening import Data, as_dataset
 from molbatch.devices import check_device
 from molbatch.errors import MolbatchError, MolbatchWarning
@@ -41,6 +42,8 @@ class _LoaderKeywords(TypedDict, total=False):
     cutoff: float | None
     shuffle: bool
     seed: int
+    weights: Weights | None
+    drop_last: bool
     by_size: bool | None
     fields: Iterable[KeyLike] | None
     dtype: torch.dtype | None
@@ -55,7 +58,7 @@ class _LoaderKeywords(TypedDict, total=False):
 
 
 class Loader(Generic[_Layout]):
-    """A loader yields batches of molecules, and each molecule once an epoch.
+    """A loader yields batches of molecules, by default each molecule once an epoch.
 
     Args:
         data: A `Dataset`, or anything that one can be made from.
@@ -67,6 +70,9 @@ class Loader(Generic[_Layout]):
             fields and triplets if they are the same pairs; if not, a warning names what is lost.
         shuffle: Packs the batches anew each epoch, from `seed` and the epoch alone.
         seed: Also seeds the transforms. All ranks need the same one.
+        weights: A per-molecule field, or one number a molecule. An epoch then draws as many
+            molecules as there are, each in proportion to its weight. This turns on `shuffle`.
+        drop_last: Leaves out a last batch that is not full, and batches that not all ranks match.
         layout: "packed", "padded", "nested" or "lazy".
         by_size: Puts similar sizes together. By default, on when shuffling into padded batches.
         fields: The keys, groups or levels to load. Pairs bring positions, cell and pbc along.
@@ -82,6 +88,10 @@ class Loader(Generic[_Layout]):
         device: Where the batches go.
         prefetch: Batches built ahead on a background thread: by default 2 with a `device`, else 0.
     """
+
+    # A loader that was pickled before these options existed has neither attribute.
+    _sampling: Sampling | None = None
+    _drop_last = False
 
     @overload
     def __init__(
@@ -112,6 +122,8 @@ class Loader(Generic[_Layout]):
         cutoff: float | None = None,
         shuffle: bool = False,
         seed: int = 0,
+        weights: Weights | None = None,
+        drop_last: bool = False,
         layout: Literal["packed", "padded", "nested", "lazy"] = "packed",
         by_size: bool | None = None,
         fields: Iterable[KeyLike] | None = None,
@@ -133,11 +145,13 @@ class Loader(Generic[_Layout]):
             )
         if steps_per_epoch not in (None, "auto"):
             steps_per_epoch = check_whole("steps_per_epoch, unless 'auto',", steps_per_epoch)
+        shuffle = shuffle or weights is not None
         if by_size is None:
             by_size = shuffle and layout == "padded" and not fixed_shapes
         self._limits = Limits.of(batch_size, max_atoms, max_pairs, max_padded_atoms)
         self._shuffle, self._by_size = bool(shuffle), bool(by_size)
         self._seed = check_whole("seed", seed, 0)
+        self._drop_last = bool(drop_last)
         self._layout, self._fixed_shapes = layout, fixed_shapes
         self._steps_per_epoch = steps_per_epoch
         self._ranks = rank, world_size
@@ -148,7 +162,10 @@ class Loader(Generic[_Layout]):
         self._place = Place(epoch=0)
         self._builder = Builder(as_dataset(data), fields, transforms, dtype, cutoff, with_index)
         self._builder.keys()
-        self._schedule()  # Mistakes show now, and not at the first batch.
+        self._sampling = None if weights is None else Sampling(self.dataset, weights)
+        schedule = self._schedule()  # Mistakes show now, and not at the first batch.
+        if drop_last and len(self.dataset):
+            next(schedule.batches(0, 0))
         if fixed_shapes and layout == "packed":
             refuse_matrices(self._builder.empty_batch())
 
@@ -190,7 +207,7 @@ class Loader(Generic[_Layout]):
             return
         # Appending to a part of a concatenation would shift the positions that were just planned.
         data, send = Dataset(self.dataset._source.snapshot()), sender_to(self._device)
-        capacity, element = self._capacity(), self._filler_element()
+        capacity, element = self._capacity(schedule), self._filler_element()
 
         def work(job: tuple[int, tuple[np.ndarray, bool]]) -> tuple[Callable[[], Any], bool]:
             step, (positions, last) = job
@@ -242,6 +259,9 @@ class Loader(Generic[_Layout]):
             "cutoff": self._builder.cutoff,
             "pair counts": self._builder.pair_counts_name if counts_pairs else None,
             "fixed width": self._fixed_width and self._limits.max_padded_atoms is not None,
+            # States from before these options have no entries for them.
+            **({"weights": self._sampling.digest()} if self._sampling else {}),
+            **({"drop_last": True} if self._drop_last else {}),
         }
 
     @property
@@ -254,17 +274,18 @@ class Loader(Generic[_Layout]):
         budget = self._limits.budget(self._builder, sizes, self._fixed_width)
         return Schedule(
             sizes, budget, self._shuffle, self._seed, self._by_size, rank, world_size,
-            self._steps_per_epoch,
+            self._steps_per_epoch, self._sampling.shares() if self._sampling else None,
+            self._drop_last,
         )  # fmt: skip
 
     @staticmethod
     def _extent(schedule: Schedule) -> tuple[int, int]:
         return len(schedule.sizes.atoms), schedule.world_size
 
-    def _capacity(self) -> Capacity | None:
+    def _capacity(self, schedule: Schedule) -> Capacity | None:
         if not self._fixed_shapes:
             return None
-        return self._limits.capacity(self._builder, self._layout == "padded")
+        return self._limits.capacity(self._builder, self._layout == "padded", schedule.shares)
 
     def _filler_element(self) -> int:
         """Return an atomic number of the data, for the filler of a batch that has no atoms."""

@@ -47,14 +47,30 @@ class Packing(NamedTuple):
         return len(self.bounds) - 1
 
 
-def pack_epoch(
-    sizes: Sizes, budget: Budget, rng: np.random.Generator | None, by_size: bool
-) -> Packing:
-    """Pack every molecule once, in random order if there is an `rng`."""
-    total = len(sizes.atoms)
+def draw_order(
+    total: int, rng: np.random.Generator | None, shares: np.ndarray | None
+) -> np.ndarray:
+    """Return the [total] molecules of one sweep, in random order if there is an `rng`.
+
+    Each comes once, or its [total] `shares` times on average. Systematic sampling rounds that
+    number up or down at random, so it adds far less noise than independent draws do.
+    """
     order: np.ndarray = np.arange(total, dtype=np.int32 if total < 2**31 else np.int64)
     if rng is not None:
         rng.shuffle(order)
+    if rng is not None and shares is not None:
+        order = order[shares[order] > 0]
+        points = np.arange(total) + rng.random()
+        order = order[shares[order].cumsum()[:-1].searchsorted(points, "right")]
+        rng.shuffle(order)
+    return order
+
+
+def pack_epoch(
+    order: np.ndarray, sizes: Sizes, budget: Budget, rng: np.random.Generator | None, by_size: bool
+) -> Packing:
+    """Pack the molecules of `order`, which is changed in place."""
+    total = len(order)
     for start in range(0, total if by_size else 0, POOL):
         pool = order[start : start + POOL]
         size = sizes.atoms[pool]
@@ -70,11 +86,32 @@ def pack_epoch(
         pairs = sizes.pairs[order] if len(sizes.pairs) else sizes.pairs
         lookahead = 0 if rng is None or by_size else LOOKAHEAD
         bounds = _fill_batches(order, sizes.atoms[order], pairs, *budget, lookahead)
-    return Packing(order, _cut_wasteful_batches(sizes.atoms[order], bounds) if by_size else bounds)
+    return Packing(order, bounds)
 
 
-def _cut_wasteful_batches(atoms: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+def drop_short_batch(packing: Packing, sizes: Sizes, budget: Budget) -> Packing:
+    """Return the batches without the last, if that has room for the smallest molecule."""
+    last = packing.order[packing.bounds[-2] :]
+    atoms = np.append(sizes.atoms[last], sizes.atoms.min())
+    pairs = sizes.pairs[last].sum() + sizes.pairs.min() if len(sizes.pairs) else 0
+    grown = len(atoms), atoms.sum(), pairs, len(atoms) * int(atoms.max())
+    if all(amount <= limit for amount, limit in zip(grown, budget, strict=True)):
+        return Packing(packing.order[: packing.bounds[-2]], packing.bounds[:-1])
+    return packing
+
+
+def keep_batches(packing: Packing, most: int, rng: np.random.Generator | None) -> Packing:
+    """Return at most so many of the batches: a random choice with an `rng`, else the first."""
+    if packing.batches <= most:
+        return packing
+    ranks = np.arange(packing.batches) if rng is None else rng.permutation(packing.batches)
+    kept, counts = ranks < most, np.diff(packing.bounds)
+    return Packing(packing.order[np.repeat(kept, counts)], np.append(0, counts[kept].cumsum()))
+
+
+def cut_wasteful_batches(packing: Packing, sizes: Sizes) -> Packing:
     """Cut the batches that span too many sizes, as those of a small or long-tailed dataset do."""
+    atoms, bounds = sizes.atoms[packing.order], packing.bounds
 
     def best_cut(start: int, end: int) -> tuple[int, int, int, int]:
         """Return the change in slots from a batch's best cut, its start, the cut and its end."""
@@ -87,7 +124,7 @@ def _cut_wasteful_batches(atoms: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     slots = np.maximum.reduceat(atoms, bounds[:-1]) * np.diff(bounds)
     excess = slots.sum() - atoms.sum() / (1 - MOST_PADDING)
     if excess <= 0:
-        return bounds
+        return packing
     wasteful = np.flatnonzero(slots - np.add.reduceat(atoms, bounds[:-1]) >= LEAST_SAVING)
     queue, cuts = sorted(best_cut(bounds[b], bounds[b + 1]) for b in wasteful), []
     while excess > 0 and queue and queue[0][0] <= -LEAST_SAVING:
@@ -96,7 +133,7 @@ def _cut_wasteful_batches(atoms: np.ndarray, bounds: np.ndarray) -> np.ndarray:
         cuts.append(cut)
         heapq.heappush(queue, best_cut(start, cut))
         heapq.heappush(queue, best_cut(cut, end))
-    return np.union1d(bounds, np.array(cuts, np.int64))
+    return Packing(packing.order, np.union1d(bounds, np.array(cuts, np.int64)))
 
 
 @kernel

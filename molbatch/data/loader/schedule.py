@@ -14,23 +14,29 @@ from molbatch.data.loader.packing import (
     Budget,
     Packing,
     Sizes,
+    cut_wasteful_batches,
     deal_to_ranks,
+    draw_order,
+    drop_short_batch,
+    keep_batches,
     pack_epoch,
     split_batches,
 )
+from molbatch.errors import MolbatchError
 
 # Shuffles that a sweep may try before it falls back on a packing that is known to fit.
 ATTEMPTS = 8
 # These keys of the random streams decide which batches a seed gives.
-_PACK, _DEAL, _TRANSFORM = 0, 1, 2
+_PACK, _DEAL, _TRANSFORM, _TRIM = 0, 1, 2, 3
 
 
 @dataclass(frozen=True)
 class Schedule:
     """The batches that one rank takes in each epoch.
 
-    A sweep hands out each molecule once. An epoch is one sweep, or `steps_per_epoch` steps of an
-    endless run of sweeps, which then all have one length so that any step is found directly.
+    A sweep hands out each molecule once, or its [N] `shares` times on average. An epoch is one
+    sweep, or `steps_per_epoch` steps of an endless run of sweeps, which then all have one length so
+    that any step is found directly.
     """
 
     sizes: Sizes
@@ -41,6 +47,8 @@ class Schedule:
     rank: int
     world_size: int
     steps_per_epoch: int | Literal["auto"] | None
+    shares: np.ndarray | None
+    drop_last: bool
 
     def steps(self, epoch: int) -> int:
         """Return the number of batches that each rank takes in an epoch."""
@@ -79,14 +87,22 @@ class Schedule:
 
     @property
     def _only_counts_molecules(self) -> bool:
-        return min(self.budget[1:]) == UNLIMITED and not self.by_size
+        return self._has_only_batch_size and not self.by_size
+
+    @property
+    def _has_only_batch_size(self) -> bool:
+        return min(self.budget[1:]) == UNLIMITED
 
     @cached_property
     def _constant_steps(self) -> int:
         """Return a number of steps that nearly every shuffle fits in."""
-        if self._only_counts_molecules:
+        if self._only_counts_molecules and not self.drop_last:
             return self._steps_for(-(-len(self.sizes.atoms) // self.budget.molecules))
         batches = self._pack(0).batches
+        if self.drop_last:
+            # A sweep with more batches drops some, but one with fewer would have to split some.
+            spare = 0 if self._never_varies or self._has_only_batch_size else 1 + batches // 200
+            return max((batches - spare) // self.world_size, 1)
         # With a little room, nearly every shuffle fits at the first attempt.
         spare = 0 if self._never_varies else 1 + batches // 200
         return self._steps_for(min(batches + spare, len(self.sizes.atoms)))
@@ -99,9 +115,33 @@ class Schedule:
 
     def _pack(self, sweep: int, attempt: int = 0) -> Packing:
         rng = self._rng(_PACK, sweep, attempt) if self.shuffle else None
-        return pack_epoch(self.sizes, self.budget, rng, self.by_size)
+        order = draw_order(len(self.sizes.atoms), rng, self.shares)
+        if self.drop_last:
+            return self._pack_full_batches(order, rng)
+        packing = pack_epoch(order, self.sizes, self.budget, rng, self.by_size)
+        return cut_wasteful_batches(packing, self.sizes) if self.by_size else packing
+
+    def _pack_full_batches(self, order: np.ndarray, rng: np.random.Generator | None) -> Packing:
+        """Return as many full batches as go evenly to the ranks."""
+        # Once molecules are sorted by size, the last batch always holds the largest. So the surplus
+        # goes before the sort if its number is known, and else that batch stays.
+        if self._has_only_batch_size:
+            order = order[: len(order) - len(order) % (self.budget.molecules * self.world_size)]
+        packing = pack_epoch(order, self.sizes, self.budget, rng, self.by_size)
+        if packing.batches and not self.by_size:
+            packing = drop_short_batch(packing, self.sizes, self.budget)
+        if packing.batches < self.world_size:
+            raise MolbatchError(
+                f"drop_last leaves no batches, since {len(self.sizes.atoms)} molecules do not fill "
+                "one for each rank. Choose smaller batches, or leave out drop_last."
+            )
+        return keep_batches(packing, packing.batches - packing.batches % self.world_size, rng)
 
     def _pack_within_constant(self, sweep: int) -> Packing:
+        if self.drop_last or self.shares is not None:
+            # No sweep need hold every molecule, and drawing until one fits would favour small ones.
+            rng = self._rng(_TRIM, sweep) if self.shuffle else None
+            return keep_batches(self._pack(sweep), self._constant_steps * self.world_size, rng)
         for attempt in range(ATTEMPTS):
             packing = self._pack(sweep, attempt)
             if self._steps_for(packing.batches) <= self._constant_steps:

@@ -77,8 +77,8 @@ def restore_state(
     before, now = dict(state["settings"]), dict(settings)
     if step:
         before["world_size"], now["world_size"] = state["world_size"], extent[1]
-    for name, value in now.items():
-        if before.get(name) != value:
+    for name in now | before:
+        if before.get(name) != (value := now.get(name)):
             raise MolbatchError(
                 f"This loader state was saved with {name}={before.get(name)!r}, but the loader "
                 f"has {value!r}, which gives other batches. Use the same. {_START_AFRESH}"
