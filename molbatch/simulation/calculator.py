@@ -13,6 +13,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from molbatch.checks import check_positive
 from molbatch.errors import MolbatchError
 from molbatch.geometry.skin import NeighborSkin
+from molbatch.io.electronic_state import state_of_atoms
 from molbatch.keys import CELL, NUMBERS, PBC, POSITIONS
 from molbatch.nn.committee import SPREAD, Committee, Models
 from molbatch.ragged import Batch
@@ -24,8 +25,9 @@ class Calculator(calculator.Calculator):
     Several models give their mean, and their standard deviation as "energy_std", "forces_std"
     and so on: ask with `calc.get_property("energy_std", atoms)`.
 
-    The charge is `atoms.info["charge"]`, or else the rounded sum of the initial charges. The
-    multiplicity is `atoms.info["multiplicity"]`, or else `atoms.info["spin"]`.
+    The charge and multiplicity follow the same rule as in reading and `mb.predict`: the charge is
+    `atoms.info["charge"]`, or else the rounded sum of the initial charges, and the multiplicity is
+    `atoms.info["multiplicity"]`, or else `atoms.info["spin"]` unless that is 0.
 
     Args:
         model: A model or the path of one, or a list of those.
@@ -54,7 +56,7 @@ class Calculator(calculator.Calculator):
         return "molbatch"
 
     def check_state(self, atoms: Atoms, tol: float = 1e-15) -> list[str]:
-        state = _electronic_state(atoms)
+        state = state_of_atoms(atoms)
         changed = [
             name for name in {*state, *self._state} if state.get(name) != self._state.get(name)
         ]
@@ -71,7 +73,7 @@ class Calculator(calculator.Calculator):
         super().calculate(atoms, properties, system_changes)
         if self.atoms is None:
             raise MolbatchError("The calculator has no atoms yet. Set atoms.calc = calculator.")
-        self._state = _electronic_state(self.atoms)
+        self._state = state_of_atoms(self.atoms)
         predicted = self._committee(self._to_batch(self.atoms))
         results: dict[str, float | np.ndarray] = {}
         for key in predicted.fields:
@@ -101,19 +103,3 @@ class Calculator(calculator.Calculator):
             {"atoms": torch.tensor([0, len(atoms)])},
         )
         return self._neighbors.add_pairs(batch, self._committee.members[0].device)
-
-
-def _electronic_state(atoms: Atoms) -> dict[str, float]:
-    """Return the charge and the multiplicity by name, or whichever of them `atoms` gives."""
-    given = {
-        "charge": atoms.info.get("charge"),
-        "multiplicity": atoms.info.get("multiplicity", atoms.info.get("spin")),
-    }
-    if given["charge"] is None and atoms.has("initial_charges"):
-        given["charge"] = atoms.get_initial_charges().sum().round()
-    try:
-        return {name: float(value) for name, value in given.items() if value is not None}
-    except (TypeError, ValueError):
-        raise MolbatchError(
-            f"The charge and multiplicity in atoms.info must be single numbers, not {given}."
-        ) from None

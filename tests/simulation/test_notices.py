@@ -44,14 +44,15 @@ def test_a_users_field_named_like_a_result_is_not_lost_in_silence():
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_charge_or_spin_that_only_the_calculator_would_read_is_named(run):
+def test_a_charge_or_spin_in_ases_spelling_is_never_ignored_in_silence(run):
     ion, triplet = dimer(), dimer()
     ion.set_initial_charges([0.5, 0.5])
     triplet.info["spin"] = 3
-    with pytest.warns(mb.MolbatchWarning, match="computed with charge 0"):
-        RUNS[run]([dimer(), ion])
-    with pytest.warns(mb.MolbatchWarning, match="computed with multiplicity 1"):
-        RUNS[run](triplet)
+    for atoms, name, default in ((ion, "charge", 0), (triplet, "multiplicity", 1)):
+        with pytest.raises(mb.MolbatchError, match=name):
+            RUNS[run]([dimer(), atoms])
+        with pytest.warns(mb.MolbatchWarning, match=f"computed with {name} {default}"):
+            RUNS[run](packed([atoms]).without([(name,)]))
     ion.info["charge"] = 0
     with warnings.catch_warnings():
         warnings.simplefilter("error", mb.MolbatchWarning)
