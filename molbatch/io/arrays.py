@@ -1,35 +1,27 @@
-"""Reading conformers from arrays with a leading frame axis, as in npz and HDF5 files."""
+"""Reading conformers from the arrays of npz and HDF5 files, a slice of frames at a time."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from molbatch.io.labels import is_per_atom_array, label_of_array
-from molbatch.io.named_matrices import spell_matrices_option
+from molbatch.io.array_layouts import ArrayLayout, find_layout
+from molbatch.io.array_names import ATOM_COUNTS
+from molbatch.io.atom_types import ASK_FOR_ELEMENTS, describe_unlisted_type, numbers_of_types
 from molbatch.io.parsing import atomic_number, plain_value
-from molbatch.io.records import CHUNK_ATOMS, MAX_ATOMS, BadRecord, Dialect, Records
-from molbatch.io.streams import MAX_RECORD_BYTES
-from molbatch.keys import FORCES, NAME, NUMBERS, PBC, POSITIONS, Key
+from molbatch.io.records import CHUNK_ATOMS, BadRecord, Dialect, Records
+from molbatch.keys import CELL, NAME, NUMBERS, PBC, POSITIONS, Key
+from molbatch.options import ReadOptions
 from molbatch.ragged import text_column
-
-POSITION_NAMES = ("positions", "coordinates", "coords", "conformations", "R", "pos")
-ELEMENT_NAMES = ("atomic_numbers", "numbers", "nuclear_charges", "species", "z", "Z", "symbols")
-_MATRICES = ("_indices", "hessian", "hessians", "matrix")
-# COMP6 appends the molecule's total to these per-atom values.
-_WITH_TOTALS = ("cm5", "hirshfeld", "hirdipole", "spindensities")
-_MOST_VALUES = MAX_RECORD_BYTES // 8
-# The most values of an array without a frame axis that each frame gets a copy of.
-_MOST_REPEATED = 64
 
 
 @dataclass
 class Conformers:
-    """The conformers of one molecule.
+    """One group of arrays, such as the conformers of one molecule.
 
     Attributes:
         file: How messages call the file.
@@ -47,122 +39,85 @@ class Conformers:
     left_out: dict[str, str] = field(default_factory=dict)
 
 
-def first_of(names: Iterable[str], arrays: Mapping[str, Any]) -> str | None:
-    """Return the first of the names that `arrays` has, or None."""
-    return next((name for name in names if name in arrays), None)
-
-
-def read_conformers(groups: Iterable[Conformers], matrices: Sequence[str]) -> Iterator[Records]:
-    """Yield the frames of all groups, with the named matrices, in chunks of bounded size."""
+def read_conformers(
+    list_groups: Callable[[], Iterable[Conformers]], options: ReadOptions
+) -> Iterator[Records]:
+    """Yield the frames of all groups in chunks of bounded size. Groups may be listed twice."""
     waiting: list[_Slice] = []
     dialects: dict[Dialect, Dialect] = {}
+    levels = _LevelSearch(iter(list_groups()), options)
     done = rows = 0
-    for group in groups:
+    for group in list_groups():
         group.dialect = dialects.setdefault(group.dialect, group.dialect)
-        for piece in _slice_frames(group, matrices):
+        for piece in _slice_frames(group, options, levels.is_per_atom):
             waiting.append(piece)
-            rows += piece.frames * _rows_per_frame(piece.atoms, matrices)
+            rows += int(_sizes(piece.counts, options).sum())
             if rows >= CHUNK_ATOMS // 2:
-                yield (chunk := _join_slices(waiting, done))
+                yield (chunk := _join_slices(waiting, done, options))
                 waiting, rows, done = [], 0, done + len(chunk)
     if waiting:
-        yield _join_slices(waiting, done)
+        yield _join_slices(waiting, done, options)
+
+
+@dataclass
+class _LevelSearch:
+    """A look ahead through a file's groups, for a molecule whose size shows an array's level."""
+
+    groups: Iterator[Conformers]
+    options: ReadOptions
+    known: dict[str, bool] = field(default_factory=dict)
+
+    def is_per_atom(self, name: str) -> bool | None:
+        while name not in self.known and (group := next(self.groups, None)):
+            with suppress(BadRecord):
+                layout = find_layout(group.arrays, self.options, lambda _: None)
+                if layout.counts[:1].sum() > 1:
+                    self.known = layout.levels | self.known
+        return self.known.get(name)
 
 
 class _Slice(NamedTuple):
-    """Consecutive frames of one group, or with a `fault` the reason why the group is bad."""
+    """Consecutive frames of one group, or with a `fault` the reason why the group is bad.
+
+    `counts` has their atoms, and per-atom fields have their rows end to end.
+    """
 
     group: Conformers
-    frames: int
-    atoms: int
+    layout: ArrayLayout | None
+    counts: np.ndarray
     fields: dict[Key, np.ndarray]
     fault: str = ""
 
 
-def _rows_per_frame(atoms: int, matrices: Sequence[str]) -> int:
-    return max(atoms * atoms if matrices else atoms, 1)
+def _sizes(counts: np.ndarray, options: ReadOptions) -> np.ndarray:
+    return np.maximum(counts**2 if options.matrices else counts, 1)
 
 
-def _slice_frames(group: Conformers, matrices: Sequence[str]) -> Iterator[_Slice]:
+def _slice_frames(
+    group: Conformers, options: ReadOptions, elsewhere: Callable[[str], bool | None]
+) -> Iterator[_Slice]:
     try:
-        frames, atoms, found = _classify_arrays(group, matrices)
+        layout = find_layout(group.arrays, options, elsewhere)
     except BadRecord as error:
         where = f"in the group {group.name}, " if group.name else ""
-        yield _Slice(group, 1, 0, {}, where + error.args[0])
+        yield _Slice(group, None, np.zeros(1, np.int64), {}, where + error.args[0])
         return
-    step = max(CHUNK_ATOMS // _rows_per_frame(atoms, matrices), 1)
-    for start in range(0, frames, step):
-        size = min(step, frames - start)
-        fields = {
-            key: _load_values(array[start : start + size])
-            if by_frame
-            else np.repeat(_load_values(array[()])[None], size, axis=0)
-            for key, (array, by_frame) in found.items()
-        }
-        yield _Slice(group, size, atoms, fields)
-
-
-def _classify_arrays(
-    group: Conformers, matrices: Sequence[str]
-) -> tuple[int, int, dict[Key, tuple[Any, bool]]]:
-    """Return the numbers of frames and atoms, and each field's array and if it has a frame axis."""
-    arrays = dict(group.arrays)
-    position_name, element_name = first_of(POSITION_NAMES, arrays), first_of(ELEMENT_NAMES, arrays)
-    if position_name is None or element_name is None:
-        raise BadRecord(
-            f"positions (one of {', '.join(POSITION_NAMES)}) and elements (one of "
-            f"{', '.join(ELEMENT_NAMES)}) are needed, but the arrays are: {', '.join(arrays)}"
-        )
-    positions, elements = arrays.pop(position_name), arrays.pop(element_name)
-    shape = positions.shape
-    if len(shape) not in (2, 3) or shape[-1] != 3 or positions.dtype.kind not in "iuf":
-        raise BadRecord(f"{position_name!r} must be [frames, atoms, 3] numbers, not {shape}")
-    single, atoms = len(shape) == 2, shape[-2]
-    frames = 1 if single else shape[0]
-    if not 0 < atoms <= MAX_ATOMS:
-        raise BadRecord(f"there are {atoms} atoms, and the limits are 1 and {MAX_ATOMS:,}")
-    if elements.shape == (atoms, 1):
-        elements = elements[()][:, 0]
-    if elements.shape not in ((atoms,), (frames, atoms)):
-        raise BadRecord(
-            f"{element_name!r} has shape {elements.shape}, but there are {frames} frames of "
-            f"{atoms} atoms"
-        )
-    found: dict[Key, tuple[Any, bool]] = {
-        NUMBERS: (elements, len(elements.shape) == 2),
-        POSITIONS: (positions, not single),
-    }
-    for name, array in arrays.items():
-        lower, shape = name.lower(), array.shape
-        by_frame = shape[:1] == (frames,) and (not single or shape == (1,))
-        if (lower, shape) in (("cell", (3, 3)), ("pbc", (3,))):
-            by_frame = False
-        entry = shape[by_frame:]
-        if name in matrices and array.dtype.kind in "biuf" and math.prod(entry) <= _MOST_VALUES:
-            found[name,] = (array, by_frame)
-            continue
-        label = label_of_array(name)
-        if (label and not (by_frame or single)) or (label == FORCES and entry != (atoms, 3)):
-            raise BadRecord(
-                f"{name!r} has shape {shape}, but there are {frames} frames of {atoms} atoms"
-            )
-        per_atom = array.dtype.kind not in "SUO" and is_per_atom_array(name, entry, atoms)
-        most = _MOST_VALUES if by_frame or per_atom or single else _MOST_REPEATED
-        if array.dtype.kind not in "biufSUO" or math.prod(entry) > most:
-            group.left_out[name] = "its type or size fits neither a frame nor its atoms"
-        elif (len(entry) > 1 and lower.endswith(_MATRICES)) or (
-            per_atom and entry == (atoms, atoms) and atoms != 3
-        ):
-            group.left_out[name] = (
-                "it is an N×N matrix, whose size follows the atoms; to keep it, give "
-                + spell_matrices_option(name)
-            )
-        elif by_frame and entry[:1] == (atoms + 1,) and lower in _WITH_TOTALS:
-            found["atoms", name] = (array[()][:, :-1], True)
-            found[f"{name}_total",] = (array[()][:, -1], True)
-        elif ("atoms", name) not in found:
-            found[("atoms", name) if per_atom else (name,)] = (array, by_frame)
-    return frames, atoms, found
+    step = max(CHUNK_ATOMS // _sizes(layout.counts.max(initial=0), options), 1)
+    row = 0
+    for start in range(0, len(layout.counts), step):
+        counts, fields = layout.counts[start : start + step], {}
+        rows = int(counts.sum())
+        for key, (array, by_frame) in layout.fields.items():
+            if layout.is_joined and len(key) == 2:
+                fields[key] = _load_values(array[row : row + rows])
+                continue
+            if by_frame:
+                values = _load_values(array[start : start + step])
+            else:
+                values = np.repeat(_load_values(array[()])[None], len(counts), axis=0)
+            fields[key] = values.reshape(rows, *values.shape[2:]) if len(key) == 2 else values
+        row += rows
+        yield _Slice(group, layout, counts, fields)
 
 
 def _load_values(array: Any) -> np.ndarray:
@@ -172,47 +127,119 @@ def _load_values(array: Any) -> np.ndarray:
     return array
 
 
-def _join_slices(pieces: list[_Slice], done: int) -> Records:
-    sizes = [piece.frames for piece in pieces]
+def _join_slices(pieces: list[_Slice], done: int, options: ReadOptions) -> Records:
+    sizes = [len(piece.counts) for piece in pieces]
     total = sum(sizes)
     chunk = Records(
         files=[pieces[0].group.file] * total,
         numbers=np.arange(done + 1, done + total + 1),
         lines=np.zeros(total, dtype=np.int64),
-        counts={"atoms": np.repeat([piece.atoms for piece in pieces], sizes)},
-        dialects=[piece.group.dialect for piece in pieces for _ in range(piece.frames)],
+        counts={"atoms": np.concatenate([piece.counts for piece in pieces])},
+        dialects=[piece.group.dialect for piece in pieces for _ in piece.counts],
     )
-    for (group, size, _, fields, fault), end in zip(pieces, np.cumsum(sizes), strict=True):
-        frames = np.arange(end - size, end)
-        if fault:
+    for (group, layout, counts, fields, fault), end in zip(pieces, np.cumsum(sizes), strict=True):
+        frames = np.arange(end - len(counts), end)
+        if layout is None:
             chunk.reject(frames[0], fault)
             continue
-        chunk.left_out |= group.left_out
+        chunk.left_out |= group.left_out | layout.left_out
+        chunk.cautions += [text for text in layout.cautions if text not in chunk.cautions]
         if group.name is not None and NAME not in fields:
-            fields[NAME] = text_column([group.name] * size)
-        fields[NUMBERS] = _atomic_numbers(fields[NUMBERS], frames, chunk)
-        fields[POSITIONS] = fields[POSITIONS].astype(np.float64)
-        for key, values in fields.items():
-            held = np.ones(size, dtype=bool)
-            if group.nan_is_absent and values.dtype.kind == "f" and key != POSITIONS:
-                held = ~np.isnan(values.reshape(size, -1)).all(1)
-                values = values[held]
-            if values.shape[len(key) :] == (1,):
-                values = values[..., 0]
-            if key == PBC and values.ndim == 1:
-                values = np.repeat(values[:, None], 3, axis=1)
-            if len(key) == 2:
-                values = values.reshape(len(values) * values.shape[1], *values.shape[2:])
-            chunk.add(key, frames[held], values)
+            fields[NAME] = text_column([group.name] * len(frames))
+        add_frames(chunk, frames, fields, options, group.nan_is_absent)
     return chunk
 
 
-def _atomic_numbers(elements: np.ndarray, frames: np.ndarray, chunk: Records) -> np.ndarray:
-    """Return [frames, atoms] atomic numbers, and reject the frames with an unknown element."""
+def add_frames(
+    chunk: Records,
+    frames: np.ndarray,
+    fields: dict[Key, np.ndarray],
+    options: ReadOptions,
+    nan_is_absent: bool = False,
+) -> None:
+    """Add the fields of some frames whose atoms the chunk has counted, and drop their padding.
+
+    Per-atom fields have their rows end to end, and `NUMBERS` may hold symbols or types.
+    """
+    chunk.used_options |= {"positions_key", "numbers_key"}
+    fields[POSITIONS] = fields[POSITIONS].astype(np.float64)
+    _drop_padding(chunk, frames, fields, options)
+    counts = chunk.counts["atoms"][frames]
+    owners = np.repeat(np.arange(len(frames)), counts)
+    fields[NUMBERS] = _atomic_numbers(fields[NUMBERS], frames[owners], chunk, options)
+    for key, values in fields.items():
+        held = np.ones(len(frames), dtype=bool)
+        is_cell = key in (CELL, (options.cell_key,)) and values.dtype.kind in "iuf"
+        if is_cell or (nan_is_absent and values.dtype.kind == "f" and key != POSITIONS):
+            # Sets that mix molecules with crystals give a molecule a cell of zeros.
+            filled = np.nan_to_num(values) != 0 if is_cell else ~np.isnan(values)
+            filled = filled.any(tuple(range(1, values.ndim)))
+            held = filled if len(key) == 1 else np.bincount(owners, filled, len(frames)) > 0
+            values = values[held if len(key) == 1 else held[owners]]
+        if values.shape[1:] == (1,):
+            values = values[:, 0]
+        if key == PBC and values.ndim == 1:
+            values = np.repeat(values[:, None], 3, axis=1)
+        chunk.add(key, frames[held], values)
+
+
+def _drop_padding(
+    chunk: Records, frames: np.ndarray, fields: dict[Key, np.ndarray], options: ReadOptions
+) -> None:
+    """Drop the rows without an element that have no position, or lie past their frame's count."""
+    elements, counts = fields[NUMBERS], chunk.counts["atoms"][frames]
+    blank = elements == "" if elements.dtype == object else ~(elements > 0)
+    if not blank.any():
+        return
+    owners = np.repeat(np.arange(len(frames)), counts)
+    unused = ~np.nan_to_num(fields[POSITIONS]).any(1)
+    for key, stated in fields.items():
+        if len(key) == 1 and ATOM_COUNTS.fullmatch(key[0]) and stated.dtype.kind in "iu":
+            places = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+            unused = places >= stated.reshape(len(frames), -1)[owners, 0]
+    real = ~(blank & unused)
+    kept = np.bincount(owners[real], minlength=len(frames))
+    chunk.counts["atoms"][frames] = kept
+    for frame in frames[kept == 0]:
+        chunk.reject(frame, "it has no atoms, only padding")
+    if not real.all():
+        chunk.notes.add("Rows without an element were padding, and are no atoms.")
+    for key, values in list(fields.items()):
+        if len(key) == 2:
+            fields[key] = values[real]
+        elif key[0] in options.matrices and not real.all():
+            masks = np.split(real, np.cumsum(counts)[:-1])
+            chunk.add_each(key, frames.tolist(), map(_crop_matrix, fields.pop(key), masks))
+
+
+def _crop_matrix(matrix: np.ndarray, real: np.ndarray) -> np.ndarray:
+    """Return the entries of the [n] real atoms in an [n, n, ...] or [3n, 3n] matrix."""
+    for mask in (real, np.repeat(real, 3)):
+        if matrix.shape[:2] == (len(mask), len(mask)):
+            return matrix[mask][:, mask]
+    return matrix
+
+
+def _atomic_numbers(
+    elements: np.ndarray, frames: np.ndarray, chunk: Records, options: ReadOptions
+) -> np.ndarray:
+    """Return [n] atomic numbers, and reject those of the atoms' [n] frames that have none."""
+    are_numbers = elements.dtype != object
+    if are_numbers and options.elements:
+        chunk.used_options.add("elements")
+        numbers = numbers_of_types(elements, options)
+        for atom in np.flatnonzero(numbers < 0):
+            chunk.reject(frames[atom], describe_unlisted_type(elements[atom], options))
+        return numbers
     distinct, which = np.unique(elements, return_inverse=True)
     known = [atomic_number(str(element)) for element in distinct]
-    numbers = np.array([-1 if n is None else n for n in known], dtype=np.int64)
-    numbers = numbers[which].reshape(elements.shape)
-    for frame, atom in np.argwhere(numbers < 0):
-        chunk.reject(frames[frame], f"{elements[frame, atom]} is not an element")
+    numbers = np.array([-1 if n is None else n for n in known], dtype=np.int64)[which]
+    for atom in np.flatnonzero(numbers < 0):
+        chunk.reject(frames[atom], f"{elements[atom]} is not an element")
+    if are_numbers and (0 in known or "type" in (options.numbers_key or "").lower()):
+        caution = (
+            "The elements were read as atomic numbers, but their name or a 0 among them suggests "
+            f"numbered types. If so, they must count from 1. {ASK_FOR_ELEMENTS}."
+        )
+        chunk.cautions += [] if caution in chunk.cautions else [caution]
     return numbers

@@ -95,14 +95,7 @@ USUAL_NAMES = {
 }
 
 # A file that can only hold them per frame still means one row an atom by these endings.
-_PER_ATOM_ENDINGS = ("charges", "force", "forces", "gradient", "gradients", "magmoms", "spins")
-# In npz and HDF5 files these give the level too, as shapes mislead in molecules of 3 or 6 atoms.
-_PER_ATOM_ARRAYS = (
-    *_PER_ATOM_ENDINGS, "dipoles", "quadrupoles", "octupoles", "volumes", "hirdipole",
-)  # fmt: skip
-_PER_MOLECULE_ARRAYS = (
-    "dipole", "quadrupole", "octupole", "stress", "virial", "polarizability", "cell", "pbc",
-)  # fmt: skip
+PER_ATOM_ENDINGS = ("charges", "force", "forces", "gradient", "gradients", "magmoms", "spins")
 
 _GEOMETRY_SHAPES = {CELL: (3, 3), PBC: (3,)}
 _VOIGT = [0, 5, 4, 5, 1, 3, 4, 3, 2]
@@ -125,24 +118,6 @@ def quantity_of(key: Key, options: ReadOptions = _NO_OPTIONS) -> str | None:
         elif choice[1].lower() == name:
             return choice[0]
     return usual
-
-
-def label_of_array(name: str) -> Key | None:
-    """Return ENERGY or FORCES if the name of an npz or HDF5 array suggests that label's shape."""
-    if name.lower().endswith(("energy", "energies")) or name == "E":
-        return ENERGY
-    if name.lower().endswith(("forces", "gradient", "gradients")) or name == "F":
-        return FORCES
-    return None
-
-
-def is_per_atom_array(name: str, entry: tuple[int, ...], atoms: int) -> bool:
-    """Return whether an npz or HDF5 array has a row an atom. `entry` is its shape in one frame."""
-    if entry[:1] != (atoms,):
-        return False
-    if label_of_array(name) == FORCES or name.lower().endswith(_PER_ATOM_ARRAYS):
-        return True
-    return not (name.lower().endswith(_PER_MOLECULE_ARRAYS) or entry == (1,))
 
 
 def _users_choice(label: Label, options: ReadOptions) -> tuple[str, str] | None:
@@ -175,7 +150,7 @@ def shape_labels(chunk: Records, options: ReadOptions) -> None:
                 moved = [(key, part.as_text())]
             if len(key) == 1 and part.kind in "if" and part.values.ndim > 1:
                 vectors = quantity in ("forces", "gradient")
-                if vectors or (not quantity and key[0].lower().endswith(_PER_ATOM_ENDINGS)):
+                if vectors or (not quantity and key[0].lower().endswith(PER_ATOM_ENDINGS)):
                     moved = _move_to_atoms(key, part, atoms, vectors)
             for new_key, new_part in moved:
                 # A lone number called "force" or "stress" is some other quantity.
@@ -240,17 +215,20 @@ class LabelSurvey(FieldTypes):
         spin_is_multiplicity: Whether every "spin" is a whole number from 1 up.
         left_out: The names that the readers left out, for messages.
         used_options: The options that some reader applied; see `Records`.
+        notes: What the readers have to tell, short of a warning.
     """
 
     customary: set[str] = dataclasses.field(default_factory=set)
     spin_is_multiplicity: bool = True
     left_out: set[str] = dataclasses.field(default_factory=set)
     used_options: set[str] = dataclasses.field(default_factory=set)
+    notes: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, chunk: Records) -> None:
         super().add(chunk)
         self.left_out.update(chunk.left_out)
         self.used_options |= chunk.used_options
+        self.notes |= chunk.notes
         for dialect in dict(zip(map(id, chunk.dialects), chunk.dialects, strict=True)).values():
             self.customary |= dict(dialect.labels).keys()
         for key, parts in chunk.parts.items():
@@ -264,10 +242,13 @@ class LabelSurvey(FieldTypes):
         self.customary |= other.customary
         self.left_out |= other.left_out
         self.used_options |= other.used_options
+        self.notes |= other.notes
         self.spin_is_multiplicity &= other.spin_is_multiplicity
 
     def check_keys(self, options: ReadOptions, source: str, report: ReadReport) -> None:
         """Refuse a key that no record has, and point out labels that may hide under other names."""
+        for note in sorted(self.notes):
+            report.note(note)
         if not self.forms:
             return
         per_frame = [key[0] for key in self.forms if len(key) == 1]
@@ -301,7 +282,7 @@ class LabelSurvey(FieldTypes):
                 raise missing(f"{choice[0]}_key")
             if choice or not found.isdisjoint(label.quantities) or label.name in self.customary:
                 continue
-            stems = [quantity.removesuffix("s") for quantity in label.quantities]
+            stems = [quantity.removesuffix("s").removesuffix("y") for quantity in label.quantities]
             names = per_frame if len(label.key) == 1 else per_atom
             names = [name for name in names if not UNIT_KEY.fullmatch(name)]
             if similar := [name for name in names if any(stem in name.lower() for stem in stems)]:
@@ -406,8 +387,8 @@ class _Conversion:
         cell_unit = self.units.unit_of("length", CELL)
         if cell_unit != unit:
             self.report.add_unit("cell", cell_unit)
-        cell = cell * units.factor_of(cell_unit)
-        self.batch = batch.with_fields({CELL: cell, PBC: pbc})
+        cell = cell.double() * units.factor_of(cell_unit)
+        self.batch = batch.with_fields({CELL: cell, PBC: pbc.bool()})
         if POSITIONS in batch.fields and factor != 1:
             self.batch.fields[POSITIONS] = batch.column(POSITIONS) * factor
         self.result_units |= {POSITIONS: "Å", CELL: "Å"}
@@ -596,7 +577,7 @@ def report_stored_labels(batch: Batch, options: ReadOptions, report: ReadReport)
     ]
     if given:
         report.caution(
-            f"Stores and Parquet files are in molbatch's own keys and units, so "
+            f"Stores and molbatch's Parquet files are in its own keys and units, so "
             f"{' and '.join(given)} did not apply to them."
         )
     report_huge_stress(batch, report)

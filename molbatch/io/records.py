@@ -116,7 +116,7 @@ class Records:
         parts: The values of each field.
         bad: The reason, and the line if it is known, for each bad record.
         meta: The declarations of indices and matrices.
-        left_out, cautions: What to add to the `ReadReport`.
+        left_out, cautions, notes: What to add to the `ReadReport`.
         used_options: Which of elements, positions_key, numbers_key and cell_key the reader applied.
     """
 
@@ -130,6 +130,7 @@ class Records:
     meta: Meta = NO_META
     left_out: dict[str, str] = field(default_factory=dict)
     cautions: list[str] = field(default_factory=list)
+    notes: set[str] = field(default_factory=set)
     used_options: set[str] = field(default_factory=set)
 
     def __len__(self) -> int:

@@ -110,6 +110,8 @@ class ReadReport:
             lines.append(f"{label}: from {used} of {self.molecules} frames{units}")
         if set(self.units.get("positions", ())) - {"Å"}:
             lines.append(f"positions: read as {' and '.join(self.units['positions'])}")
+        if "cell" in self.units:
+            lines.append(f"cell: read as {' and '.join(self.units['cell'])}")
         return lines + self.notes + self._describe_changes() + self._describe_skips()
 
     def warn(self) -> None:

@@ -51,6 +51,15 @@ def write_parquet(path: PathLike, chunks: Iterable[Batch], overwrite: bool = Tru
     return sum(written.part.molecules for written in staged)
 
 
+def has_other_layout(path: PathLike) -> bool:
+    """Return whether a file is Parquet whose columns are not named as in a store."""
+    try:
+        columns = pq.read_schema(path)
+    except (pa.ArrowException, OSError):
+        return False  # `read_parquet` says what is wrong.
+    return _METADATA not in (columns.metadata or {}) and "atoms.numbers" not in columns.names
+
+
 def read_parquet(path: PathLike) -> Iterator[Batch]:
     """Yield the molecules of a file whose columns are named as in a store."""
     try:
@@ -69,11 +78,6 @@ def _read_schema(columns: pa.Schema) -> Schema:
         check_version("it", saved["version"], VERSION)
         return Schema.from_dict(saved)
     # pandas and DuckDB drop the metadata, but keep the names.
-    if "atoms.numbers" not in columns.names:
-        raise ValueError(
-            f"its columns are {', '.join(columns.names)}, and molecules need the list columns "
-            "'atoms.numbers' and 'atoms.positions' (in Å). Rename them, or for SMILES use a CSV."
-        )
     prefixes = {name.partition(".")[0] for name in columns.names if "." in name}
     levels = [p for p in sorted(prefixes) if p in STANDARD_LEVELS or f"n_{p}" in columns.names]
     return Schema(levels=tuple(levels))

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError
+from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError, require_no_other_writer
 from molbatch.ragged import Batch, show_key
 from molbatch.ragged.schema import Schema
 from molbatch.store.manifest import (
@@ -117,6 +117,7 @@ def change_store(
     folder = Path(path).expanduser().absolute()
     if overwrite and append:
         raise MolbatchError("Choose one of overwrite and append, not both.")
+    require_no_other_writer(folder)
     _require_store_or_nothing(folder)
     created = not folder.exists()
     with ExitStack() as stack:

@@ -150,3 +150,34 @@ def test_spin_is_the_multiplicity_unless_some_frame_shows_otherwise(tmp_path):
 def test_wrong_options(tmp_path, options, message):
     with pytest.raises(mb.MolbatchError, match=message):
         mb.read(saved(tmp_path, frame()), **options)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "energy-unit=kcal/mol force-unit=kcal/(mol*A)",
+        'energyUnit="kcal mol^-1" units_forces="kcal/Å/mol"',
+        '"Energy Units"=kilocalories_per_mole forces_unit=kcal/mol-Angstrom',
+        "e_unit=kcal/mol",
+    ],
+)
+def test_units_in_other_spellings(tmp_path, keys):
+    batch, report = reported(saved(tmp_path, with_column("forces", f"energy=2 {keys}")))
+    assert batch["energy"].item() == pytest.approx(2 * units.kcal / units.mol)
+    assert batch["atoms", "forces"][0, 0] == pytest.approx(units.kcal / units.mol)
+    assert not report.cautions
+
+
+def test_a_unit_that_ends_the_key(tmp_path):
+    batch = packed(saved(tmp_path, frame("E_hartree=2")), energy_key="E_hartree")
+    assert batch["energy"].item() == pytest.approx(2 * units.Hartree)
+
+
+def test_absurd_stress_is_named_until_its_unit_is_given(tmp_path):
+    path = saved(tmp_path, frame(f'{CUBE} stress="5000 5000 5000 0 0 0"'))
+    with pytest.warns(mb.MolbatchWarning, match="stress_unit"):
+        assert "huge_stress" in [finding.check for finding in mb.inspect(path).findings]
+    batch, report = reported(path, stress_unit="bar", stress_sign=-1)
+    assert batch["stress"][0, 0, 0] == pytest.approx(-5000 * units.bar) and not report.cautions
+    with pytest.raises(mb.MolbatchError, match="1 or -1"):
+        mb.read(path, stress_sign=2)

@@ -45,7 +45,7 @@ class Format:
         cost: How many times longer a byte takes to read than a byte of xyz.
         units: The units that the reader's numbers are in, for records without a dialect of their
             own. A user's option overrides `energy_unit` and `length_unit`, but never `stated`.
-        is_standard: Whether `read` yields finished batches, in molbatch's own keys and units.
+        is_standard: Whether `read` may yield finished batches, in molbatch's own keys and units.
         written_as: The names and suffixes that choose it when writing.
         render: Returns one molecule as text, given its fields' units. Text can be compressed.
         write: Writes chunks to a path, all or nothing, and counts the molecules. It takes the

@@ -1,26 +1,37 @@
-"""HDF5 with one group of arrays a molecule or formula: ANI-1, ANI-1x, ANI-2x, COMP6 and SPICE."""
+"""HDF5 with groups of arrays at any depth, as in ANI, COMP6, SPICE, Transition1x and QM7-X."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from molbatch.errors import MolbatchError
-from molbatch.io.arrays import POSITION_NAMES, Conformers, first_of, read_conformers
+from molbatch.io import array_names as names
+from molbatch.io.arrays import Conformers, read_conformers
+from molbatch.io.electronic_state import CHARGE_NAMES, MULTIPLICITY_NAMES, SPIN_NAMES
 from molbatch.io.formats import Format
 from molbatch.io.parsing import plain_value
 from molbatch.io.records import Dialect, Records
 from molbatch.io.streams import Entry, damage_error, most_unpacked, unpacking_error
+from molbatch.io.units import UNIT_KEY, subject_of
 from molbatch.options import ReadOptions
 
 if TYPE_CHECKING:
     import h5py
 
-_ANI_1X_LEVEL = "wb97x_dz"
-_MOST_DEPTH = 16
+_ANI_1X_LEVEL, _TRANSITION_1X_LEVEL = "wb97x_dz", "wB97x_6-31G(d)"
+_MOST_DEPTH, _MOST_LISTED = 16, 200
+_UNIT_ATTRIBUTES = ("units", "unit", "u")
+_INHERITED = CHARGE_NAMES | MULTIPLICITY_NAMES | SPIN_NAMES
+_LIKE_AIMNET = (
+    "The arrays have AIMNet2's names, so they were read in its eV. If they are in another unit, "
+    "give energy_unit."
+)
 
 
 def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
@@ -30,106 +41,254 @@ def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
         most = most_unpacked(path.stat().st_size)
         try:
             with h5py.File(path, "r", locking=False) as file:
-                left_out: dict[str, str] = {}
-                groups = _find_conformers(file, entry.name, options, left_out, most)
-                chunk = None
-                for chunk in read_conformers(groups, options.matrices):
-                    chunk.left_out |= left_out
+                walk, chunk = _Walk(entry.name, options, most), None
+                for chunk in read_conformers(lambda: walk.find(file, {}, {}, set()), options):
+                    chunk.left_out |= walk.left_out
+                    chunk.notes |= walk.notes
                     yield chunk
         except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
             raise damage_error(entry.name, error) from error
+    if chunk is None and names.find_positions(walk.shapes, options):
+        raise MolbatchError(f"{entry.name} holds no frames.")
     if chunk is None:
         raise MolbatchError(
-            f"No group of {entry.name} holds positions under one of the names "
-            f"{', '.join(POSITION_NAMES)}. The ANI and SPICE layouts are read."
+            f"{entry.name}: {names.describe_candidates(walk.shapes, options)}. A key may be a "
+            "path, such as 'geometry/xyz'."
         )
 
 
-def _find_conformers(
-    group: h5py.Group, file: str, options: ReadOptions, left_out: dict[str, str], most: int
-) -> Iterator[Conformers]:
-    """Yield each group with positions at or below this one. No array may exceed `most` bytes."""
+@dataclass
+class _Walk:
+    """The search of a file for the groups that hold positions.
+
+    Attributes:
+        most: The bytes that no array may exceed.
+        shapes: The first arrays that were met, for a message if none has the positions.
+        left_out, notes: What to add to the report.
+    """
+
+    file: str
+    options: ReadOptions
+    most: int
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+
+    def find(
+        self, group: h5py.Group, above: dict[str, Any], inherited: dict[str, Any], seen: set[int]
+    ) -> Iterator[Conformers]:
+        """Yield each group with positions at or below this one.
+
+        Args:
+            group: Where to start.
+            above: The arrays of its parent.
+            inherited: The attributes of the groups above it that hold for it too.
+            seen: The addresses of the groups with several names that were visited.
+        """
+        import h5py
+
+        options, info = self.options, h5py.h5o.get_info(group.id)
+        if info.rc > 1:
+            if info.addr in seen:
+                self.notes.add("Groups that are linked under several names were read once.")
+                return
+            seen.add(info.addr)
+        arrays, children = self._list_members(group)
+        attributes = inherited | _read_attributes(group)
+        if not names.find_positions(arrays, options):
+            self._pass_over(group, arrays, bool(children))
+        elif _repeats_a_frame(arrays, above, options):
+            self.notes.add("Groups that only repeat a frame of their parent were read once.")
+        else:
+            if not names.find_elements(arrays, options) and names.find_elements(above, options):
+                shared = not names.find_positions(above, options)
+                arrays = {
+                    k: v for k, v in above.items() if shared or names.find_elements([k], options)
+                } | arrays
+            yield _describe_group(group, arrays, attributes, self.file, options)
+        inherited = {
+            name: value
+            for name, value in attributes.items()
+            if name.lower() in _INHERITED or name == options.charge_key or UNIT_KEY.fullmatch(name)
+        }
+        for name in children:
+            yield from self.find(group[name], arrays, inherited, seen)
+
+    def _list_members(self, group: h5py.Group) -> tuple[dict[str, Any], list[str]]:
+        """Return a group's arrays, with those that options name by a path, and its subgroups."""
+        import h5py
+
+        paths = [v for k, v in vars(self.options).items() if k.endswith("_key") and v and "/" in v]
+        if group.name != "/":  # A path from the root would give each group the same positions.
+            paths = [x for x in paths if x != self.options.positions_key or x[0] != "/"]
+        arrays, children = {}, []
+        for name in (*group, *paths):
+            member = _open_member(group, name)
+            if isinstance(member, h5py.Dataset) and not (member.external or member.is_virtual):
+                if math.prod(member.shape or ()) * member.dtype.itemsize > self.most:
+                    raise unpacking_error(self.file, self.most)
+                if member.shape is not None:
+                    arrays[name] = member
+            elif name in paths:
+                continue
+            elif not isinstance(member, h5py.Group) or group.name.count("/") >= _MOST_DEPTH:
+                self.left_out[name] = "it is a link to data elsewhere"
+            elif isinstance(group.get(name, getlink=True), h5py.HardLink):
+                children.append(name)
+            else:
+                self.notes.add("Groups that are linked under several names were read once.")
+        return arrays, children
+
+    def _pass_over(self, group: h5py.Group, arrays: dict[str, Any], is_parent: bool) -> None:
+        """Note the arrays of a group without positions, unless subgroups or options use them."""
+        title = group.name.rpartition("/")[2]
+        for name, array in arrays.items():
+            if len(self.shapes) < _MOST_LISTED:
+                is_new = self.shapes.setdefault(name, array.shape) == array.shape
+                if not is_new and name == "value":  # H5MD gives every array this name.
+                    self.shapes[f"{group.name[1:]}/{name}"] = array.shape
+        if is_parent and names.find_elements(arrays, self.options):
+            return
+        chosen = [v for v in vars(self.options).values() if isinstance(v, str) and "/" in v]
+        unused = [x for x in arrays if not any(f"/{v}".endswith(f"/{title}/{x}") for v in chosen)]
+        # A million groups may each have such a subgroup, which is named once.
+        if unused and len(self.left_out) < _MOST_LISTED:
+            self.left_out.setdefault(
+                title or "/",
+                f"the group {group.name} of {self.file} has no positions; an option can name its "
+                f"arrays by their path, such as {f'{title}/{unused[0]}'.lstrip('/')!r}",
+            )
+
+
+def _open_member(group: h5py.Group, path: str, hops: int = 0) -> h5py.HLObject | None:
+    """Return what a path leads to inside the file, or None. External links are never followed."""
     import h5py
 
-    arrays, children = {}, []
-    for name in group:
-        # Links and external storage could lead to any other file.
-        member = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
-        if isinstance(member, h5py.Group) and group.name.count("/") < _MOST_DEPTH:
-            children.append(name)
-        elif isinstance(member, h5py.Dataset) and not (member.external or member.is_virtual):
-            if math.prod(member.shape or ()) * member.dtype.itemsize > most:
-                raise unpacking_error(file, most)
-            if member.shape is not None:
-                arrays[name] = member
+    member = group.file if path.startswith("/") else group
+    for name in filter(None, path.split("/")):
+        link = member.get(name, getlink=True) if isinstance(member, h5py.Group) else None
+        if isinstance(link, h5py.HardLink):
+            member = member[name]
+        elif isinstance(link, h5py.SoftLink) and hops < 2:
+            member = _open_member(member, link.path, hops + 1)
         else:
-            left_out[name] = "it is a link to data elsewhere"
-    if first_of(POSITION_NAMES, arrays):
-        yield _describe_group(group, arrays, file, options)
-    elif arrays:
-        left_out[group.name] = f"this group of {file} has no positions"
-    for name in children:
-        yield from _find_conformers(group[name], file, options, left_out, most)
+            return None
+    return member
+
+
+def _read_attributes(member: h5py.HLObject) -> dict[str, np.ndarray]:
+    """Return the attributes that are numbers or text."""
+    found = {}
+    for name in member.attrs:
+        with suppress(OSError, TypeError):  # h5py has no NumPy type for some.
+            found[name] = np.asarray(member.attrs[name])
+    return {name: value for name, value in found.items() if value.dtype.kind in "biufSU"}
+
+
+def _repeats_a_frame(arrays: dict[str, Any], above: dict[str, Any], options: ReadOptions) -> bool:
+    """Return whether a group is one of its parent's frames again, as Transition1x's product is."""
+    name = names.find_positions(arrays, options)
+    if name is None or not arrays.keys() <= above.keys() or len(above[name].shape) != 3:
+        return False
+    if arrays[name].shape not in (above[name].shape[1:], (1, *above[name].shape[1:])):
+        return False
+    return any(
+        all(
+            np.array_equal(array[()], above[key][()])
+            if array.shape == above[key].shape
+            else above[key].shape[:1] == above[name].shape[:1]
+            and np.array_equal(np.ravel(array[()]), np.ravel(above[key][frame]))
+            for key, array in arrays.items()
+        )
+        for frame in np.flatnonzero((above[name][()] == arrays[name][()]).all((1, 2)))
+    )
 
 
 def _describe_group(
-    group: h5py.Group, arrays: dict[str, Any], file: str, options: ReadOptions
+    group: h5py.Group,
+    arrays: dict[str, Any],
+    attributes: dict[str, np.ndarray],
+    file: str,
+    options: ReadOptions,
 ) -> Conformers:
     """Return a group's arrays, with the units and labels that their names and attributes give."""
-    left_out = {}
+    arrays, left_out = dict(arrays), {}
     for name in {"coordinatesHE", "energiesHE"} & arrays.keys():
         del arrays[name]
         left_out[name] = "ANI-1 sets these high-energy conformers apart from its data"
+    stated = _stated_units(arrays, attributes, options)
     if "smiles" in arrays and arrays["smiles"].dtype == "S1":  # ANI-1 has a letter an entry.
         arrays["smiles"] = np.array(b"".join(np.ravel(arrays["smiles"][()])))
-    stated = _stated_units(group.file) | _stated_units(group)
-    for name, array in arrays.items():
-        attributes = getattr(array, "attrs", {})
-        if unit := first_of(("units", "unit"), attributes):
-            subject = "length" if name in POSITION_NAMES else name
-            stated[subject] = str(plain_value(attributes[unit]))
+    for name, value in attributes.items():
+        if name != "name" and not subject_of(name, stated):
+            arrays.setdefault(name, value)
     levels = [
         name for name in arrays if "." in name and name.endswith(("energy", "energies", "forces"))
     ]
-    labels = [("energy", "energies")] if "energies" in arrays else []
-    caution = ""
-    if levels:
-        for name in levels:
-            stated.setdefault(name, "{energy}/{length}" if name.endswith("forces") else "{energy}")
+    for name in levels:
+        stated.setdefault(name, "{energy}/{length}" if name.endswith("forces") else "{energy}")
+    # ANI-2x has the parts of its energy beside it, under names like those of levels of theory.
+    has_levels = bool(levels) and ("energies" not in arrays or options.energy_key in levels)
+    labels, caution = [("energy", "energies")] if "energies" in arrays else [], ""
+    if has_levels:
         labels, caution = _choose_level_of_theory(levels, options)
+    unit = None
     is_spice = "conformations" in arrays
-    is_ani = "coordinates" in arrays and first_of(("species", "atomic_numbers"), arrays)
+    if is_spice or ("coordinates" in arrays and {"species", "atomic_numbers"} & arrays.keys()):
+        unit = "hartree"
+    elif "atXYZ" in arrays or f"{_TRANSITION_1X_LEVEL}.energy" in arrays:  # The first is QM7-X.
+        unit = "eV"
+    elif {"coord", "numbers"} <= arrays.keys():
+        unit, caution = "eV", _LIKE_AIMNET
     dialect = Dialect(
-        energy_unit="hartree" if is_spice or is_ani else None,
+        energy_unit=unit,
         length_unit="bohr" if is_spice else "Å",
         stated=tuple(stated.items()),
-        labels=tuple(labels),
-        keeps_labels=bool(levels),
+        labels=(*labels, *names.find_charge(arrays)),
+        keeps_labels=has_levels,
         caution=caution,
     )
     title = group.name.strip("/") or None
     return Conformers(file, arrays, dialect, title, bool(levels), left_out)
 
 
-def _stated_units(group: h5py.Group) -> dict[str, str]:
-    """Return the units that attributes such as energy_unit state, by field name."""
-    names = [name for name in group.attrs if name.endswith(("_unit", "_units"))]
-    return {name.rpartition("_")[0]: str(plain_value(group.attrs[name])) for name in names}
+def _stated_units(
+    arrays: dict[str, Any], attributes: dict[str, np.ndarray], options: ReadOptions
+) -> dict[str, str]:
+    """Return the units that the attributes of a group and of its arrays state, by field name."""
+    fields = {name.lower() for name in (*arrays, *attributes)}
+    found = {subject_of(name, fields): value for name, value in attributes.items()}
+    subjects = {
+        names.find_cell({name: array.shape for name, array in arrays.items()}, options): "cell",
+        names.find_positions(arrays, options): "length",
+    }
+    for name, array in arrays.items():
+        for attribute in array.attrs:
+            if attribute.lower() in _UNIT_ATTRIBUTES:
+                found[subjects.get(name, name.lower())] = array.attrs[attribute]
+    texts = {
+        name: plain_value(np.ravel(value)[0])
+        for name, value in found.items()
+        if name and np.size(value)
+    }
+    return {name: str(text) for name, text in texts.items()}
 
 
 def _choose_level_of_theory(
-    names: list[str], options: ReadOptions
+    labelled: list[str], options: ReadOptions
 ) -> tuple[list[tuple[str, str]], str]:
     """Return ANI-1x's labels, which must share a level of theory, and what to tell the user."""
     chosen = options.energy_key or options.forces_key or options.gradient_key
-    level = chosen.rpartition(".")[0] if chosen else _ANI_1X_LEVEL
+    # One group's levels say nothing of another's, so only these two sets have a default.
+    own = _TRANSITION_1X_LEVEL if f"{_TRANSITION_1X_LEVEL}.energy" in labelled else _ANI_1X_LEVEL
+    level = chosen.rpartition(".")[0] if chosen else own
     labels = [(label, f"{level}.{label}") for label in ("energy", "forces")]
-    labels = [(label, name) for label, name in labels if name in names]
+    labels = [(label, name) for label, name in labels if name in labelled]
     caution = (
         f"The file has several levels of theory. The labels are ANI-1x's own, {level}; choose "
         "another level with energy_key, and its forces follow."
     )
-    return labels, caution if labels and not chosen else ""
+    return labels, caution if labels and not chosen and own == _ANI_1X_LEVEL else ""
 
 
 # Units are left open here, as each layout has its own.

@@ -1,4 +1,4 @@
-"""NumPy archives: MD17, rMD17, and any other with positions and elements under usual names."""
+"""NumPy archives: MD17, rMD17, and any other whose arrays have usual names or are named."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from tokenize import TokenError
 
 import numpy as np
 
-from molbatch.io.arrays import Conformers, first_of, read_conformers
+from molbatch.errors import MolbatchError
+from molbatch.io import array_names as names
+from molbatch.io.arrays import Conformers, read_conformers
 from molbatch.io.formats import Format
 from molbatch.io.records import NO_UNITS, Dialect, Records
 from molbatch.io.streams import Entry, damage_error, most_unpacked, unpacking_error
 from molbatch.options import ReadOptions
 
-_RENAMED = {"e_unit": "energy_unit", "r_unit": "length_unit", "lattice": "cell"}
+_RENAMED = {"e_unit": "energy_unit", "r_unit": "length_unit"}
 _RMD17 = Dialect(
     "kcal/mol", stated=(("old_energies", "{energy}"), ("old_forces", "{energy}/{length}"))
 )
@@ -39,20 +41,28 @@ def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
             SyntaxError,
         ) as error:  # fmt: skip
             raise damage_error(entry.name, error) from error
+    if not (names.find_positions(arrays, options) and names.find_elements(arrays, options)):
+        shapes = {name: array.shape for name, array in arrays.items()}
+        pickled = f" Pickled, and never loaded: {', '.join(left_out)}." if left_out else ""
+        raise MolbatchError(f"{entry.name}: {names.describe_candidates(shapes, options)}.{pickled}")
     dialect = NO_UNITS
     if {"nuclear_charges", "coords"} <= arrays.keys():
         dialect = _RMD17
     elif {"R", "z"} <= arrays.keys():
         dialect = _MD17 if {"theory", "md5"} & arrays.keys() else _LIKE_MD17
-    if "lattice" in arrays and "R" in arrays:  # sGDML has the cell vectors in columns.
-        arrays["lattice"] = np.swapaxes(np.atleast_2d(arrays["lattice"]), -1, -2)
-    labels = [("energy", first_of(("energies", "E"), arrays)), ("forces", first_of(["F"], arrays))]
-    dialect = dataclasses.replace(dialect, labels=tuple((k, name) for k, name in labels if name))
+    if "R" in arrays and np.shape(arrays.get("lattice"))[-2:] == (3, 3):
+        arrays["lattice"] = arrays["lattice"].swapaxes(-1, -2)  # sGDML has the vectors in columns.
+    found = {
+        "energy": names.first_of(("energies", "E"), arrays),
+        "forces": names.first_of(["F"], arrays),
+    }
+    labels = [(label, name) for label, name in found.items() if name]
+    dialect = dataclasses.replace(dialect, labels=(*labels, *names.find_charge(arrays)))
     for old, new in _RENAMED.items():
         if old in arrays and new not in arrays:
             arrays[new] = arrays.pop(old)
     conformers = Conformers(entry.name, arrays, dialect, left_out=left_out)
-    yield from read_conformers([conformers], options.matrices)
+    yield from read_conformers(lambda: [conformers], options)
 
 
 def _load_arrays(path: Path, name: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:

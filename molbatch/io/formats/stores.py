@@ -1,6 +1,7 @@
 """Stores and Parquet files as sources and destinations. molbatch/store/ does the work.
 
-pyarrow is slow to import, so only the functions that use that folder import it.
+Parquet files in other layouts than a store's go to io/parquet_rows.py. pyarrow is slow to import,
+so only the functions that need it import those.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from molbatch.io.formats import Format
+from molbatch.io.records import Records
 from molbatch.io.streams import Entry
 from molbatch.options import ReadOptions
 from molbatch.ragged import Batch
@@ -32,11 +34,15 @@ def _write_store(path: Path, chunks: Iterable[Batch], overwrite: bool) -> int:
     return write_store(path, chunks, overwrite=overwrite)
 
 
-def _read_parquet(entry: Entry, options: ReadOptions, span: None) -> Iterator[Batch]:
-    from molbatch.store.parquet import read_parquet
+def _read_parquet(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records | Batch]:
+    from molbatch.io.parquet_rows import read_rows
+    from molbatch.store.parquet import has_other_layout, read_parquet
 
     with entry.on_disk() as path:
-        yield from read_parquet(path)
+        if has_other_layout(path):
+            yield from read_rows(path, entry.name, options)
+        else:
+            yield from read_parquet(path)
 
 
 def _write_parquet(path: Path, chunks: Iterable[Batch], overwrite: bool) -> int:
