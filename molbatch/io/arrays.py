@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,7 +106,8 @@ def _slice_frames(
     step = max(CHUNK_ATOMS // _sizes(layout.counts.max(initial=0), options), 1)
     row = 0
     for start in range(0, len(layout.counts), step):
-        counts, fields = layout.counts[start : start + step], {}
+        counts = layout.counts[start : start + step]
+        fields: dict[Key, np.ndarray] = {}
         rows = int(counts.sum())
         for key, (array, by_frame) in layout.fields.items():
             if layout.is_joined and len(key) == 2:
@@ -123,7 +125,8 @@ def _slice_frames(
 def _load_values(array: Any) -> np.ndarray:
     array = np.asarray(array)
     if array.dtype.kind in "SUO":
-        return text_column([plain_value(item) for item in array.ravel()]).reshape(array.shape)
+        convert = cache(plain_value) if array.dtype.kind == "S" else plain_value  # Symbols repeat.
+        return text_column([convert(item) for item in array.ravel()]).reshape(array.shape)
     return array
 
 

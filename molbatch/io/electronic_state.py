@@ -98,7 +98,8 @@ def settle_charge(
         stated = _keys_named(batch, {*CHARGE_NAMES, (customary or "charge").lower()})
         sources = [*sorted(stated, key=lambda key: key != CHARGE), _INITIAL_CHARGES]
     else:
-        sources = [key for key in ((chosen,), ("atoms", chosen)) if key in types.forms][:1]
+        exact: list[Key] = [(chosen,), ("atoms", chosen)]
+        sources = [key for key in exact if key in types.forms][:1]
         sources = sources or _keys_named(batch, [chosen.lower()])
         if CHARGE in batch.fields and CHARGE not in sources:
             column, held = batch.fields[CHARGE], batch.present(CHARGE)

@@ -292,7 +292,9 @@ class LabelSurvey(FieldTypes):
                 )
 
     def _check_charge_key(self, name: str, missing: MolbatchError) -> None:
-        keys = [key for key in self.forms if len(key) == 1 and key[0].lower() == name.lower()]
+        keys: list[Key] = [
+            key for key in self.forms if len(key) == 1 and key[0].lower() == name.lower()
+        ]
         forms = {form for key in keys or [("atoms", name)] for form in self.forms.get(key, ())}
         if not forms:
             raise missing

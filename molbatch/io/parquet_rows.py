@@ -122,12 +122,13 @@ class _Table:
         )
         flat = _depth(columns[self.positions].type) == 1
         good = (atoms > 0) & (_lengths(columns[self.positions]) == atoms * (3 if flat else 1))
-        for frame in np.flatnonzero(~good):
+        for frame in np.flatnonzero(~good).tolist():
             chunk.reject(
                 frame, f"{self.positions!r} and {self.elements!r} are empty or differ in length"
             )
         atoms[~good] = 0
-        frames, fields = np.flatnonzero(good), {}
+        frames = np.flatnonzero(good)
+        fields: dict[Key, np.ndarray] = {}
         for name, column in columns.items():
             key: Key = ("atoms", name) if name in self.per_atom else (name,)
             key = {self.positions: POSITIONS, self.elements: NUMBERS}.get(name, key)

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from ase.data import atomic_numbers
 
+from molbatch.io.decoding import decode
+
 # An integer with a leading zero, or too long for int64, is an identifier.
 _INTEGER = re.compile(r"[+-]?(?:0|[1-9][0-9]{0,17})")
 _DECIMAL = re.compile(r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|nan|inf|infinity)")
@@ -35,14 +37,6 @@ class Spelled(NamedTuple):
 
     value: Any
     text: str
-
-
-def decode(data: bytes) -> str:
-    """Decode UTF-8, or else Windows-1252."""
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
 
 
 def parse_float(text: str) -> float | None:
@@ -114,7 +108,7 @@ def plain_value(value: object) -> Any:
     if value is None or isinstance(value, str | bool | float):
         return value
     if isinstance(value, bytes):
-        return decode(value)
+        return decode(value).text
     try:
         array = np.asarray(value)
     except (ValueError, TypeError):
@@ -131,7 +125,7 @@ def to_json(value: object) -> str:
 
     def simplify(item: Any) -> Any:
         if isinstance(item, bytes):
-            return decode(item)
+            return decode(item).text
         if hasattr(item, "todict"):
             return item.todict()
         return item.tolist() if hasattr(item, "tolist") else str(item)

@@ -31,7 +31,8 @@ POWERS = {
 
 # As in energy_unit, energy-units, "Energy Unit", energyUnit and unit_of_energy.
 UNIT_KEY = re.compile(
-    r"_*(?:(.+?)(?:[-_ .:]+|(?-i:(?<=[a-z])(?=U))))?units?|units?[-_ .:]+(?:of[-_ ])?(.+)",
+    r"_*(?:(.+?)(?:[-_ .:]+|(?-i:(?<=[a-z])(?=U))))?units?"
+    r"|(?!unit.cell)units?[-_ .:]+(?:of[-_ ])?(.+)",
     re.IGNORECASE,
 )
 # The names under which a file may state the unit of a quantity.
@@ -213,6 +214,10 @@ class FileUnits:
         """Return the units that a key such as energy_unit or units states, by field name."""
         subject = subject_of(name, self.names)
         if subject != "":
+            # A key such as unit_length or box_units need not hold a unit at all.
+            is_plain = re.match(rf"_*({re.escape(subject or '')}|lattice)", name, re.IGNORECASE)
+            if not (is_plain or parse_unit(text) or text.strip().lower() in _ATOMIC_NAMES):
+                return {}
             return {subject: text} if subject else {}
         try:
             table = json.loads(text)

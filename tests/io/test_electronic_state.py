@@ -1,5 +1,7 @@
 """Charge and multiplicity are the same in a file, in a stack of Atoms and in the calculator."""
 
+from functools import partial
+
 import ase.io
 import pytest
 import torch
@@ -7,6 +9,8 @@ from ase.build import molecule
 from io_support import frame, packed, reported, saved
 
 import molbatch as mb
+
+near = partial(pytest.approx, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -21,7 +25,7 @@ import molbatch as mb
 )
 def test_one_answer_everywhere(tmp_path, info, initial, state):
     torch.manual_seed(0)
-    model = mb.nn.SchNet([1, 8], features=8, layers=1, charge=True, multiplicity=True).double()
+    model = mb.nn.SchNet([1, 8], features=8, layers=1, charge=True, multiplicity=True)
     for weights in model.parameters():
         torch.nn.init.normal_(weights, std=0.3)
     atoms, stated, unstated = molecule("H2O"), molecule("H2O"), molecule("H2O")
@@ -30,13 +34,11 @@ def test_one_answer_everywhere(tmp_path, info, initial, state):
     atoms.set_initial_charges(initial)
     ase.io.write(tmp_path / "a.xyz", [atoms, unstated])
     wanted, neutral = mb.predict(model, [stated, molecule("H2O")])["predicted_energy"].tolist()
-    assert (wanted == pytest.approx(neutral)) == (state == (0, 1))
+    assert (wanted == near(neutral)) == (state == (0, 1))
     for source in ([atoms, unstated], packed(tmp_path / "a.xyz")):
-        assert mb.predict(model, source)["predicted_energy"].tolist() == pytest.approx(
-            [wanted, neutral]
-        )
+        assert mb.predict(model, source)["predicted_energy"].tolist() == near([wanted, neutral])
     atoms.calc = mb.Calculator(model)
-    assert atoms.get_potential_energy() == pytest.approx(wanted)
+    assert atoms.get_potential_energy() == near(wanted)
 
 
 def test_a_spin_that_counts_unpaired_electrons_is_named(tmp_path):

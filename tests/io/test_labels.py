@@ -158,7 +158,7 @@ def test_wrong_options(tmp_path, options, message):
         "energy-unit=kcal/mol force-unit=kcal/(mol*A)",
         'energyUnit="kcal mol^-1" units_forces="kcal/Å/mol"',
         '"Energy Units"=kilocalories_per_mole forces_unit=kcal/mol-Angstrom',
-        "e_unit=kcal/mol",
+        "e_unit=kcal/mol unit_cell=conventional box_units=lattice",
     ],
 )
 def test_units_in_other_spellings(tmp_path, keys):

@@ -142,6 +142,7 @@ class _Walk:
     def _pass_over(self, group: h5py.Group, arrays: dict[str, Any], is_parent: bool) -> None:
         """Note the arrays of a group without positions, unless subgroups or options use them."""
         title = group.name.rpartition("/")[2]
+        arrays = {name: array for name, array in arrays.items() if "/" not in name}
         for name, array in arrays.items():
             if len(self.shapes) < _MOST_LISTED:
                 is_new = self.shapes.setdefault(name, array.shape) == array.shape

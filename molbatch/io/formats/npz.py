@@ -50,7 +50,7 @@ def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
         dialect = _RMD17
     elif {"R", "z"} <= arrays.keys():
         dialect = _MD17 if {"theory", "md5"} & arrays.keys() else _LIKE_MD17
-    if "R" in arrays and np.shape(arrays.get("lattice"))[-2:] == (3, 3):
+    if "R" in arrays and "lattice" in arrays and arrays["lattice"].shape[-2:] == (3, 3):
         arrays["lattice"] = arrays["lattice"].swapaxes(-1, -2)  # sGDML has the vectors in columns.
     found = {
         "energy": names.first_of(("energies", "E"), arrays),

@@ -14,7 +14,7 @@ from molbatch.io.atom_types import ASK_FOR_ELEMENTS, describe_unlisted_type, num
 from molbatch.io.formats.xyz.blocks import Lines
 from molbatch.io.formats.xyz.comments import LAMMPS
 from molbatch.io.formats.xyz.scanning import read_words
-from molbatch.io.parsing import atomic_number, decode, parse_float, parse_scalar
+from molbatch.io.parsing import atomic_number, parse_float, parse_scalar
 from molbatch.io.records import FIXED_AXES, BadRecord, Records, rows_of_spans
 from molbatch.keys import FIXED, NUMBERS, POSITIONS, Key
 from molbatch.options import ReadOptions
@@ -225,7 +225,7 @@ class AtomLines:
 
     def _word_at(self, place: int) -> str:
         match = _WORD.match(self._lines.data, place)
-        return decode(match[0]) if match else ""
+        return match[0].decode() if match else ""
 
     def _reject(self, row: int, reason: str) -> None:
         frame = int(np.searchsorted(self._ends, row, "right"))

@@ -11,7 +11,6 @@ import numpy as np
 from molbatch.errors import MolbatchError
 from molbatch.io import streams
 from molbatch.io.formats.xyz.scanning import BLANK, line_counts
-from molbatch.io.parsing import decode
 from molbatch.io.records import MAX_ATOMS
 from molbatch.io.streams import Entry, long_line_error
 
@@ -58,7 +57,7 @@ class Lines:
         return len(self.ends)
 
     def __getitem__(self, line: int) -> str:
-        return decode(self.data[self.starts[line] : self.ends[line]]).strip()
+        return self.data[self.starts[line] : self.ends[line]].decode().strip()
 
     def headers(self, firsts: np.ndarray) -> np.ndarray:
         """Return the lines where records start: atom counts, and each file's first text."""
@@ -166,7 +165,7 @@ def find_spans(entry: Entry) -> list[Span]:
             cuts[-1] = cuts[-1]._replace(stop=position)
             cuts.append(Span(position, entry.size, *block.origins[0][1:]))
         position += block.size
-    return cuts
+    return cuts if entry.encodings == {"utf-8"} else []  # A later block may be recoded too.
 
 
 def _read_span(entry: Entry, span: Span) -> Iterator[bytes]:

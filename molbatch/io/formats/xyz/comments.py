@@ -13,7 +13,6 @@ from molbatch.io.formats.xyz.scanning import distinct_spans, read_pairs, read_wo
 from molbatch.io.parsing import (
     JSON_PREFIX,
     Spelled,
-    decode,
     parse_extxyz_value,
     parse_float,
     parse_scalar,
@@ -196,7 +195,7 @@ class Comments:
                 qm9[frame] = text.split()
                 continue
             try:
-                found[frame] = _parse_plain_comment(decode(text).strip(), options, cautions)
+                found[frame] = _parse_plain_comment(text.decode().strip(), options, cautions)
                 self._chunk.dialects[frame] = found[frame].dialect
             except BadRecord as error:
                 self._chunk.reject(frame, error.args[0])
@@ -211,14 +210,14 @@ class Comments:
             try:
                 row: list[float | None] = [float(word) for word in line[2:]]
             except ValueError:
-                row = [parse_float(decode(word)) for word in line[2:]]
+                row = [parse_float(word.decode()) for word in line[2:]]
             if len(row) != len(_QM9_UNITS) or None in row:
                 self._chunk.reject(frame, "a QM9 comment line has an index and 15 numbers")
             else:
                 rows[frame] = row
         if rows:
             frames = np.array(list(rows))
-            self._chunk.add(NAME, frames, np.array([f"gdb_{decode(words[n][1])}" for n in rows]))
+            self._chunk.add(NAME, frames, np.array([f"gdb_{words[n][1].decode()}" for n in rows]))
             for name, column in zip(_QM9_UNITS, np.array(list(rows.values())).T, strict=True):
                 self._chunk.add((name,), frames, column)
 
@@ -286,7 +285,7 @@ def _unescape(data: bytes, name: str) -> str:
 
     ASE escapes only quotes, so those of JSON, SMILES and Windows paths come as they are.
     """
-    text = decode(data)
+    text = data.decode()
     if "\\" not in text:
         return text
     is_own = text.startswith(JSON_PREFIX) or name == EXTRAS_KEY or "smiles" in name.lower()
