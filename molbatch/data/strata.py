@@ -1,7 +1,7 @@
 """A stratified split gives each part its share of every class, or of every range of a value.
 
-It starts as an ordinary split. Molecules, or whole groups, then trade places wherever that brings
-the parts' counts nearer to their shares, as measured by chi-squared.
+Molecules are dealt at random, or whole groups by their strata. They then trade places wherever that
+brings the parts' counts nearer to their shares, as measured by chi-squared.
 """
 
 from __future__ import annotations
@@ -84,20 +84,56 @@ def even_out(
     group_of, stratum_of = np.divmod(cells, everybody + 1)
     starts = np.searchsorted(group_of, np.arange(groups.max() + 2))
 
-    held = np.zeros((len(wanted), everybody + 1), np.int64)
-    np.add.at(held, (owners[:, None], strata), 1)
-    due = np.outer(wanted / len(owners), held.sum(0))
+    due = np.outer(wanted / len(owners), np.bincount(strata.ravel()))
     weights = np.divide(1, due, out=np.zeros_like(due), where=due > 0)
     weights[:, -1] *= _SIZE_WEIGHT * strata.shape[1]
 
-    parts = np.empty(len(starts) - 1, np.int64)
+    parts, stream = np.empty(len(starts) - 1, np.int64), np.random.PCG64(seed).jumped()
     parts[groups] = owners
     # Without groups nobody moves alone, so that the sizes stay exact.
-    alone, stream = len(parts) < len(groups), np.random.PCG64(seed).jumped()
+    if alone := len(parts) < len(groups):
+        # No trade undoes a large group in the wrong part, so groups are dealt again by stratum.
+        large = amounts[starts[1:] - 1] * 8 // wanted[wanted > 0].min()
+        order = np.lexsort((stream.random_raw(len(parts)), -large))
+        dealt = _deal_by_stratum(order, starts, stratum_of, amounts, due, weights)
+        if len(np.unique(dealt)) == np.count_nonzero(wanted):
+            parts = dealt
+    held = np.zeros(due.shape, np.int64)
+    np.add.at(held, (parts[group_of], stratum_of), amounts)
     for _ in range(min(max(_TRADES // len(parts), _FEWEST_ROUNDS), _MOST_ROUNDS)):
         partners = (stream.random_raw(len(parts)) % np.uint64(len(parts))).astype(np.int64)
         _trade(parts, partners, alone, starts, stratum_of, amounts, held, due, weights)
     return parts[groups].astype(owners.dtype)
+
+
+@kernel
+def _deal_by_stratum(
+    order: np.ndarray,
+    starts: np.ndarray,
+    strata: np.ndarray,
+    amounts: np.ndarray,
+    due: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Return each group's part. In this order, each goes where it overshoots what is due least.
+
+    Among parts that have room, it takes the emptiest. The arguments are as for `_trade`.
+    """
+    parts, held = np.empty(len(order), np.int64), np.zeros(weights.shape, np.int64)
+    for group in order:
+        least = (np.inf, np.inf)
+        for part in range(len(due)):
+            overshoot = fullness = 0.0
+            for entry in range(starts[group], starts[group + 1]):
+                s, n = strata[entry], amounts[entry]
+                excess = held[part, s] - due[part, s]
+                overshoot += weights[part, s] * (max(excess + n, 0.0) ** 2 - max(excess, 0.0) ** 2)
+                fullness += weights[part, s] * n * (n + 2 * held[part, s])
+            if due[part, -1] > 0 and (overshoot, fullness) < least:
+                least, parts[group] = (overshoot, fullness), part
+        for entry in range(starts[group], starts[group + 1]):
+            held[parts[group], strata[entry]] += amounts[entry]
+    return parts
 
 
 @kernel

@@ -124,3 +124,12 @@ def test_a_damaged_split_file_is_refused_or_gives_the_same_parts(tmp_path):
         np.savez_compressed(path, owners=wrong_owners, about=text)
         with pytest.raises(mb.MolbatchError, match=r"damaged|other molecules"):
             data.load_split(path)
+
+
+def test_a_large_group_full_of_one_class_stays_out_of_a_small_part():
+    series = torch.tensor([0] * 40 + [1] * 400 + [*range(2, 562)])
+    active = series % 25 == 0
+    data = mb.Dataset(plain(range(1000), series=series, active=active))
+    for seed in range(5):
+        splits = data.split(**SIZES, by="series", stratify="active", seed=seed)
+        assert_shares(splits, active[:, None], 1)
