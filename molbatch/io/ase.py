@@ -16,7 +16,9 @@ from molbatch.io.electronic_state import state_fields
 from molbatch.io.records import (
     EXTRAS_KEY,
     FIXED_AXES,
+    FORMAT_UNITS,
     BadRecord,
+    Dialect,
     Record,
     encode_extras,
     require_positions,
@@ -28,12 +30,12 @@ _ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_e
 _MOLECULE_RESULTS = ("energy", "free_energy", "stress", "dipole", "magmom")
 
 
-def from_atoms(atoms: Atoms) -> Record:
+def from_atoms(atoms: Atoms, dialect: Dialect = FORMAT_UNITS) -> Record:
     """Return the atoms as a record.
 
     A calculator's result that clashes with `info` or `arrays` gets the prefix "calculator_".
     """
-    record = Record(counts={"atoms": len(atoms)})
+    record = Record(counts={"atoms": len(atoms)}, dialect=dialect)
     fields = record.fields
     fields.update({(str(name),): value for name, value in atoms.info.items()})
     fields.update({("atoms", name): values for name, values in atoms.arrays.items()})

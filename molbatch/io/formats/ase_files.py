@@ -1,94 +1,130 @@
-"""ASE's trajectories and databases, and every other format that ase.io reads.
+"""ASE's trajectories and databases, and the files of programs, which programs/ reads.
 
 ase.io and ase.db are slow to import, so only the functions that use them import them.
 """
 
 from __future__ import annotations
 
+import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from molbatch.errors import MolbatchError
 from molbatch.io.formats import Format, normalize_name
-from molbatch.io.records import ASE_UNITS, BadRecord, Dialect, Placed, Record, Records, in_chunks
-from molbatch.io.report import Place
+from molbatch.io.records import ASE_UNITS, Dialect, Record, Records
 from molbatch.io.streams import Entry
 from molbatch.options import ReadOptions
 
+if TYPE_CHECKING:
+    from molbatch.io.formats.programs.output import Frame, Output
+
+_CIF_SUFFIXES = (".cif", ".mmcif")
+_LOG_SUFFIXES = (".out", ".log", ".output", ".qout", ".qcout", ".fchk")
+# What ASE does not recognise, or only by a file's name.
+_SIGNATURES = {
+    "abinit-out": rb"\.Version \S+ of ABINIT",
+    "aims-output": rb"Invoking FHI-aims|Reading geometry description geometry\.in",
+    "cp2k-out": rb"\n CP2K\| version string",
+    "espresso-out": rb"\n +Program PWSCF",
+    "gaussian-out": rb"Entering Gaussian System|Entering Link 1 =|(?:Input|Standard) orientation:",
+    "lammps-data": rb"\n[-+.\deE \t]+xlo[ \t]+xhi",
+    "lammps-dump-text": rb"^\W*ITEM: (?:TIME|UNITS)",
+    "vasp-out": rb"^ vasp\.\d",
+    "vasp-xml": rb"^<\?xml.*\s+<modeling>",
+}
 # ASE reads these from a server or a folder, not from a file.
 _NOT_FILES = ("postgresql", "mysql", "bundletrajectory")
 
 
-def _ase_can_read(name: str) -> bool:
+def _can_read(name: str) -> bool:
     from ase.io.formats import ioformats
 
-    return name in ioformats and ioformats[name].can_read
+    return name in ("cclib", "cp2k-out") or (name in ioformats and ioformats[name].can_read)
 
 
 def _read(
     entry: Entry, options: ReadOptions, span: None, format: str | None = None
 ) -> Iterator[Records]:
-    """Read a file in one of ASE's formats: this one, else the user's, else the one ASE guesses."""
+    """Read a file in this format, else in the user's, else in the one that its content shows."""
+    from molbatch.io.formats.programs import cclib_logs, cif, codes, cp2k, lammps, logs, vasp
+    from molbatch.io.formats.programs.output import Output
+
+    readers = {
+        "db": _open_database,
+        "aselmdb": _open_database,
+        "traj": _open_trajectory,
+        "cclib": cclib_logs.read_with_cclib,
+        "cif": cif.read_cif,
+        "cp2k-out": cp2k.read_cp2k_log,
+        "gaussian-out": logs.read_gaussian,
+        "orca-output": logs.read_orca,
+        "lammps-data": lammps.read_data,
+        "lammps-dump-binary": lammps.read_binary_dump,
+        "lammps-dump-text": lammps.read_dump,
+        "runnerdata": codes.read_runner,
+        "vasp-out": vasp.read_outcar,
+        "vasp-xml": vasp.read_vasprun,
+    }
     format = format or normalize_name(options.format or "ase")
-    with entry.on_disk() as path:
-        yield from in_chunks(entry.name, _read_frames(path.absolute(), entry.name, format))
+    with entry.reopenable() as entry, entry.on_disk() as path:
+        if format == "ase":
+            format = _recognize(path.absolute(), entry)
+        if format in _NOT_FILES:
+            raise MolbatchError(f"{entry.name} is a file, which ASE's format {format} is not.")
+        output = Output(entry, path.absolute(), options, format)
+        if format == "cif" and cif.is_mmcif(output):
+            yield from cif.read_mmcif(output)
+        else:
+            yield from output.gather(readers.get(format, codes.read_with_ase)(output))
 
 
-def _read_frames(path: Path, name: str, format: str) -> Iterator[Placed]:
-    from ase.io.formats import UnknownFileTypeError, filetype, ioformats
+def _recognize(path: Path, entry: Entry) -> str:
+    """Return the name of a file's format."""
+    from ase.io.formats import PEEK_BYTES, UnknownFileTypeError, filetype, match_magic
 
-    number = 0
-    # ASE's readers raise whatever their code happens to meet.
+    is_log = path.suffix.lower() in _LOG_SUFFIXES and not re.search("OUTCAR|GEOMETRY", path.name)
+    if path.suffix.lower() in _CIF_SUFFIXES:  # Their free text may look like any other format.
+        return "cif"
+    with path.open("rb") as file:
+        # A shell on Windows saves a log as UTF-16.
+        start = next(entry.blocks(1 << 20), b"") if is_log else file.read(PEEK_BYTES)
+    for format, signature in _SIGNATURES.items():
+        if re.search(signature, start):
+            return format
     try:
-        format = filetype(str(path)) if format == "ase" else format
-        if format in _NOT_FILES or format not in (*ioformats, "aselmdb"):
-            raise UnknownFileTypeError(format)
-        for number, build in enumerate(_open_frames(path, format), 1):
-            try:
-                yield Placed(build(), number)
-            except BadRecord as error:
-                yield Placed(error, number)
-            except Exception as error:
-                yield Placed(BadRecord(f"it is cut off or damaged ({error!r})"), number)
-    except MolbatchError:
-        raise
-    except UnknownFileTypeError as error:
-        raise MolbatchError(
-            f"The format of {name} is not known ({error}). Give it with format= (--format)."
-        ) from error
-    except Exception as error:
-        raise MolbatchError(
-            f"{Place(name, number + 1)}: ASE cannot read it as {format} ({error!r}). The file "
-            "may be cut off, or in another format, which format= (--format) gives."
-        ) from error
+        # ASE takes any .out for Quantum ESPRESSO's, and any .log for Gaussian's.
+        if is_log:
+            return match_magic(start[:PEEK_BYTES]).name
+        if (format := filetype(str(path))) not in _NOT_FILES and _can_read(format):
+            return format
+    except UnknownFileTypeError:
+        if start and is_log:
+            return "cclib"
+    raise MolbatchError(
+        f"The format of {entry.name} is not known. Give it with format= (--format)."
+    )
 
 
-def _open_frames(path: Path, format: str) -> Iterator[Callable[[], Record]]:
-    """Yield for each frame a function that builds its record, so that one can fail alone."""
+def _open_trajectory(output: Output) -> Iterator[Frame]:
     import ase.io
 
     from molbatch.io.ase import from_atoms
 
-    if format in ("db", "aselmdb"):
-        yield from _open_database(path, format)
-    elif format == "traj":
-        with ase.io.Trajectory(path) as frames:
-            for number in range(len(frames)):
-                yield partial(lambda n: from_atoms(frames[n]), number)
-    else:
-        for atoms in ase.io.iread(path, ":", format, parallel=False, do_not_split_by_at_sign=True):
-            yield partial(from_atoms, atoms)
+    with ase.io.Trajectory(output.path) as frames:
+        for number in range(len(frames)):
+            yield partial(lambda n: from_atoms(frames[n]), number)
 
 
-def _open_database(path: Path, format: str) -> Iterator[Callable[[], Record]]:
+def _open_database(output: Output) -> Iterator[Frame]:
     import ase.db
 
+    path, format = output.path, output.format
     if format == "db":
         # ASE would add its tables to any other SQLite file.
         with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as connection:
@@ -131,9 +167,7 @@ def _from_row(row: Any, dialect: Dialect) -> Record:
         if name in atoms.info and not np.array_equal(atoms.info[name], value):
             name = f"data_{name}"
         atoms.info[name] = value
-    record = from_atoms(atoms)
-    record.dialect = dialect
-    return record
+    return from_atoms(atoms, dialect)
 
 
 ASE_DB = Format(names=("db",), suffixes=("db",), read=partial(_read, format="db"), units=ASE_UNITS)
@@ -146,8 +180,8 @@ ASE_LMDB = Format(
 ASE_IO = Format(
     names=("ase",),
     suffixes=("traj", "cif", "vasp", "poscar", "pwo", "gen", "xsf", "castep", "gro", "lammpstrj"),
-    prefixes=("OUTCAR", "POSCAR", "CONTCAR", "XDATCAR", "vasprun"),
-    delegates=_ase_can_read,
+    prefixes=("OUTCAR", "POSCAR", "CONTCAR", "XDATCAR", "vasprun", "input.data"),
+    delegates=_can_read,
     read=_read,
     units=ASE_UNITS,
 )
