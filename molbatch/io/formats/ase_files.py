@@ -179,9 +179,11 @@ ASE_LMDB = Format(
 )
 ASE_IO = Format(
     names=("ase",),
-    suffixes=("traj", "cif", "vasp", "poscar", "pwo", "gen", "xsf", "castep", "gro", "lammpstrj"),
+    suffixes=(
+        "traj", "cif", "mmcif", "vasp", "poscar", "pwo", "gen", "xsf", "castep", "gro", "lammpstrj",
+    ),
     prefixes=("OUTCAR", "POSCAR", "CONTCAR", "XDATCAR", "vasprun", "input.data"),
     delegates=_can_read,
     read=_read,
     units=ASE_UNITS,
-)
+)  # fmt: skip

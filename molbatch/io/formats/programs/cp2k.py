@@ -62,6 +62,8 @@ def read_cp2k_log(output: Output) -> Iterator[Frame]:
             "this CP2K log prints no coordinates, as only Quickstep does, from PRINT_LEVEL MEDIUM "
             "up. Read the run's PROJECT-pos-1.xyz",
         )
+    elif "PROGRAM ENDED" not in runs[-1]:
+        output.caution(f"{output.entry.name} is cut off, or its run failed.")
     for run in runs:
         kind = find_last(r"GLOBAL\| Run type +(\S+)", run)
         if _ENERGY not in run and run is not runs[-1]:

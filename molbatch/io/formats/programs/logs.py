@@ -106,12 +106,14 @@ def _move_dipole(dipole: np.ndarray, charge: int, old: Atoms, new: Atoms) -> np.
 def read_orca(output: Output) -> Iterator[Frame]:
     """Yield each geometry of each job."""
     text = "".join(output.log_lines())
-    _, *parts = text.split(_ORCA_GEOMETRY)
+    start, *parts = text.split(_ORCA_GEOMETRY)
     if not parts:
         output.leave_out("all", "it prints no Cartesian coordinates")
 
     def steps() -> Iterator[Frame]:
-        state: list[str | None] = [None, None]
+        # A run with xtb states them only in the copy of its input.
+        given = re.search(r"\d> *\* *[a-zA-Z]+ +(-?\d+) +(\d+)", start)
+        state: list[str | None] = list(given.groups()) if given else [None, None]
         for part in parts:
             patterns = (r"Total Charge +Charge +\.+ +(-?\d+)", r"Multiplicity +Mult +\.+ +(\d+)")
             # Later steps of an optimisation do not repeat these.
