@@ -68,14 +68,25 @@ def from_mol(
         fields |= _atom_properties(mol)
         if mol.HasProp("_Name") and mol.GetProp("_Name"):
             fields[NAME] = mol.GetProp("_Name")
-    if USUAL_NAMES["charge"].isdisjoint(name.lower() for name in properties):
+    if USUAL_NAMES["charge"].isdisjoint(map(str.lower, properties)):
         fields[CHARGE] = int(fields["atoms", "formal_charges"].sum())
+    add_properties(record, properties)
+    return record
+
+
+def add_properties(record: Record, properties: Mapping[str, Any]) -> None:
+    """Add values or their text as fields. A charge that is left blank is that of the atoms."""
     for name, value in properties.items():
         if name == EXTRAS_KEY:
             restore_extras(value, record)
-        else:
-            fields[name,] = parse_cell(value) if isinstance(value, str) else value
-    return record
+            continue
+        value = parse_cell(value) if isinstance(value, str) else value
+        if name.lower() in USUAL_NAMES["charge"]:
+            if isinstance(record.fields.get(CHARGE), int) and "charge" not in properties:
+                del record.fields[CHARGE]
+            if isinstance(value, Spelled) and value.value is None:
+                value = int(record.fields["atoms", "formal_charges"].sum())
+        record.fields[name,] = value
 
 
 def graph_of(mol: Chem.Mol, add_hydrogens: bool = False) -> dict[Key, Any]:

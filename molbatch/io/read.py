@@ -29,6 +29,7 @@ from molbatch.io.formats import (
     format_of_folder,
     format_to_read,
     look_up_format,
+    owner_of,
 )
 from molbatch.io.formats.smiles import SMILES, Listed, cut_listed, listed_smiles, read_listed
 from molbatch.io.labels import LabelSurvey
@@ -185,11 +186,12 @@ def find_pieces(source: object, options: ReadOptions, report: ReadReport, cut: b
 
 
 def _find_files(source: object, options: ReadOptions, report: ReadReport) -> list[Path]:
-    """List the files and stores to read. A table of labels stands for its SDF file."""
+    """List the files and stores to read. A side file gives way to the one that it goes with."""
     paths = []
     for path, named in streams.expand_paths(source):
         paths += [path] if named and not path.is_dir() else _find_under(path, options, report)
     listed = set(paths)
+    paths = [path for path in paths if owner_of(path) not in listed]
     if repeats := [name for name, n in Counter(map(os.path.abspath, paths)).items() if n > 1]:
         report.caution(f"Named more than once, and read each time: {_describe(repeats)}.")
     owners = {
@@ -278,7 +280,7 @@ def _open_files(
 ) -> Iterator[tuple[Format | None, Iterable[Records | Batch]]]:
     """Yield the format and chunks of each file, or of each run of small files of one format."""
     if not piece.paths:
-        yield SMILES, read_listed(cast(Listed, piece.span), options)
+        yield SMILES, read_listed(cast(Listed, piece.span), options, report)
         return
     if piece.path.is_dir() and (format := format_of_folder(piece.path)):
         yield format, format.read(Entry.of(piece.path), options, None)

@@ -34,7 +34,7 @@ def read_sheets(entry: Entry) -> Iterator[tuple[str, Entry]]:
                     csv.writer(text).writerows(row + [None] * (width - len(row)) for row in rows)
                     data = text.getvalue().encode()
                     raw = partial(io.BytesIO, data)
-                    yield sheet.title, Entry(entry.name, len(data), raw)
+                    yield sheet.title, Entry(entry.name, len(data), raw, report=entry.report)
         except MolbatchError:
             raise
         except Exception as error:

@@ -12,7 +12,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from ase.cell import Cell
+from ase.data import atomic_numbers, chemical_symbols
 
+from molbatch.io.atom_names import (
+    IONS,
+    TWO_LETTERS,
+    choose_element,
+    element_of_first_letter,
+    element_of_ion,
+    find_nearest,
+)
 from molbatch.io.formats import Format
 from molbatch.io.parsing import atomic_number, parse_float
 from molbatch.io.records import (
@@ -25,7 +34,9 @@ from molbatch.io.records import (
     Records,
     in_chunks,
 )
+from molbatch.io.report import ReadReport
 from molbatch.io.streams import Entry
+from molbatch.io.valence import WITHOUT_BONDS, count_open_carbons
 from molbatch.keys import CELL, CHARGE, NUMBERS, POSITIONS
 from molbatch.options import ReadOptions
 
@@ -33,18 +44,20 @@ if TYPE_CHECKING:
     from rdkit import Chem
 
 _ATOM = ("ATOM", "HETATM")
+# Amino acids and nucleotides, also as Amber and CHARMM name them. Each element has one letter.
+_POLYMER_RESIDUE = re.compile(
+    "[NC]?(ALA|ARG|AS[NPH]|CY[SXM]|GL[NUYH]|HI[SDEP]|HS[DEP]|ILE|LEU|LY[SN]|MET|PHE|PRO|SER|THR|TRP"
+    "|TYR|VAL)|D[ACGT][35]?|[ACG][35]?"
+)
 _INDENTED_ATOM = re.compile(r"[^\w#].{0,15}?(?:ATOM|HETATM) *[0-9]")
 
 
 def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
-    cautions: list[str] = []
     with entry.reopenable() as entry:
-        for chunk in in_chunks(entry.name, _read_models(entry, cautions)):
-            chunk.cautions += dict.fromkeys(cautions)
-            yield chunk
+        yield from in_chunks(entry.name, _read_models(entry, options))
 
 
-def _read_models(entry: Entry, cautions: list[str]) -> Iterator[Placed]:
+def _read_models(entry: Entry, options: ReadOptions) -> Iterator[Placed]:
     # CONECT lines follow the last model of their entry, and hold for all of its models.
     bonds: list[list[str]] = [[]]
     for line in entry.lines():
@@ -53,19 +66,20 @@ def _read_models(entry: Entry, cautions: list[str]) -> Iterator[Placed]:
         elif line.strip() == "END":
             bonds.append([])
     atoms: list[tuple[int, str]] = []
-    crystal, count, entries, closed = "", 0, 0, False
+    crystal, count, entries, closed, expects_end, line = "", 0, 0, False, False, ""
 
     def close_model(whole: bool) -> Placed:
         try:
             if not whole:
                 raise BadRecord("no END or ENDMDL follows its atoms, so the file is cut off")
-            return Placed(
-                _parse_model(atoms, bonds[entries], crystal, cautions), count, atoms[0][0]
-            )
+            record = _parse_model(atoms, bonds[entries], options, entry.report)
+            _parse_crystal(crystal, record)
+            return Placed(record, count, atoms[0][0])
         except BadRecord as error:
             return Placed(error, count, atoms[0][0])
 
-    for number, line in enumerate(entry.lines(), 1):
+    for number, line in enumerate(entry.lines(blank_end=True), 1):
+        expects_end |= line.startswith(("HEADER", "MODEL", "END"))
         if line.startswith(_ATOM) or _INDENTED_ATOM.match(line):
             count += not atoms
             atoms.append((number, line))
@@ -80,14 +94,16 @@ def _read_models(entry: Entry, cautions: list[str]) -> Iterator[Placed]:
             atoms = []
             entries += line.strip() == "END"
     if atoms:
+        # Many programs write no END, but not those that write a header or several models.
+        if not (closed or expects_end or line.strip()):
+            closed = True
+            entry.report.caution(f"{entry.name} has no END. Check that it is not cut off.")
         yield close_model(closed)
 
 
 def _parse_model(
-    atoms: list[tuple[int, str]], bonds: list[str], crystal: str, cautions: list[str]
+    atoms: list[tuple[int, str]], bonds: list[str], options: ReadOptions, report: ReadReport
 ) -> Record:
-    from rdkit import Chem
-
     from molbatch.io.rdkit import from_mol
 
     for number, line in atoms:
@@ -96,26 +112,33 @@ def _parse_model(
     firsts = {line[21:27]: line[16] for _, line in reversed(atoms) if line[16:17].strip()}
     kept = [(n, line) for n, line in atoms if line[16:17].strip() in ("", firsts.get(line[21:27]))]
     if len(kept) < len(atoms):
-        cautions.append("Where a residue has alternate locations, only the first is read.")
-    lines, positions, numbers = [], [], []
-    for number, line in kept:
-        position = [parse_float(line[start : start + 8]) for start in (30, 38, 46)]
-        if len(line) < 54 or None in position or not np.isfinite(np.array(position)).all():
+        report.caution("Where a residue has alternate locations, only the first is read.")
+    positions = np.array(
+        [[parse_float(line[n : n + 8]) for n in (30, 38, 46)] for _, line in kept], dtype=np.float64
+    )
+    for (number, line), is_finite in zip(kept, np.isfinite(positions).tolist(), strict=True):
+        if len(line) < 54 or not all(is_finite):
             raise BadRecord("x, y and z must stand in columns 31 to 54", number)
-        element = atomic_number(_element_symbol(line))
+    lines, numbers = [], _find_elements([line for _, line in kept], positions, report)
+    for (number, line), element in zip(kept, numbers, strict=True):
         if not element:
             raise BadRecord(
                 "there is no element in columns 77 and 78 or in the atom's name", number
             )
-        symbol = Chem.GetPeriodicTable().GetElementSymbol(element).upper()
         line = line.encode("ascii", "replace").decode().ljust(80)
+        symbol = chemical_symbols[element].upper()
         lines.append(f"{line[:16]} {line[17:76]}{symbol:>2}{line[78:80]}")
-        positions.append(position)
-        numbers.append(element)
     mol = _build_graph([*lines, *bonds], len(lines))
+    if mol is None and not options.bonds:
+        # Serial numbers and occupancies overflow their columns, and CONECT lines go wrong.
+        plain = [f"{x[:6]}    1{x[11:22]}   1    {x[30:54]}{x[76:78]:>24}" for x in lines]
+        mol = _build_graph(plain, len(lines))
+    if mol is None:
+        reason = "RDKit cannot parse its ATOM, HETATM and CONECT lines"
+        raise BadRecord(reason + WITHOUT_BONDS * options.bonds)
     record = from_mol(mol, {})
     fields = record.fields
-    fields[POSITIONS], fields[NUMBERS] = np.array(positions, dtype=np.float64), np.array(numbers)
+    fields[POSITIONS], fields[NUMBERS] = positions, np.array(numbers)
     # A PDB file seldom has all formal charges, and has bond orders only for standard residues.
     del fields[CHARGE]
     fields[IS_2D] = False
@@ -134,21 +157,57 @@ def _parse_model(
         values = np.array([parse_float(line[start:stop]) for line in lines], dtype=np.float64)
         if np.isfinite(values).all():
             fields["atoms", name] = values.astype(np.int64) if stop == 26 else values
-    _add_crystal(crystal, record)
     return record
 
 
-def _element_symbol(line: str) -> str:
-    if line[76:78].strip().isalpha():
-        return line[76:78]
-    name = line[12:16]
-    # The element fills the name's first two columns, except in long names and those of proteins.
-    if name[0].isalpha() and name[1].isalpha() and (line.startswith("HETATM") or name[1].islower()):
-        return "H" if name[0] == "H" and name[3] != " " else name[:2]
-    return name.strip(" 0123456789")[:1]
+def _find_elements(lines: list[str], positions: np.ndarray, report: ReadReport) -> list[int]:
+    """Return each atom's element, from its columns or else its name, or 0 if there is none."""
+    unstated = [n for n, line in enumerate(lines) if not line[76:78].strip().isalpha()]
+    numbers = [atomic_number(line[76:78]) or 0 for line in lines]
+    if not unstated:
+        return numbers
+    report.note("Where a PDB file has no elements, they are taken from the atoms' names.")
+    choices = {n: _elements_of_name(lines[n]) for n in unstated}
+    for n, elements in choices.items():
+        numbers[n] = elements[0] if elements else 0
+    if doubtful := {n: elements for n, elements in choices.items() if len(elements) == 2}:
+        distances, nearest = find_nearest(positions)
+        for n, (light, heavy) in doubtful.items():
+            numbers[n] = choose_element(light, heavy, distances[n], numbers[nearest[n]])
+    return numbers
 
 
-def _build_graph(lines: list[str], size: int) -> Chem.Mol:
+def _elements_of_name(line: str) -> list[int]:
+    """Return the elements that an atom's name could stand for: one, or a light and a heavy one."""
+    name, residue = line[12:16].strip(), line[17:21].strip().upper()
+    letters = re.sub("^[0-9]*([A-Za-z]*).*", r"\1", name)
+    light, symbol = element_of_first_letter(letters), letters[:2].capitalize()
+    if light and _POLYMER_RESIDUE.fullmatch(residue):
+        return [light]
+    if (ion := element_of_ion(name)) and ion == element_of_ion(residue):
+        return [ion]
+    heavy = element_of_ion(name) if letters.upper() in IONS else atomic_numbers.get(symbol)
+    # The format puts a symbol of two letters in column 13, but programs align names as they like.
+    is_placed = line[12].isalpha() and (light != 1 or line[15] == " ")
+    is_placed &= name != "CA" or line.startswith("HETATM")  # A trace of a protein has no bonds.
+    if not light:
+        return [number] if (number := _element_of_rare_name(letters, line)) else []
+    if heavy and (symbol == "Si" or (is_placed and letters[1:2].islower() and light != 1)):
+        return [heavy]
+    is_likely = is_placed or symbol in (*TWO_LETTERS, "Na", "Cu", "Ni")
+    if heavy and heavy != light and (is_likely or residue.startswith(letters.upper())):
+        return [light, heavy]
+    return [light]
+
+
+def _element_of_rare_name(letters: str, line: str) -> int | None:
+    """Return the element of a name that starts with no organic element, such as "ZN" or "B1"."""
+    one, two = atomic_number(letters[:1]), element_of_ion(letters[:2])
+    is_whole = line[12].isalpha() or letters[:2].capitalize() in TWO_LETTERS
+    return (two or one) if is_whole or not one else one
+
+
+def _build_graph(lines: list[str], size: int) -> Chem.Mol | None:
     from rdkit import Chem, rdBase
 
     with rdBase.BlockLogs():
@@ -157,54 +216,44 @@ def _build_graph(lines: list[str], size: int) -> Chem.Mol:
         except (ValueError, RuntimeError):
             mol = None
         if mol is None or mol.GetNumAtoms() != size:
-            raise BadRecord("RDKit cannot parse its ATOM, HETATM and CONECT lines")
+            return None
         checked = Chem.Mol(mol)
         return mol if Chem.SanitizeMol(checked, catchErrors=True) else checked
 
 
 def _lacks_hydrogens(mol: Chem.Mol, positions: np.ndarray) -> bool:
     """Judge by the angles at carbon, since bond orders are unknown, and by bare water oxygens."""
-    has_hydrogens, carbons, open_carbons = False, 0, 0
+    has_hydrogens, carbons = False, 0
     for atom in mol.GetAtoms():
         has_hydrogens |= atom.GetAtomicNum() == 1
         residue = atom.GetPDBResidueInfo().GetResidueName().strip()
         if atom.GetAtomicNum() == 8 and residue in ("HOH", "WAT", "SOL") and not atom.GetDegree():
             return True
-        if atom.GetAtomicNum() == 6:
-            others = [other.GetIdx() for other in atom.GetNeighbors()]
-            carbons += 1
-            open_carbons += not _is_saturated(positions[others] - positions[atom.GetIdx()])
+        carbons += atom.GetAtomicNum() == 6
     # With some hydrogens present, a few open carbons are the cut edges of a fragment.
-    return open_carbons > (carbons / 3 if has_hydrogens else 0)
+    return count_open_carbons(mol, positions) > (carbons / 3 if has_hydrogens else 0)
 
 
-def _is_saturated(arms: np.ndarray) -> bool:
-    """Return whether a carbon with these [k, 3] bond vectors has no room for a hydrogen."""
-    lengths = np.linalg.norm(arms, axis=1)
-    if len(arms) not in (2, 3):
-        return len(arms) > 3 or (len(arms) == 1 and lengths[0] < 1.18)
-    units = arms / np.maximum(lengths, 1e-9)[:, None]
-    cosines = (units @ units.T)[np.triu_indices(len(arms), 1)]
-    return bool(np.degrees(np.arccos(cosines.clip(-1, 1))).sum() > (160 if len(arms) == 2 else 342))
-
-
-def _add_crystal(line: str, record: Record) -> None:
-    """Add a CRYST1 line. It gives a cell only in space group P 1, where no atom is implied."""
+def _parse_crystal(line: str, record: Record) -> None:
     if not line:
         return
     bounds = (6, 15, 24, 33, 40, 47, 54)
     values = np.array([parse_float(line[a:b]) for a, b in pairwise(bounds)], dtype=np.float64)
     if not np.isfinite(values).all():
         raise BadRecord("CRYST1 needs three lengths and three angles in its fixed columns")
-    group = line[55:66].strip()
+    add_crystal(values, line[55:66].strip(), record)
+
+
+def add_crystal(values: np.ndarray, group: str, record: Record) -> None:
+    """Add [6] lengths in Å and angles. They make a cell only in P 1, where no atom is implied."""
     if values[:3].max() <= 1:  # The placeholder of structures that have no cell.
         return
-    if group.replace(" ", "") in ("P1", ""):
+    if group.replace(" ", "") in ("P1", "1", ""):
         try:
             with np.errstate(all="raise"):
                 record.fields[CELL] = Cell.fromcellpar(values).array
         except (AssertionError, ArithmeticError) as error:
-            raise BadRecord("the angles of CRYST1 make no cell") from error
+            raise BadRecord("the angles of its crystal make no cell") from error
     else:
         record.fields["space_group",], record.fields["cell_parameters",] = group, values
 

@@ -7,47 +7,57 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from itertools import repeat, takewhile
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from molbatch.errors import MolbatchError
 from molbatch.io.formats import Format
+from molbatch.io.label_tables import Cells, match_rows
 from molbatch.io.labels import quantity_of
 from molbatch.io.named_matrices import is_hessian
-from molbatch.io.parsing import Spelled, parse_float, to_json
+from molbatch.io.parsing import JSON_PREFIX, Spelled, parse_float, to_json
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
 from molbatch.io.report import Place
 from molbatch.io.streams import MAX_RECORD_BYTES, Entry
-from molbatch.io.tables import Table
 from molbatch.io.units import units_to_state
+from molbatch.io.valence import WITHOUT_BONDS, add_multiplicity, has_metal
 from molbatch.keys import NAME, POSITIONS, Key
 from molbatch.options import ReadOptions
 
 if TYPE_CHECKING:
     from rdkit import Chem
 
-_NON_METALS = (0, 1, 2, 5, 6, 7, 8, 9, 10, 14, 15, 16, 17, 18, 33, 34, 35, 36, 52, 53, 54)
 _PROPERTY = re.compile(r">[^<]*<(.*)>")
+_NUMBERED_PROPERTY = re.compile(r">.*?\b(DT[0-9]+)\b")
+_COUNTS = re.compile(r"[ 0-9]{6}.*V[23]000\s*$")
+_ATOM = re.compile(r"(?: *-?[0-9]+\.[0-9]{4}){3} [A-Z]")
+# The unpaired electrons of a singlet, a doublet and a triplet.
+_UNPAIRED = {"1": 0, "2": 1, "3": 2}
+
+
+class _Text(NamedTuple):
+    """A record's first line, its lines, and whether "$$$$" ends it."""
+
+    first: int
+    lines: list[str]
+    is_ended: bool
 
 
 def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
     with entry.reopenable() as entry:
-        placed = _read_molecules(entry)
-        if table := entry.table():
-            placed = _join_table(placed, entry, table)
-        yield from in_chunks(entry.name, placed)
+        yield from in_chunks(entry.name, _read_molecules(entry, options))
 
 
-def _split_molecules(entry: Entry) -> Iterator[tuple[int, list[str], bool]]:
-    """Yield each record's first line, its lines, and whether "$$$$" ends it."""
+def _split_molecules(entry: Entry) -> Iterator[_Text]:
     lines: list[str] = []
     first, size = 1, 0
-    for number, line in enumerate(entry.lines(), 1):
+    for number, line in enumerate(entry.lines(blank_end=True), 1):
         if line.strip() == "$$$$":
             if any(map(str.strip, lines)):
-                yield first, lines, True
+                yield _Text(first, lines, True)
             lines, first, size = [], number + 1, 0
             continue
         lines.append(line)
@@ -56,43 +66,112 @@ def _split_molecules(entry: Entry) -> Iterator[tuple[int, list[str], bool]]:
             place = Place(entry.name, None, first)
             raise MolbatchError(f"{place}: the record has no end within the limit of 2 GiB.")
     if any(map(str.strip, lines)):
-        yield first, lines, False
+        yield _Text(first, lines, False)
 
 
-def _read_molecules(entry: Entry) -> Iterator[Placed]:
-    for number, (first, lines, ended) in enumerate(_split_molecules(entry), 1):
+def _read_molecules(entry: Entry, options: ReadOptions) -> Iterator[Placed]:
+    rows: Iterator[Cells | BadRecord] = repeat({})
+    if beside := entry.table():
+        beside = replace(beside, encoding=entry.encoding, report=entry.report)
+        rows = iter(match_rows(entry, beside, map(_identify, _split_molecules(entry))))
+    earlier: Mapping[str, str] = {}
+    for number, (text, row) in enumerate(zip(_split_molecules(entry), rows, strict=False), 1):
         try:
-            last = next(line for line in reversed(lines) if line.strip())
-            if not ended and (number > 1 or not last.startswith("M  END")):
+            if not text.is_ended and not _looks_whole(text.lines, earlier):
                 raise BadRecord("the record does not end in $$$$, so the file is cut off")
-            yield Placed(_parse_molecule(lines), number, first)
+            block, earlier = _split_record(text.lines)
+            record = _parse_molecule(block, earlier, options)
+            if isinstance(row, BadRecord):
+                raise BadRecord(f"in {beside and beside.name}, {row}")
+            _add_row(record, row)
+            add_multiplicity(record, entry.report, _list_radicals(block))
         except BadRecord as error:
-            yield Placed(error, number, first)
+            yield Placed(error, number, text.first)
+            continue
+        if not text.is_ended and (number > 1 or earlier):
+            entry.report.caution(
+                f"{entry.name} does not end in $$$$. Its last record looks whole, but check that "
+                "the file is not cut off."
+            )
+        yield Placed(record, number, text.first)
 
 
-def _parse_molecule(lines: list[str]) -> Record:
-    from molbatch.io.rdkit import from_mol
+def _looks_whole(lines: list[str], earlier: Mapping[str, str]) -> bool:
+    """Return whether a last record has ended its last value, and has the properties before it."""
+    try:
+        properties = _split_record(lines)[1]
+    except BadRecord:
+        return False
+    last = next(line for line in reversed(lines) if line.strip())
+    if not last.startswith("M  END") and (lines[-1].strip() or last.startswith((">", "$"))):
+        return False
+    return not properties.keys() < earlier.keys()
 
+
+def _identify(text: _Text) -> tuple[str, dict[str, str]]:
+    """Return a record's title and properties, as far as they can be found."""
+    try:
+        block, properties = _split_record(text.lines)
+    except BadRecord:
+        return text.lines[0].strip(), {}
+    return block[0].strip(), properties
+
+
+def _split_record(lines: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Return the lines from the title to "M  END", and the properties."""
     # The title may be blank, so blank lines between records are told apart by the counts line.
-    counts = next(
-        (n for n, line in enumerate(lines) if line.rstrip().endswith(("V2000", "V3000"))), 3
-    )
+    counts = 3
+    if len(lines) <= 3 or not _COUNTS.match(lines[3]):
+        before_end = takewhile(lambda line: not line.startswith("M  END"), lines)
+        versions = (n for n, x in enumerate(before_end) if x.rstrip().endswith(("V2000", "V3000")))
+        counts = next(versions, 3)
     if any(map(str.strip, lines[: max(counts - 3, 0)])):
         raise BadRecord("more than three lines come before the counts line")
     lines = [""] * (3 - counts) + lines[max(counts - 3, 0) :]
     end = next((n for n, line in enumerate(lines) if n > 3 and line.startswith("M  END")), None)
     if end is None:
         raise BadRecord('the record has no line "M  END"')
-    if any(line.startswith("M  END") for line in lines[end + 1 :]):
+    rest = lines[end + 1 :]
+    has_end = any(line.startswith("M  END") for line in rest)
+    if has_end and any(_COUNTS.match(line) or _ATOM.match(line) for line in rest):
         raise BadRecord("two molecules have no line $$$$ between them")
-    mol = _parse_mol_block(lines[: end + 1])
-    record = from_mol(mol, _parse_properties(lines[end + 1 :]))
-    if title := lines[0].strip():
+    return lines[: end + 1], _parse_properties(rest)
+
+
+def _parse_molecule(block: list[str], properties: dict[str, str], options: ReadOptions) -> Record:
+    from molbatch.io.rdkit import from_mol
+
+    try:
+        mol = _parse_mol_block(block, options.bonds)
+    except BadRecord:
+        if options.bonds:
+            raise
+        mol = _parse_mol_block(_without_bonds(block), False)
+    record = from_mol(mol, properties)
+    if title := block[0].strip():
         record.fields[("title",) if NAME in record.fields else NAME] = title
     return record
 
 
-def _parse_mol_block(lines: list[str]) -> Chem.Mol:
+def _without_bonds(block: list[str]) -> list[str]:
+    """Return a block with only its atoms, and their charges, radicals and isotopes."""
+    if "V3000" in block[3]:
+        text = re.sub(r"(?s)(?<=M  V30 END ATOM\n).*(?=M  V30 END CTAB)", "", "\n".join(block))
+        return re.sub(r"(M  V30 COUNTS +[0-9]+).*", r"\1 0 0 0 0", text).split("\n")
+    atoms = int(block[3][:3]) if block[3][:3].strip().isdecimal() else 0
+    kept = [line for line in block[4 + atoms :] if re.match("M  (CHG|RAD|ISO|END)", line)]
+    return [*block[:3], f"{block[3][:3]}  0{block[3][6:]}", *block[4 : 4 + atoms], *kept]
+
+
+def _list_radicals(block: list[str]) -> list[int]:
+    """Return the unpaired electrons of each stated radical. RDKit gives a singlet two."""
+    codes = [code for line in block[4:] if line.startswith("M  RAD") for code in line.split()[4::2]]
+    if "V3000" in block[3]:
+        codes = re.findall(r" RAD=([0-9])", "\n".join(block[4:]))
+    return [_UNPAIRED[code] for code in codes if code in _UNPAIRED]
+
+
+def _parse_mol_block(lines: list[str], needs_bonds: bool) -> Chem.Mol:
     from rdkit import Chem, rdBase
 
     for line in lines[4:]:
@@ -109,17 +188,23 @@ def _parse_mol_block(lines: list[str]) -> Chem.Mol:
             if unchecked is None:
                 raise BadRecord(
                     "RDKit cannot parse its atoms and bonds; check the counts line, and that the "
-                    "columns have their fixed widths"
+                    "columns have their fixed widths" + WITHOUT_BONDS * needs_bonds
                 )
             if mol is None:
                 mol = unchecked
                 # Coordination compounds are often drawn with valences that RDKit refuses.
-                has_metal = any(atom.GetAtomicNum() not in _NON_METALS for atom in mol.GetAtoms())
-                if not has_metal:
+                if needs_bonds and not has_metal(atom.GetAtomicNum() for atom in mol.GetAtoms()):
                     Chem.SanitizeMol(mol)
                 mol.UpdatePropertyCache(strict=False)
         except (ValueError, RuntimeError) as error:
-            raise BadRecord(f"RDKit refuses the molecule: {error}") from error
+            reason = f"RDKit refuses the molecule: {error}" + WITHOUT_BONDS * needs_bonds
+            raise BadRecord(reason) from error
+    # The charge code 4 is a doublet, which RDKit ignores. Lines "M  CHG" and "M  RAD" overrule it.
+    doublets = [n for n, x in enumerate(lines[4 : 4 + mol.GetNumAtoms()]) if x[36:39] == "  4"]
+    if doublets and not any(line.startswith(("M  CHG", "M  RAD", "M  V30")) for line in lines):
+        for atom in map(mol.GetAtomWithIdx, doublets):
+            atom.SetNumRadicalElectrons(1)
+            atom.UpdatePropertyCache(strict=False)
     numbers = [atom.GetAtomicNum() for atom in mol.GetAtoms()]
     if 1 in numbers and lines[1][20:22] != "2D" and mol.GetNumConformers():
         mol.GetConformer().Set3D(True)  # Undeclared and flat: the geometry decides.
@@ -133,69 +218,30 @@ def _parse_mol_block(lines: list[str]) -> Chem.Mol:
 def _parse_properties(lines: list[str]) -> dict[str, str]:
     found: dict[str, list[str]] = {}
     value: list[str] | None = None
-    for line in lines:
-        if match := _PROPERTY.match(line):
-            if match[1] in found:
-                raise BadRecord(f"the property {match[1]!r} is given twice")
-            value = found[match[1]] = []
+    for before, line, after in zip(["", *lines], lines, [*lines[1:], ""], strict=False):
+        name = None
+        # Some programs leave out blank lines, but a header's only line is its value.
+        if line.startswith(">") and (value != [] or after.strip()):
+            match = _PROPERTY.match(line) or _NUMBERED_PROPERTY.match(line)
+            # A header may have nothing but a registry number, which names no field.
+            name = match[1] if match else None if before.strip() else f"field_{len(found) + 1}"
+        if name in found:
+            raise BadRecord(f"the property {name!r} is given twice")
+        if name is not None:
+            value = found[name] = []
         elif value is not None:
             value.append(line.rstrip())
     return {name: "\n".join(value).strip() for name, value in found.items()}
 
 
-def _join_table(placed: Iterator[Placed], entry: Entry, beside: Entry) -> Iterator[Placed]:
-    """Add each row to its record: by name if a column holds the names, and else by order."""
-    widest = max(map(_least_width, islice(beside.lines(), 50)), default=0)
-    table = Table(beside, lambda names: len(names) >= widest and any(names), ",;\t")
-    rows = list(table.rows(beside))
-    first = list(islice(placed, 20))
-    titles = {_title_of(one) for one in first} - {None}
-    sound = [row for _, row in rows if isinstance(row, dict)]
-    matches = {name: len(titles & {row[name].text for row in sound}) for name in table.names}
-    column = max(matches, key=lambda name: matches[name], default=None)
-    by_name = {row[column].text: row for row in sound} if column and matches[column] else {}
-    if len(by_name) < len(sound):
-        by_name = {}
-    count = 0
-    for one in chain(first, placed):
-        count += 1
-        row: dict[str, Spelled] | BadRecord
-        if by_name:
-            row = by_name.get(_title_of(one) or "") or BadRecord("no sound row has its name")
-        elif count <= len(rows):
-            row = rows[count - 1][1]
-        else:
-            continue
-        if isinstance(one.record, Record) and isinstance(row, dict):
-            _add_row(one.record, row)
-        elif isinstance(one.record, Record):
-            one = one._replace(record=BadRecord(f"in {beside.name}, {row}"))
-        yield one
-    if count < len(rows) or (count > len(rows) and not by_name):
-        raise MolbatchError(
-            f"{entry.name} has {count} records, but its table of labels {beside.name} has "
-            f"{len(rows)} rows. One of them is cut off, or they do not belong together."
-        )
+def _add_row(record: Record, row: Cells) -> None:
+    from molbatch.io.rdkit import add_properties
 
-
-def _add_row(record: Record, row: dict[str, Spelled]) -> None:
     for name, value in row.items():
         old = record.fields.get((name,))
         if isinstance(old, Spelled) and old.value != value.value:
             record.fields[f"original_{name}",] = old
-        record.fields[name,] = value
-
-
-def _least_width(line: str) -> int:
-    """Return a lower bound on the header's columns, which a title row falls short of."""
-    return 2 if re.search(r"[^0-9],|,[^0-9]|[;\t]", line) else 1
-
-
-def _title_of(one: Placed) -> str | None:
-    if isinstance(one.record, BadRecord):
-        return None
-    name = one.record.fields.get(("title",), one.record.fields.get(NAME))
-    return name.text if isinstance(name, Spelled) else name
+    add_properties(record, row)
 
 
 def _render(record: Record, units: Mapping[Key, str]) -> str:
@@ -219,7 +265,15 @@ def _render(record: Record, units: Mapping[Key, str]) -> str:
         stated = {"energy": "eV", **stated}
     if stated:
         properties["units"] = to_json(stated)
-    return block + "".join(f">  <{k}>\n{value}\n\n" for k, value in properties.items()) + "$$$$\n"
+    items = (f">  <{name}>\n{_escape(value)}\n\n" for name, value in properties.items())
+    return block + "".join(items) + "$$$$\n"
+
+
+def _escape(value: object) -> str:
+    """Return a value as JSON if some reader would take it for part of the file's structure."""
+    text = str(value)
+    is_header = _PROPERTY.match(text) or _NUMBERED_PROPERTY.match(text)
+    return JSON_PREFIX + to_json(text) if is_header or text.startswith("M  END") else text
 
 
 SDF = Format(

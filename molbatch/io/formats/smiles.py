@@ -19,10 +19,12 @@ from molbatch.io.csv_writer import write_table
 from molbatch.io.formats import Format, normalize_name
 from molbatch.io.parsing import Spelled, parse_cell
 from molbatch.io.records import BadRecord, Placed, Record, Records, in_chunks
+from molbatch.io.report import ReadReport
 from molbatch.io.streams import Entry, bare_name
 from molbatch.io.tables import WHITE_SPACE, Row, Table
+from molbatch.io.valence import RADICALS, add_multiplicity, has_metal
 from molbatch.io.workbooks import read_sheets
-from molbatch.keys import POSITIONS
+from molbatch.keys import NUMBERS, POSITIONS
 from molbatch.options import ReadOptions, spell_option
 
 if TYPE_CHECKING:
@@ -81,7 +83,7 @@ def _read_span(entry: Entry, options: ReadOptions, span: _Span) -> Iterator[Reco
     placed = (
         Placed(record, number, line)
         for number, (line, row) in enumerate(rows, span.number)
-        for record in _embed_row(row, options)
+        for record in _embed_row(row, options, entry.report)
     )
     for chunk in in_chunks(entry.name, placed):
         chunk.cautions += span.table.cautions if span.table else []
@@ -113,13 +115,13 @@ def cut_listed(smiles: Sequence[str], cut: bool) -> list[Listed]:
     return [(n + 1, tuple(smiles[n : n + size])) for n in range(0, len(smiles), size)]
 
 
-def read_listed(listed: Listed, options: ReadOptions) -> Iterator[Records]:
+def read_listed(listed: Listed, options: ReadOptions, report: ReadReport) -> Iterator[Records]:
     """Yield the records of a run of SMILES that the user gave in place of files."""
     first, texts = listed
     placed = (
         Placed(record, number)
         for number, text in enumerate(map(str.strip, texts), first)
-        for record in _embed_row({"smiles": Spelled(text, text)}, options)
+        for record in _embed_row({"smiles": Spelled(text, text)}, options, report)
     )
     return in_chunks("the list of SMILES", placed)
 
@@ -191,7 +193,7 @@ def _read_list(entry: Entry, first_line: int = 1) -> Iterator[Row]:
 
 
 def _embed_row(
-    row: dict[str, Spelled] | BadRecord, options: ReadOptions
+    row: dict[str, Spelled] | BadRecord, options: ReadOptions, report: ReadReport
 ) -> list[Record | BadRecord]:
     """Return a record for each conformer of a row, or the reason why there is none."""
     from rdkit import Chem
@@ -205,6 +207,9 @@ def _embed_row(
         mol = _parse_smiles(smiles)
         record = from_mol(mol, {**row, "smiles": smiles}, add_hydrogens=True)
         record.fields["smiles",] = smiles
+        radicals = record.fields[RADICALS]
+        if radicals.any() and not has_metal(record.fields[NUMBERS].tolist()):
+            add_multiplicity(record, report, [1] * int(radicals.sum()))
         if not options.conformers:
             return [record]
         embedded = embed(Chem.AddHs(mol), options.conformers, options.embed_seed)
