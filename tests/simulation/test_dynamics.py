@@ -315,9 +315,8 @@ def test_a_second_run_on_a_trajectory_is_refused(tmp_path, name):
     others = [
         lambda: mb.dynamics(morse(), x, 3, trajectory=path, resume=True),
         lambda: mb.dynamics(morse(), x, 3, trajectory=path, overwrite=True),
+        lambda: mb.write(path, x, overwrite=True),
     ]
-    if name.endswith("xyz"):
-        others.append(lambda: mb.write(path, x, overwrite=True))
     per_atom, refusals = model.per_atom, []
 
     def intrude(inputs):
