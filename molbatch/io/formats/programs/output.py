@@ -96,7 +96,8 @@ class Output:
                 except BadRecord as error:
                     yield Placed(error, number)
                 except Exception as error:
-                    yield Placed(BadRecord(f"it is cut off or damaged ({error!r})"), number)
+                    reason = f"it cannot be read as {self.format} ({error!r})"
+                    yield Placed(BadRecord(f"{reason}, and may be cut off or damaged"), number)
                 else:
                     if record.fields.get(SCF_CONVERGED) is False:
                         unconverged.append(number)
