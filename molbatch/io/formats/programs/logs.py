@@ -63,7 +63,7 @@ def _split_gaussian(job: str) -> list[str]:
 
 def _parse_gaussian(step: str, state: re.Match[str] | None, output: Output) -> Record:
     # ASE would take the charges with hydrogens summed into heavy atoms for those of all atoms.
-    step = re.sub(r".*with hydrogens summed.*", "", step.partition("\n 1\\1\\")[0] + "\n")
+    step = re.sub(r"Mulliken .*with hydrogens summed", "", step.partition("\n 1\\1\\")[0] + "\n")
     has_forces = _GAUSSIAN_FORCES in step
     # Numerical frequencies go on to displaced geometries, which may not be printed.
     if has_forces and (end := step.find("SCF Done", step.index(_GAUSSIAN_FORCES))) > 0:
