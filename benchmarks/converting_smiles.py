@@ -15,12 +15,12 @@ ENDS = ("C", "O", "N", "Cl", "C#N", "c1ccccc1", "c1ccncc1")
 
 
 def write_table(path: Path, rows: int) -> None:
-    """Write molecules of about ten heavy atoms, each with a name and a label."""
+    """Write molecules of about seven heavy atoms, each with a name and a label."""
     rng = random.Random(0)
     with path.open("w") as file:
         print("name,smiles,y", file=file)
         for n in range(rows):
-            smiles = "".join(rng.choices(LINKS, k=3)) + rng.choice(ENDS)
+            smiles = "".join(rng.choices(LINKS, k=2)) + rng.choice(ENDS)
             print(f"m{n},{smiles},{rng.gauss(0, 1):.4f}", file=file)
 
 

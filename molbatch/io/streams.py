@@ -132,7 +132,27 @@ class Entry:
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """Yield the text in blocks of about `size` bytes, as UTF-8 with LF or CRLF endings."""
-        return map(str.encode, self._texts(size))
+        settled, only_cr, blank = self.encoding and codecs.lookup(self.encoding).name, None, 0
+        with self.open() as stream:
+            while stream.peek(1):
+                block, encoding = _read_characters(stream, min(size, 8 * self.size + 4)), "utf-8"
+                # ASCII is UTF-8 already, and a copy of it would slow extended xyz by a tenth.
+                if settled or not block.isascii():
+                    text, encoding, is_marked = decode(block, settled)
+                    block = text.encode()
+                    if is_marked and only_cr is None:
+                        # Other programs append to a marked UTF-8 file in their own encoding.
+                        settled = None if encoding == "utf-8" else encoding
+                self._report_encoding(encoding, settled)
+                if only_cr is None:
+                    only_cr = b"\n" not in block and b"\r" in block[:-2]
+                blank = blank + len(block) if block.isspace() else 0
+                if blank > MAX_LINE_BYTES:
+                    raise MolbatchError(
+                        f"{self.name} has more blank space in a row than the limit of "
+                        f"{MAX_LINE_BYTES >> 20} MiB. Check that it is the right file."
+                    )
+                yield block.replace(b"\r", b"\n") if only_cr else block
 
     def lines(self, skip: int = 0, blank_end: bool = False) -> Iterator[str]:
         """Yield the lines after the first `skip`, without their endings.
@@ -140,7 +160,7 @@ class Entry:
         With `blank_end`, a final line ending is followed by an empty line.
         """
         rest, number = "", 0
-        for text in self._texts(1 << 20):
+        for text in map(bytes.decode, self.blocks(1 << 20)):
             before, number = number, number + text.count("\n")
             if number < skip:
                 continue
@@ -150,25 +170,6 @@ class Entry:
                 raise long_line_error(self.name, number + 1)
         if rest or blank_end:
             yield rest.rstrip("\r")
-
-    def _texts(self, size: int) -> Iterator[str]:
-        settled, only_cr, blank = self.encoding and codecs.lookup(self.encoding).name, None, 0
-        with self.open() as stream:
-            while stream.peek(1):
-                block = _read_characters(stream, min(size, 8 * self.size + 4))
-                text, encoding, is_marked = decode(block, settled)
-                if only_cr is None:
-                    only_cr = "\n" not in text and "\r" in text[:-2]
-                    if is_marked:  # Other programs append to a marked UTF-8 file in their own way.
-                        settled = None if encoding == "utf-8" else encoding
-                self._report_encoding(encoding, settled)
-                blank = blank + len(text) if text.isspace() else 0
-                if blank > MAX_LINE_BYTES:
-                    raise MolbatchError(
-                        f"{self.name} has more blank space in a row than the limit of "
-                        f"{MAX_LINE_BYTES >> 20} MiB. Check that it is the right file."
-                    )
-                yield text.replace("\r", "\n") if only_cr else text
 
     def _report_encoding(self, encoding: str, settled: str | None) -> None:
         """Tell of text that is not UTF-8, and refuse any that is not in a settled encoding."""

@@ -124,6 +124,7 @@ def test_sdf_radicals_give_the_multiplicity(tmp_path):
     assert batch["multiplicity"][batch.present("multiplicity")].tolist() == [2]
 
 
+@pytest.mark.filterwarnings("ignore:.*formal charges")
 def test_atoms_without_bonds_are_no_radicals(tmp_path):
     text = frame(atoms=("O 0 0 0", "H 0 0 1", "H 0 1 0")) + frame("charge=-1", ("Cl 0 0 0",))
     mb.convert(saved(tmp_path, text), tmp_path / "a.sdf")
