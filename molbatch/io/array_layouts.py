@@ -119,7 +119,7 @@ def _add_cell(layout: ArrayLayout, array: Any, key: Key) -> None:
     by_frame = len(shape) > 1 and shape != (3, 3) and shape[0] == frames
     if math.prod(shape[by_frame:]) > 9:
         raise BadRecord(f"the cell has shape {shape}, but there are {frames} frames")
-    if key == CELL:
+    if key == CELL and shape[by_frame:] == (9,):
         array = array[()].reshape(*shape[:by_frame], 3, 3)
     layout.fields[key] = (array, by_frame)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,7 +150,7 @@ def _join_slices(pieces: list[_Slice], done: int, options: ReadOptions) -> Recor
         chunk.cautions += [text for text in layout.cautions if text not in chunk.cautions]
         if group.name is not None and NAME not in fields:
             fields[NAME] = text_column([group.name] * len(frames))
-        add_frames(chunk, frames, fields, options, group.nan_is_absent)
+        add_frames(chunk, frames, fields, {}, options, group.nan_is_absent)
     return chunk
 
 
@@ -157,27 +158,30 @@ def add_frames(
     chunk: Records,
     frames: np.ndarray,
     fields: dict[Key, np.ndarray],
+    presence: dict[Key, np.ndarray],
     options: ReadOptions,
     nan_is_absent: bool = False,
 ) -> None:
     """Add the fields of some frames whose atoms the chunk has counted, and drop their padding.
 
-    Per-atom fields have their rows end to end, and `NUMBERS` may hold symbols or types.
+    Per-atom fields have their rows end to end, and `NUMBERS` may hold symbols or types. `presence`
+    has [frames] masks for the fields that some frames lack.
     """
     chunk.used_options |= {"positions_key", "numbers_key"}
     fields[POSITIONS] = fields[POSITIONS].astype(np.float64)
-    _drop_padding(chunk, frames, fields, options)
+    _drop_padding(chunk, frames, fields, presence, options)
     counts = chunk.counts["atoms"][frames]
     owners = np.repeat(np.arange(len(frames)), counts)
     fields[NUMBERS] = _atomic_numbers(fields[NUMBERS], frames[owners], chunk, options)
     for key, values in fields.items():
-        held = np.ones(len(frames), dtype=bool)
+        held = presence.get(key, np.ones(len(frames), dtype=bool))
         is_cell = key in (CELL, (options.cell_key,)) and values.dtype.kind in "iuf"
         if is_cell or (nan_is_absent and values.dtype.kind == "f" and key != POSITIONS):
             # Sets that mix molecules with crystals give a molecule a cell of zeros.
             filled = np.nan_to_num(values) != 0 if is_cell else ~np.isnan(values)
             filled = filled.any(tuple(range(1, values.ndim)))
-            held = filled if len(key) == 1 else np.bincount(owners, filled, len(frames)) > 0
+            held = held & (filled if len(key) == 1 else np.bincount(owners, filled, len(held)) > 0)
+        if not held.all():
             values = values[held if len(key) == 1 else held[owners]]
         if values.shape[1:] == (1,):
             values = values[:, 0]
@@ -187,7 +191,11 @@ def add_frames(
 
 
 def _drop_padding(
-    chunk: Records, frames: np.ndarray, fields: dict[Key, np.ndarray], options: ReadOptions
+    chunk: Records,
+    frames: np.ndarray,
+    fields: dict[Key, np.ndarray],
+    presence: dict[Key, np.ndarray],
+    options: ReadOptions,
 ) -> None:
     """Drop the rows without an element that have no position, or lie past their frame's count."""
     elements, counts = fields[NUMBERS], chunk.counts["atoms"][frames]
@@ -212,7 +220,9 @@ def _drop_padding(
             fields[key] = values[real]
         elif key[0] in options.matrices and not real.all():
             masks = np.split(real, np.cumsum(counts)[:-1])
-            chunk.add_each(key, frames.tolist(), map(_crop_matrix, fields.pop(key), masks))
+            held = presence.get(key, np.ones(len(frames), dtype=bool))
+            cropped = compress(map(_crop_matrix, fields.pop(key), masks), held)
+            chunk.add_each(key, frames[held].tolist(), cropped)
 
 
 def _crop_matrix(matrix: np.ndarray, real: np.ndarray) -> np.ndarray:

@@ -19,6 +19,11 @@ HUGE_STRESS_ADVICE = (
 )
 _CELL_WORDS = re.compile(r"cell|lattice|box|^latt?$|^abc$", re.IGNORECASE)
 _CHARGE_WORDS = re.compile(r"charge|(?<![a-z])(chg|chrg|q|qtot)(?![a-z])", re.IGNORECASE)
+# These are worth a warning. A name such as chargeA or max_charge is probably a part's.
+_TOTAL_CHARGE = re.compile(
+    r"(mol|molecule|molecular|tot|total|net|sys|system|formal|ref|dft|charges?|chg|chrg|q|[\W_])+",
+    re.IGNORECASE,
+)
 
 
 def has_huge_stress(batch: Batch) -> Tensor | None:
@@ -58,7 +63,8 @@ def report_lookalikes(batch: Batch, options: ReadOptions, report: ReadReport) ->
         elif _CHARGE_WORDS.search(name) and column.ndim == 1 and options.charge_key is None:
             values = column[held & ~batch.present(CHARGE)].double()
             if len(values):
-                (report.caution if ((values != 0) & (values % 1 == 0)).any() else report.note)(
+                is_ion = ((values != 0) & (values % 1 == 0)).any()
+                (report.caution if is_ion and _TOTAL_CHARGE.fullmatch(name[:30]) else report.note)(
                     f"{name!r} looks like a charge, but the structures were read without one. To "
                     f"take it, give {spell_option('charge_key')}."
                 )

@@ -129,13 +129,29 @@ class _Table:
         atoms[~good] = 0
         frames = np.flatnonzero(good)
         fields: dict[Key, np.ndarray] = {}
+        presence: dict[Key, np.ndarray] = {}
         for name, column in columns.items():
             key: Key = ("atoms", name) if name in self.per_atom else (name,)
             key = {self.positions: POSITIONS, self.elements: NUMBERS}.get(name, key)
             key = CELL if name == self.cell and not self.options.cell_key else key
             if key in (NUMBERS, POSITIONS) and name not in (self.positions, self.elements):
                 key = ("atoms", f"original_{name}")
-            self._add_column(chunk, frames, key, column.filter(good), fields)
+            column = column.filter(good)
+            held = _lengths(column) > 0 if _depth(column.type) else np.asarray(column.is_valid())
+            column = column.filter(held)
+            values = _stack(column.flatten() if len(key) == 2 else column)
+            if values is None:
+                if len(key) == 1:
+                    chunk.add_each(key, frames[held].tolist(), column.to_pylist())
+                continue
+            if key == CELL and values.shape[1:] == (9,):
+                values = values.reshape(-1, 3, 3)
+            elif key == POSITIONS and flat:
+                values = values.reshape(-1, 3)
+            # Blanks fill the frames that lack the field, so that all fields have the same rows.
+            filled = np.repeat(held, atoms[good]) if len(key) == 2 else held
+            fields[key] = np.zeros_like(values, shape=(len(filled), *values.shape[1:]))
+            fields[key][filled], presence[key] = values, held
         if len(frames):
             numbers, positions = (fields.get(key, np.zeros(())) for key in (NUMBERS, POSITIONS))
             if numbers.ndim != 1 or positions.shape[1:] != (3,) or positions.dtype == object:
@@ -143,31 +159,8 @@ class _Table:
                     f"{self.positions!r} must hold 3 numbers an atom, and {self.elements!r} one "
                     f"element, in rows {done + 1} to {done + size}"
                 )
-            add_frames(chunk, frames, fields, self.options)
+            add_frames(chunk, frames, fields, presence, self.options)
         return chunk
-
-    def _add_column(
-        self,
-        chunk: Records,
-        frames: np.ndarray,
-        key: Key,
-        column: pa.Array,
-        whole: dict[Key, np.ndarray],
-    ) -> None:
-        """Add a column to `whole` if it is an array with all the frames, and else to the chunk."""
-        held = _lengths(column) > 0 if _depth(column.type) else np.asarray(column.is_valid())
-        column = column.filter(held)
-        values = _stack(column.flatten() if len(key) == 2 else column)
-        if values is not None and key == CELL:
-            values = values.reshape(-1, 3, 3)
-        if values is not None and key == POSITIONS and values.ndim == 1:
-            values = values.reshape(-1, 3)
-        if values is not None and held.all():
-            whole[key] = values
-        elif values is not None:
-            chunk.add(key, frames[held], values)
-        elif len(key) == 1:
-            chunk.add_each(key, frames[held].tolist(), column.to_pylist())
 
 
 def _depth(kind: pa.DataType) -> int:

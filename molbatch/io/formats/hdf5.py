@@ -143,11 +143,12 @@ class _Walk:
         """Note the arrays of a group without positions, unless subgroups or options use them."""
         title = group.name.rpartition("/")[2]
         arrays = {name: array for name, array in arrays.items() if "/" not in name}
+        if "value" in arrays:  # H5MD's name for every quantity, beside its steps and times.
+            arrays = {"value": arrays["value"]}
         for name, array in arrays.items():
             if len(self.shapes) < _MOST_LISTED:
-                is_new = self.shapes.setdefault(name, array.shape) == array.shape
-                if not is_new and name == "value":  # H5MD gives every array this name.
-                    self.shapes[f"{group.name[1:]}/{name}"] = array.shape
+                shown = f"{group.name[1:]}/value" if name == "value" and title else name
+                self.shapes.setdefault(shown, array.shape)
         if is_parent and names.find_elements(arrays, self.options):
             return
         chosen = [v for v in vars(self.options).values() if isinstance(v, str) and "/" in v]
@@ -156,8 +157,8 @@ class _Walk:
         if unused and len(self.left_out) < _MOST_LISTED:
             self.left_out.setdefault(
                 title or "/",
-                f"the group {group.name} of {self.file} has no positions; an option can name its "
-                f"arrays by their path, such as {f'{title}/{unused[0]}'.lstrip('/')!r}",
+                f"the group {group.name} of {self.file} has no positions. A key option can name an "
+                f"array there, such as {unused[0]!r}, by its path",
             )
 
 
@@ -293,4 +294,6 @@ def _choose_level_of_theory(
 
 
 # Units are left open here, as each layout has its own.
-HDF5 = Format(names=("hdf5", "h5", "hdf"), suffixes=("hdf5", "h5", "hdf"), read=_read, cost=2)
+HDF5 = Format(
+    names=("hdf5", "h5", "hdf"), suffixes=("hdf5", "h5", "hdf", "h5md"), read=_read, cost=2
+)
