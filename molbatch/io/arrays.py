@@ -205,9 +205,10 @@ def _drop_padding(
     owners = np.repeat(np.arange(len(frames)), counts)
     unused = ~np.nan_to_num(fields[POSITIONS]).any(1)
     for key, stated in fields.items():
-        if len(key) == 1 and ATOM_COUNTS.fullmatch(key[0]) and stated.dtype.kind in "iu":
+        is_count = len(key) == 1 and stated.dtype.kind in "iu" and stated.size == len(frames)
+        if is_count and ATOM_COUNTS.fullmatch(key[0]):
             places = np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-            unused = places >= stated.reshape(len(frames), -1)[owners, 0]
+            unused = places >= stated.ravel()[owners]
     real = ~(blank & unused)
     kept = np.bincount(owners[real], minlength=len(frames))
     chunk.counts["atoms"][frames] = kept

@@ -43,6 +43,8 @@ def report_huge_stress(batch: Batch, report: ReadReport) -> None:
 def report_lookalikes(batch: Batch, options: ReadOptions, report: ReadReport) -> None:
     """Name the fields of a finished batch that look like an unused cell, charge or unit."""
     lacks_cell = ~batch.column(CELL).flatten(1).any(1) & ~batch.column(PBC).any(1)
+    # Beside a space group the atoms are an asymmetric unit, which its cell would not make whole.
+    lacks_cell &= ~batch.present("space_group")
     for key, column in batch.fields.items():
         if len(key) > 1 or key in (CELL, CHARGE):
             continue

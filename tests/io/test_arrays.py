@@ -1,6 +1,7 @@
 import sqlite3
 import zipfile
 
+import ase.db
 import ase.io
 import h5py
 import numpy as np
