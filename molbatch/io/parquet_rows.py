@@ -120,6 +120,12 @@ class _Table:
             [self.dialect] * size,
             cautions=list(self.cautions),
         )
+        flags = columns.get(f"{self.options.stress_key}_volume_normalized")
+        if flags is not None and any(flags.to_pylist()):
+            chunk.cautions.append(
+                f"ColabFit marks some of {self.options.stress_key!r} as volume-normalized, and "
+                "they were read as a plain stress. If they hold the volume, give virial_key."
+            )
         flat = _depth(columns[self.positions].type) == 1
         good = (atoms > 0) & (_lengths(columns[self.positions]) == atoms * (3 if flat else 1))
         for frame in np.flatnonzero(~good).tolist():

@@ -167,13 +167,16 @@ def test_parquet_with_a_structure_a_row(tmp_path):
         atomic_forces=[(-WATER).tolist(), [], None],
         cell=[(np.eye(3) * 6).tolist(), None, None],
         energy=[None, 2.0, 3.0],
+        cauchy_stress=[np.eye(3).tolist(), None, None],
+        cauchy_stress_volume_normalized=[True, None, None],
         vector=[[1.0, 2, 3]] * 3,
         elements=[["H", "O"], ["C", "H"], ["H"]],
         about=[{"method": "PBE", "on": datetime.date(2020, 1, 2)}] * 3,
     )
     with pytest.raises(mb.MolbatchError, match="record 3"):
         mb.read(path)
-    batch = packed(path, on_error="skip")
+    batch, report = reported(path, on_error="skip", stress_key="cauchy_stress")
+    assert "volume-normalized" in report.cautions[0]
     assert np.array_equal(batch["atoms", "positions"], BOTH) and batch["vector"].shape == (2, 3)
     assert batch.present("energy").tolist() == [False, True]
     assert (
