@@ -36,15 +36,16 @@ def time_conversion(folder: Path, rows: int, workers: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2])
     report = Report(__doc__, parser)
-    rows, seconds = report.options.rows, []
+    rows, seconds = report.options.rows, {}
     with tempfile.TemporaryDirectory() as folder:
         time_conversion(Path(folder), 100, 1)  # Imports RDKit.
-        for size, workers in ((rows // 10, 1), (rows, 1), (rows, 2)):
-            seconds.append(time_conversion(Path(folder), size, workers))
-            report.figure(f"convert {size:,} SMILES, workers={workers}", seconds[-1], "s")
-    report.figure("ten times the rows: time", seconds[1] / seconds[0], "×")
-    report.figure("two workers: speed-up", seconds[1] / seconds[2], "×")
+        for size, workers in [(rows // 10, 1), *((rows, n) for n in report.options.workers)]:
+            seconds[size, workers] = took = time_conversion(Path(folder), size, workers)
+            report.figure(f"convert {size:,} SMILES, workers={workers}", took, "s")
+    if (rows, 1) in seconds:
+        report.figure("ten times the rows: time", seconds[rows, 1] / seconds[rows // 10, 1], "×")
 
 
 if __name__ == "__main__":
