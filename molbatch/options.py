@@ -192,8 +192,11 @@ class EvaluateOptions:
     group_by: str | None = option(None, "Split the errors by this field, such as config_type.")
     split: Path | None = option(None, "A run's folder or a saved split: evaluate one part of it.")
     part: str | None = option(None, "The part of --split; by default test.")
-    plot: Path | None = option(None, "Save a parity plot here.")
+    plot: Path | None = option(None, "Save a parity plot here, or the ROC curves of classes.")
     device: str | None = option(None, "cpu or cuda; by default a GPU if there is one.")
+    fidelity: str | None = option(
+        None, "The source of labels to answer as; by default a frame's own."
+    )
     max_atoms: int | None = option(None, "About how many atoms go through the model at once.")
 
 

@@ -41,9 +41,9 @@ def packed(*atoms):
     return mb.pack([as_dict(one) for one in atoms or mixed_atoms()])
 
 
-def load_example():
-    path = Path(__file__).parents[1] / "models" / "dense_attention.py"
-    spec = importlib.util.spec_from_file_location("dense_attention", path)
+def load_example(name="dense_attention"):
+    path = Path(__file__).parents[1] / "models" / f"{name}.py"
+    spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -41,6 +41,9 @@ Source = Annotated[str, typer.Argument(help="A file, a folder, a store or a quot
 Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs or stores.")]
 Destination = Annotated[Path, typer.Argument(help="Its suffix gives the format.")]
 Device = Annotated[str | None, typer.Option(help="By default, a GPU if there is one.")]
+Fidelity = Annotated[
+    str | None, typer.Option(help="The source of labels to answer as, if the model has several.")
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DESTINATION.")]
 
 app = typer.Typer(
@@ -130,6 +133,7 @@ def md(
     destination: Annotated[Path, typer.Argument(help="The trajectory: NAME.store or NAME.xyz.")],
     options: Given,
     device: Device = None,
+    fidelity: Fidelity = None,
     *,
     reading: Given,
 ) -> None:
@@ -137,7 +141,7 @@ def md(
     from molbatch import dynamics
 
     _require_apart(source, destination)
-    committee = _load_committee(models, device)
+    committee = _load_committee(models, device, fidelity)
     batch = _read_and_report(source, reading)
     if batch.size == 0:
         raise MolbatchError(f"{source} has no structures to start from.")
@@ -161,6 +165,7 @@ def predict(
     destination: Destination,
     options: Given,
     device: Device = None,
+    fidelity: Fidelity = None,
     overwrite: Overwrite = False,
     *,
     reading: Given,
@@ -169,14 +174,15 @@ def predict(
     from molbatch.io.read import read_chunks
     from molbatch.io.report import ReadReport
     from molbatch.io.write import write_chunks
-    from molbatch.nn.prediction import predict_chunks
+    from molbatch.nn.prediction import predict_chunks, spare_conformers
     from molbatch.progress import Progress
 
     _require_apart(source, destination)
-    committee = _load_committee(models, device)
+    committee = _load_committee(models, device, fidelity)
     if options.get("forces"):
         del options["forces"]  # --forces is the default, which a model without energies accepts.
     report = ReadReport()
+    reading = spare_conformers(source, reading, committee.needs_positions)
     chunks = read_chunks(source, ReadOptions.of(**reading), report)
     with Progress(True, transient=True, counted=True) as bar:
         bar.start("Structures", None)
@@ -200,6 +206,7 @@ def relax(
     destination: Destination,
     options: Given,
     device: Device = None,
+    fidelity: Fidelity = None,
     overwrite: Overwrite = False,
     *,
     reading: Given,
@@ -210,7 +217,7 @@ def relax(
     from molbatch.simulation.ranking import sort_by_rank
 
     _require_apart(source, destination)
-    committee = _load_committee(models, device)
+    committee = _load_committee(models, device, fidelity)
     outcomes: dict[str, int] = {}
 
     # A generator, so that the writer refuses a bad destination before the work and not after.
@@ -238,6 +245,12 @@ def train(
     validation: Annotated[
         list[str] | None, typer.Option(help="Validate on this source instead. Repeatable.")
     ] = None,
+    test: Annotated[
+        list[str] | None, typer.Option(help="Evaluate this source at the end. Repeatable.")
+    ] = None,
+    replay: Annotated[
+        list[str] | None, typer.Option(help="Old data to mix in when fine-tuning. Repeatable.")
+    ] = None,
     config: Annotated[
         Path | None, typer.Option(help="A TOML file of settings, which flags override.")
     ] = None,
@@ -253,8 +266,9 @@ def train(
     started = time.monotonic()  # Before the imports, which count against --minutes too.
     from molbatch.training.train import train_since
 
+    further = {"validation": validation or None, "test": test or None, "replay": replay or None}
     given = {**settings, **reading}
-    train_since(started, sources, out, validation or None, config, resume, overwrite, given)
+    train_since(started, {"data": sources, **further}, out, config, resume, overwrite, given)
 
 
 def _require_apart(source: str, destination: Path) -> None:
@@ -267,11 +281,11 @@ def _require_apart(source: str, destination: Path) -> None:
             raise MolbatchError(f"{destination} is the source itself. Choose another destination.")
 
 
-def _load_committee(models: list[Path], device: str | None) -> "Committee":
+def _load_committee(models: list[Path], device: str | None, fidelity: str | None) -> "Committee":
     from molbatch.devices import choose_device
     from molbatch.nn.committee import Committee
 
-    return Committee(models, choose_device(device))
+    return Committee(models, choose_device(device), fidelity)
 
 
 def _read_and_report(source: str, reading: Given) -> "Batch":

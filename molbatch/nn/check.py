@@ -12,14 +12,18 @@ import torch
 from torch import Tensor
 
 from molbatch import ragged
+from molbatch.data.opening import Data, open_dataset
 from molbatch.errors import MolbatchError
 from molbatch.keys import ENERGY, FORCES, NUMBERS, POSITIONS, STRESS, Key
 from molbatch.nn import specimens
+from molbatch.nn.fields import Fields
 from molbatch.nn.inputs import PaddedInputs, pad_inputs
+from molbatch.nn.outputs import call_per_atom
 from molbatch.nn.potential import Potential
+from molbatch.nn.prediction import spare_conformers
 from molbatch.nn.preparation import prepare
-from molbatch.nn.specimens import Specimen
-from molbatch.nn.targets import targets_of
+from molbatch.nn.specimens import FieldSource, Specimen
+from molbatch.nn.targets import Dipole, targets_of
 from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, show_key
 
@@ -29,7 +33,7 @@ _STEP = 1e-5
 Answer = dict[Key, Tensor]
 
 
-def check_model(model: Potential, skip: Iterable[str] = ()) -> list[str]:
+def check_model(model: Potential, skip: Iterable[str] = (), data: Data | None = None) -> list[str]:
     """Test a float64 copy of a model. Return the names of the checks passed, or raise.
 
     The checks are "rotation", "reflection", "translation", "permutation", "forces", "stress",
@@ -39,6 +43,8 @@ def check_model(model: Potential, skip: Iterable[str] = ()) -> list[str]:
     Args:
         model: Trained or not. It is left unchanged.
         skip: Checks that the model fails by design, such as "fragments" for long-range forces.
+        data: Molecules from which to draw the values of the fields that the model requires.
+            Without them, each is tried as a number, a vector and a tensor, until the model runs.
 
     Raises:
         MolbatchError: Names each check that failed, with the structure and the size of the error.
@@ -48,14 +54,16 @@ def check_model(model: Potential, skip: Iterable[str] = ()) -> list[str]:
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := skipped - _CHECKS.keys():
         raise MolbatchError(f"There is no check {sorted(unknown)[0]!r}. They are {list(_CHECKS)}.")
-    if "energy" not in model.targets:
+    if model.cutoff is None:
+        skipped |= {"cutoff", "fragments"}
+    if not model.has_forces:
         skipped |= {"forces", "stress"}
     if not model.supports_periodic:
         skipped |= {"stress", "supercell"}
     names = [name for name in _CHECKS if name not in skipped]
     failures = []
     with torch.inference_mode(False):
-        trial = _Trial(model)
+        trial = _Trial(model, data)
         for name in names:
             try:
                 _CHECKS[name](trial)
@@ -74,17 +82,22 @@ class _Failure(Exception):
 class _Trial:
     """A model's copy, the structures to try it on, and its answers for them."""
 
-    def __init__(self, model: Potential) -> None:
+    def __init__(self, model: Potential, data: Data | None) -> None:
         self.rng = np.random.default_rng(0)
         self.model = copy.deepcopy(model).double().eval().requires_grad_()
         # Large references would hide small errors, and so would weights that start at zero.
-        self.model.scaling.references.zero_()
-        self.model.scaling.shift.zero_()
+        for source in range(max(len(model.fidelities), 1)):
+            for table in self.model.scaling.of_source(source):
+                table.zero_()
+        if model.fidelities:  # The last one has the most to it.
+            self.model.fidelity = model.fidelity or model.fidelities[-1]
         for weight in self.model.parameters():
             if not weight.any():
                 weight.data.copy_(torch.tensor(self.rng.normal(0, 0.1, weight.shape)))
         general = specimens.draw_asymmetric(model.elements, self.rng)
-        self.neutral = [s for s in general if model.supports_periodic or not any(s.pbc)]
+        self.source = self._find_source(general[:2], data)
+        usable = [s for s in general if model.supports_periodic or not any(s.pbc)]
+        self.neutral = [self.source.fill(specimen, self.rng) for specimen in usable]
         state: dict[str, Any] = {
             "charge": -1 * model.uses_charge,
             "multiplicity": 1 + model.uses_multiplicity,
@@ -94,7 +107,7 @@ class _Trial:
         self.answers = self.ask(self.specimens)
 
     def batch(self, structures: Sequence[Specimen]) -> Batch:
-        return specimens.as_batch(structures, self.model.device)
+        return self.source.as_batch(structures, self.model.device)
 
     def ask(self, structures: Sequence[Specimen]) -> list[Answer]:
         """Return each structure's predictions, computed alone."""
@@ -104,8 +117,26 @@ class _Trial:
         for specimen, got, answer in zip(self.specimens, found, self.answers, strict=True):
             _compare(got, answer, f"{specimen.name} {when}")
 
-    def is_vector(self, key: Key) -> bool:
-        return any(target.key == key and target.shape == (3,) for target in self.targets)
+    def _find_source(self, examples: Sequence[Specimen], data: Data | None) -> FieldSource:
+        """Return what makes up the model's required fields, in shapes that it runs with."""
+        keys = self.model._further_keys(())
+        if data is not None:
+            molecules = open_dataset(data, **spare_conformers(data, {}, self.model.needs_positions))
+            return specimens.take_fields(keys, molecules.gather(range(min(len(molecules), 64))))
+        errors = []
+        for source in specimens.guess_fields(keys, self.rng):
+            if not keys:
+                return source
+            try:
+                filled = [source.fill(specimen, self.rng) for specimen in examples]
+                self.model(source.as_batch(filled, self.model.device))
+                return source
+            except (RuntimeError, IndexError, ValueError, MolbatchError) as error:
+                errors.append(error)
+        raise MolbatchError(
+            f"{type(self.model).__name__} does not run on made-up values of what it requires "
+            f"({errors[0]}). Pass molecules that have those fields, as data=."
+        ) from errors[0]
 
 
 def _split_answers(predicted: object) -> list[Answer]:
@@ -125,15 +156,12 @@ def _rotation(trial: _Trial, determinant: int) -> None:
     matrix = np.linalg.qr(trial.rng.normal(size=(3, 3)))[0]
     matrix *= determinant * np.sign(np.linalg.det(matrix))
     turn = torch.tensor(matrix)
-    found = trial.ask(
-        [replace(s, positions=s.positions @ matrix, cell=s.cell @ matrix) for s in trial.specimens]
-    )
+    found = trial.ask([trial.source.rotate(specimen, matrix) for specimen in trial.specimens])
     for answer in found:
-        answer.update(
-            {key: value @ turn.T for key, value in answer.items() if trial.is_vector(key)}
-        )
-        if STRESS in answer:
-            answer[STRESS] = turn @ answer[STRESS] @ turn.T
+        for target in trial.targets:
+            if target.shape and target.key in answer:
+                back = answer[target.key] @ turn.T
+                answer[target.key] = back if target.shape == (3,) else turn @ back
     trial.expect_same(found, "once rotated" if determinant > 0 else "once mirrored")
 
 
@@ -146,17 +174,14 @@ def _translation(trial: _Trial) -> None:
         moved.append(replace(specimen, positions=positions))
     found = trial.ask(moved)
     for specimen, answer in zip(moved, found, strict=True):
-        for key in answer:
-            if trial.is_vector(key) and key != FORCES:
-                answer[key] = answer[key] - specimen.charge * torch.tensor(step)
+        for target in trial.targets:
+            if isinstance(target, Dipole) and target.key in answer:
+                answer[target.key] = answer[target.key] - specimen.charge * torch.tensor(step)
     trial.expect_same(found, "once moved")
 
 
 def _permutation(trial: _Trial) -> None:
-    def roll(s: Specimen) -> Specimen:
-        return replace(s, numbers=np.roll(s.numbers, 1), positions=np.roll(s.positions, 1, 0))
-
-    found = trial.ask([roll(specimen) for specimen in trial.specimens])
+    found = trial.ask([trial.source.roll(specimen) for specimen in trial.specimens])
     back = [{k: v.roll(-1, 0) if k[0] == "atoms" else v for k, v in a.items()} for a in found]
     trial.expect_same(back, "with its atoms in another order")
 
@@ -225,8 +250,13 @@ def _padding(trial: _Trial) -> None:
             real.view(real.shape + (1,) * (values.ndim - real.ndim)), values, garbage
         )
 
-    inputs = prepare(model, batch, trust_pairs=False).inputs
-    tight, wide = (pad_inputs(inputs, model.cutoff, spare)[0] for spare in (0, 3))
+    structures, widened = (prepare(model, batch, False, spare) for spare in (0, 3))
+    tight, wide = (pad_inputs(structures.inputs, model.cutoff or 0.0, n)[0] for n in (0, 3))
+    if fields := widened.fields:
+        for key, values in fields.items():
+            # Indices must stay usable, so only floats get garbage.
+            if values.is_floating_point() and (key[0], "mask") in fields:
+                fields[key] = spoil(values, fields[key[0], "mask"], -2, 2)
     wide = wide._replace(
         species=spoil(wide.species, wide.mask, 0, len(model.elements)),
         positions=spoil(wide.positions, wide.mask, -3, 3),
@@ -234,11 +264,15 @@ def _padding(trial: _Trial) -> None:
         vectors=spoil(wide.vectors, wide.pair_mask, -2, 2),
     )
 
-    def real_rows(padded: PaddedInputs) -> Answer:
-        raw = model.per_atom(padded)
+    def real_rows(padded: PaddedInputs, fields: Fields | None) -> Answer:
+        raw = call_per_atom(model, padded, fields)
         return {(name,): raw[name].detach()[padded.mask] for name in model.targets}
 
-    _compare(real_rows(wide), real_rows(tight), "wider inputs with garbage outside the masks")
+    _compare(
+        real_rows(wide, fields),
+        real_rows(tight, structures.fields),
+        "wider inputs with garbage outside the masks",
+    )
 
 
 def _join_answers(trial: _Trial, first: Answer, second: Answer) -> Answer:
@@ -248,21 +282,16 @@ def _join_answers(trial: _Trial, first: Answer, second: Answer) -> Answer:
     return per_atom | {key: first[key] + second[key] for key in sums}
 
 
-def _combine(first: Specimen, second: Specimen, step: np.ndarray) -> Specimen:
-    positions = np.concatenate([first.positions, second.positions + step])
-    return replace(first, numbers=np.append(first.numbers, second.numbers), positions=positions)
-
-
 def _supercell(trial: _Trial) -> None:
     for s in (s for s in trial.neutral if any(s.pbc)):
-        doubled = replace(_combine(s, s, s.cell[0]), cell=s.cell * [[2], [1], [1]])
+        doubled = replace(trial.source.combine(s, s, s.cell[0]), cell=s.cell * [[2], [1], [1]])
         one, two = trial.ask([s, doubled])
         _compare(two, one | _join_answers(trial, one, one), f"{s.name} doubled")
 
 
 def _fragments(trial: _Trial) -> None:
-    first, second = trial.neutral[:2]
-    apart = _combine(first, second, np.array([10 + 3 * reach_of(trial.model), 0, 0]))
+    first, second = trial.neutral[0], trial.source.share(*trial.neutral[:2])
+    apart = trial.source.combine(first, second, np.array([10 + 3 * reach_of(trial.model), 0, 0]))
     one, other, both = trial.ask([first, second, apart])
     _compare(both, _join_answers(trial, one, other), "two molecules far apart, against each alone")
 
@@ -272,13 +301,15 @@ def _cutoff(trial: _Trial) -> None:
     inside, outside = (
         specimens.build_facing(numbers, trial.model.cutoff + d) for d in (-1e-9, 1e-9)
     )
+    inside = [trial.source.fill(specimen, trial.rng) for specimen in inside]
+    outside = [replace(far, fields=near.fields) for near, far in zip(inside, outside, strict=True)]
     for specimen, near, far in zip(inside, trial.ask(inside), trial.ask(outside), strict=True):
         _compare(near, far, f"{specimen.name} as they cross the cutoff", _NUMERICAL)
 
 
 def _gradients(trial: _Trial) -> None:
-    for specimen in specimens.build_degenerate(trial.model.elements, trial.model.cutoff):
-        batch = trial.batch([specimen])
+    for specimen in specimens.build_degenerate(trial.model.elements, trial.model.cutoff or 5.0):
+        batch = trial.batch([trial.source.fill(specimen, trial.rng)])
         # Positions that require a gradient keep the graph, without train mode's dropout.
         batch.column(POSITIONS).requires_grad_()
         predicted = trial.model(batch)

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
+from torch import nn
 
 from molbatch.devices import check_device
 from molbatch.errors import MolbatchError
+from molbatch.io.repair import require_complete
 from molbatch.nn.loading import load_model
 from molbatch.nn.potential import Potential
+from molbatch.nn.preparation import ignored_marks, input_keys
+from molbatch.nn.targets import Class, targets_of
 from molbatch.nn.terms import reach_of
+from molbatch.nn.wrapped import linked_model, wrap_module
 from molbatch.paths import PathLike
 from molbatch.ragged import Batch
 
-Model: TypeAlias = Potential | PathLike
+Model: TypeAlias = nn.Module | PathLike
 Models: TypeAlias = Model | Sequence[Model]
 SPREAD = "_std"
 
@@ -29,16 +34,28 @@ class Committee:
     Args:
         models: A model or the path of one, or several.
         device: Where to load those given as paths. Models stay where they are.
+        fidelity: The source of labels to answer as, for models that have several.
+        wrap: Makes a model of a module that molbatch has not trained.
     """
 
-    def __init__(self, models: Models, device: torch.device | str | None = None) -> None:
+    def __init__(
+        self,
+        models: Models,
+        device: torch.device | str | None = None,
+        fidelity: str | None = None,
+        wrap: Callable[[nn.Module], Potential] = wrap_module,
+    ) -> None:
         given: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
-        if not given or not all(isinstance(m, Potential | str | os.PathLike) for m in given):
+        if not given or not all(isinstance(m, nn.Module | str | os.PathLike) for m in given):
             raise MolbatchError("Give a model, the path of a model file, or a list of those.")
         self.members = [
-            m if isinstance(m, Potential) else load_model(m).to(check_device(device or "cpu"))
+            (linked_model(m) or wrap(m))
+            if isinstance(m, nn.Module)
+            else load_model(m).to(check_device(device or "cpu"))
             for m in given
         ]
+        if fidelity is not None:
+            self.members = [member.at_fidelity(fidelity) for member in self.members]
         first = self.members[0]
         for place, member in enumerate(self.members):
             if (member.targets, member.units) != (first.targets, first.units):
@@ -49,6 +66,14 @@ class Committee:
                 )
         self.targets = first.targets
         self.cutoff = max(reach_of(member) for member in self.members)
+        self._logits = [t.logit_key for t in targets_of(first) if isinstance(t, Class)]
+        self.needs_positions = any(member.needs_positions for member in self.members)
+
+    def select_inputs(self, batch: Batch) -> Batch:
+        """Return the fields that some member reads, having refused incomplete structures."""
+        for member in self.members:
+            require_complete(batch.without(ignored_marks(member)))
+        return batch.only([key for m in self.members for key in input_keys(m, batch.fields)])
 
     def __call__(
         self, batch: Batch, forces: bool | None = None, stress: bool | None = None
@@ -62,6 +87,7 @@ class Committee:
             moved = batch if batch.device == member.device else batch.to(member.device)
             with torch.no_grad(), eval_mode(member):
                 result = member(moved, forces=forces, stress=stress, reuse_pairs=True)
+            result = result.without(self._logits) if self._logits else result
             results.append(result if moved is batch else result.to(batch.device))
         first = results[0]
         if len(results) == 1:
@@ -70,6 +96,7 @@ class Committee:
         for key in first.fields:
             spread = (*key[:-1], key[-1] + SPREAD)
             values = torch.stack([result.column(key) for result in results])
+            values = values if values.is_floating_point() else values.double()
             fields[key] = values.mean(0)
             fields[spread] = (values - fields[key]).square().mean(0).sqrt()
             if key in presence:

@@ -18,11 +18,13 @@ from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
 from molbatch.nn.terms import Term
 from molbatch.paths import PathLike, as_path, replacing
+from molbatch.ragged import as_keys
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
 
-VERSION = 1
+VERSION = 2
+_KINDS_OF_VERSION_1 = {"sum", "mean", "atom", "dipole"}
 MODEL_FILE = "model.safetensors"
 _HEADER, _CHECKSUM = "molbatch_model", "sha256"
 DTYPES = {str(d): d for d in (torch.float16, torch.bfloat16, torch.float32, torch.float64)}
@@ -34,15 +36,24 @@ def describe_model(model: Potential) -> dict[str, Any]:
     settings = dict(model.settings)
     if "form" in settings:
         settings["form"] = model.form
+    # A file that the first release can read is written as it wrote it.
+    for name in ("fidelity_key", "fidelities"):
+        if name in settings and not settings[name]:
+            del settings[name]
+    identity = identify_model(model)
+    is_plain = set(model.targets.values()) <= _KINDS_OF_VERSION_1 and model.cutoff is not None
+    is_plain = is_plain and not (model.requires or model.fidelities or "module" in identity)
     return {
-        "version": VERSION,
+        "version": 1 if is_plain else VERSION,
         "molbatch": __version__,
         "architecture": built_in or type(model).__name__,
         "built_in": built_in is not None,
         "settings": {name: _as_json(model, name, value) for name, value in settings.items()},
         "dtype": str(model.dtype),
         "units": {"energy": "eV", "length": "Å", **model.units},
-        **identify_model(model),
+        **identity,
+        **({"positions": True} if model.cutoff is None and model.needs_positions else {}),
+        **({} if model.fidelity is None else {"fidelity": model.fidelity}),
     }
 
 
@@ -90,7 +101,13 @@ def require_finite(model: nn.Module, refusal: str, way_out: str) -> None:
 
 def identify_model(model: Potential) -> dict[str, Any]:
     """Return what decides a model's answers without showing in the shapes of its weights."""
-    return {
+    module = model._modules.get("module") if model._holds_module else None
+    further = {
+        "requires": [list(key) for key in as_keys(model.requires)],
+        "fidelities": [model.fidelity_key, *model.fidelities] if model.fidelities else None,
+        "module": None if module is None else type(module).__name__,
+    }
+    return {name: value for name, value in further.items() if value} | {
         "elements": list(model.elements),
         "cutoff": model.cutoff,
         "targets": [[name, kind] for name, kind in model.targets.items()],

@@ -7,6 +7,8 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 MAX_DEGREE = 3
 
@@ -45,6 +47,15 @@ def harmonics(x: Any, y: Any, z: Any) -> list[Any]:
         root(105 / 4) * cosine * z,
         root(35 / 8) * (cosine * x - sine * y),
     ]
+
+
+def to_symmetric_tensor(isotropic: Tensor, coefficients: Tensor) -> Tensor:
+    """Return the [n, 3, 3] tensors with [n] means of the diagonal and [n, 5] parts of degree 2."""
+    xy, yz, zz, xz, xx = coefficients.unbind(1)
+    zz = zz / math.sqrt(3)
+    diagonal = isotropic + xx - zz, isotropic - xx - zz, isotropic + 2 * zz
+    entries = [diagonal[0], xy, xz, xy, diagonal[1], yz, xz, yz, diagonal[2]]
+    return torch.stack(entries, 1).unflatten(1, (3, 3))
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from molbatch.nn.fields import Fields
 from molbatch.ragged import offsets_of, segment_sum
 
 
@@ -15,7 +16,7 @@ class PackedInputs(NamedTuple):
 
     Attributes:
         species: [n] place of each atom's element in `model.elements`.
-        positions: [n, 3] in Å.
+        positions: [n, 3] in Å; NaN for a model that has no cutoff and does not require them.
         i: [P] the atom that receives, sorted.
         j: [P] the atom that sends.
         vectors: [P, 3] from i to j or to its periodic image, in Å.
@@ -92,6 +93,8 @@ class Structures(NamedTuple):
         real: [B] false for filler molecules, or None if there are none.
         near: The places of the pairs within the architecture's cutoff, or None if all are.
         padding: For the padded form, if it has been planned already.
+        fields: What the architecture requires, in its form; or None if it requires nothing.
+        sources: [n] place of each atom's source in `model.fidelities`, or None if there is one.
     """
 
     inputs: PackedInputs
@@ -101,6 +104,8 @@ class Structures(NamedTuple):
     real: Tensor | None
     near: Tensor | None = None
     padding: Padding | None = None
+    fields: Fields | None = None
+    sources: Tensor | None = None
 
     def architecture_inputs(self) -> PackedInputs:
         """Return the inputs with just the pairs within the architecture's own cutoff."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from molbatch.nn.inputs import PackedInputs, PaddedInputs
+from molbatch.nn.outputs import correction_name
 from molbatch.nn.potential import Potential
 
 
@@ -51,7 +52,10 @@ class AtomEmbedding(nn.Module):
 
 
 class Readout(nn.Module):
-    """A small network for each of a model's targets, from [..., F] features to [...] values."""
+    """A small network for each of a model's targets, from [..., F] features to [...] values.
+
+    Each source of labels after the first has one more, which starts at zero and corrects it.
+    """
 
     def __init__(
         self, model: Potential, features: int, activation: type[nn.Module] = nn.SiLU
@@ -59,12 +63,21 @@ class Readout(nn.Module):
         super().__init__()
         hidden = max(features // 2, 1)
         self.names = list(model.targets)
-        # No last bias: a loss on forces alone would leave it without a gradient.
-        self.heads = nn.ModuleList(
-            nn.Sequential(dense(features, hidden), activation(), dense(hidden, 1, 0.5, bias=False))
-            for _ in self.names
-        )
+
+        def make_heads(gain: float) -> nn.ModuleList:
+            # No last bias: a loss on forces alone would leave it without a gradient.
+            return nn.ModuleList(
+                nn.Sequential(dense(features, hidden), activation(), dense(hidden, 1, gain, False))
+                for _ in self.names
+            )
+
+        self.heads = make_heads(0.5)
+        if len(model.fidelities) > 1:
+            self.corrections = nn.ModuleList(make_heads(0.0) for _ in model.fidelities[1:])
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
-        heads = zip(self.names, self.heads, strict=True)
-        return {name: head(features).squeeze(-1) for name, head in heads}
+        heads = dict(zip(self.names, self.heads, strict=True))
+        for source, further in enumerate(getattr(self, "corrections", ()), 1):
+            names = (correction_name(name, source) for name in self.names)
+            heads |= zip(names, further, strict=True)
+        return {name: head(features).squeeze(-1) for name, head in heads.items()}

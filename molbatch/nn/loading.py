@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import overload
 
 import torch
+from torch import nn
 
 from molbatch.errors import MolbatchError
 from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.files import DTYPES, MODEL_FILE, identify_model, read_model_file, require_finite
 from molbatch.nn.potential import Potential
 from molbatch.nn.rebuilding import Model, TensorBudget, build
+from molbatch.nn.wrapped import Wrapped
 from molbatch.paths import PathLike, as_path
 
 # A constructor may make this many numbers beyond twice a file's, for tables that files leave out.
@@ -21,19 +23,32 @@ _SPARE_BUILT_IN, _SPARE_OWN = 2**21, 2**28
 def load_model(path: PathLike, architecture: None = None) -> Potential: ...
 @overload
 def load_model(path: PathLike, architecture: type[Model]) -> Model: ...
-def load_model(path: PathLike, architecture: type[Potential] | None = None) -> Potential:
+@overload
+def load_model(path: PathLike, architecture: nn.Module) -> Potential: ...
+def load_model(
+    path: PathLike, architecture: type[Potential] | nn.Module | None = None
+) -> Potential:
     """Return the model in a file, on the CPU and in eval mode.
 
     Args:
         path: A model file, or the folder of a run.
         architecture: The class, if the model is your own. A file never makes molbatch import one.
+            For a module that does not derive from `Potential` it is an instance, which is filled.
     """
     path = as_path(path, "A model file")
     if path.is_dir():
         path = path / MODEL_FILE
     description, weights = read_model_file(path)
+    module = None
     try:
-        if architecture is None:
+        if "module" in description:
+            if not isinstance(architecture, nn.Module) or isinstance(architecture, Potential):
+                raise MolbatchError(
+                    f"{path} holds the weights of a {description['module']}, whose code is yours. "
+                    "Pass an instance in Python: mb.load_model(path, architecture=YourModule())."
+                )
+            module, architecture = architecture, Wrapped
+        elif architecture is None:
             architecture = _find_architecture(
                 path, description["architecture"], description["built_in"]
             )
@@ -41,17 +56,22 @@ def load_model(path: PathLike, architecture: type[Potential] | None = None) -> P
             raise MolbatchError("architecture= takes a class derived from mb.nn.Potential.")
         with torch.inference_mode(False):
             model = _build_to_hold(path, architecture, description["settings"], weights)
+            if module is not None:
+                model.hold(module.cpu())  # type: ignore[operator]
+            identity = identify_model(model)
+            for name in {*identity, "requires", "fidelities"} - {"module"}:
+                if (built := identity.get(name)) != (saved := description.get(name)):
+                    raise ValueError(f"the file has {name} {saved}, the class {built}")
             model.to(DTYPES[description["dtype"]]).load_state_dict(weights)
-        for name, built in identify_model(model).items():
-            if built != description[name]:
-                raise ValueError(f"the file has {name} {description[name]}, the class {built}")
+        if "fidelity" in description:
+            model.fidelity = model.fidelities[model.fidelities.index(description["fidelity"])]
     except (KeyError, TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise MolbatchError(
             f"The model in {path} cannot be rebuilt ({error}). Pass the class that it was saved "
             "from as architecture=, unchanged since; or the file is damaged."
         ) from error
     require_finite(model, f"The model in {path} cannot be used", "Restore it, or train it again.")
-    return model.eval()
+    return (model.link() if isinstance(model, Wrapped) else model).eval()
 
 
 def _build_to_hold(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.keys import ENERGIES, FORCES, STRESS, Key
-from molbatch.nn.inputs import PackedInputs, Padding, Structures, pad_inputs
+from molbatch.keys import ENERGIES, FORCES, POSITIONS, STRESS, Key
+from molbatch.nn.fields import Fields
+from molbatch.nn.inputs import PackedInputs, PaddedInputs, Structures, pad_inputs
 from molbatch.nn.targets import KINDS
 from molbatch.nn.terms import Term
 from molbatch.ragged import segment_sum
@@ -19,8 +20,8 @@ from molbatch.ragged.columns import along_rows
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
 
-Fields = dict[Key, Tensor]
-Compute = Callable[["Potential", Structures, bool, bool, bool], tuple[Fields, Fields]]
+Outputs = dict[Key, Tensor]
+Compute = Callable[["Potential", Structures, bool, bool, bool], tuple[Outputs, Outputs]]
 
 
 class _Gradients(NamedTuple):
@@ -33,7 +34,7 @@ class _Gradients(NamedTuple):
 
 def compute(
     model: Potential, structures: Structures, forces: bool, stress: bool, differentiable: bool
-) -> tuple[Fields, Fields]:
+) -> tuple[Outputs, Outputs]:
     """Return the predictions, and a [B] presence mask for each that some molecules may lack."""
     inputs = structures.inputs
     variables = [inputs.vectors, inputs.positions]
@@ -44,13 +45,13 @@ def compute(
     for variable in variables if forces or stress else ():
         variable.requires_grad_()
     own = structures.architecture_inputs()
-    raw = _run_architecture(model, own, structures.padding)
+    raw = _select_outputs(model, run_architecture(model, structures, own))
 
-    fields: Fields = {}
-    presence: Fields = {}
+    fields: Outputs = {}
+    presence: Outputs = {}
     for index, (name, kind) in enumerate(model.targets.items()):
-        target, scale = KINDS[kind](name), model.scaling.scale[index]
-        values, vectors = raw[name] * scale, raw.get(f"{name}_vectors") if target.shape else None
+        scale = model.scaling.scale[index]
+        values = _add_corrections(model, name, raw, structures.sources) * scale
         if name == "energy":
             for term in model.terms:
                 # Users may append any module of the architecture's inputs.
@@ -59,58 +60,143 @@ def compute(
                 )
             if forces or stress:
                 gradients = _differentiate(values, variables, differentiable)
-        values = values.double()
-        if target.has_references:
-            values = values + model.scaling.offsets(index, inputs.species)
-        fields[target.key] = target.pool(
-            values, None if vectors is None else vectors * scale, structures
-        )
-        if target.periodic is not None and structures.periodic is not None:
-            presence[target.key] = structures.periodic == target.periodic
-        if name == "energy":
-            fields[ENERGIES] = values
+        vectors = raw.get(f"{name}_vectors") if kind == "dipole" else None
+        vectors = None if vectors is None else vectors * scale
+        pool_target(model, name, values, vectors, structures, fields, presence)
 
     if forces:
         fields[FORCES] = _forces(inputs, gradients).to(structures.positions.dtype)
     if stress:
         fields[STRESS], presence[STRESS] = _stress(structures, gradients)
+    return blank_absent(fields, presence, structures)
+
+
+def pool_target(
+    model: Potential,
+    name: str,
+    values: Tensor,
+    vectors: Tensor | None,
+    structures: Structures,
+    fields: Outputs,
+    presence: Outputs,
+) -> None:
+    """Add a target to `fields` and `presence`, from its scaled [n, ...] values less references."""
+    target, values = KINDS[model.targets[name]](name), values.double()
+    if target.has_references:
+        index, species = list(model.targets).index(name), structures.inputs.species
+        offsets = model.scaling.offsets(index, species, structures.sources)
+        values = values + target.from_scalars(offsets)
+    fields |= target.fields(target.pool(values, vectors, structures))
+    if target.periodic is not None and structures.periodic is not None:
+        presence[target.key] = structures.periodic == target.periodic
+    if name == "energy":
+        fields[ENERGIES] = values
+
+
+def blank_absent(
+    fields: Outputs, presence: Outputs, structures: Structures
+) -> tuple[Outputs, Outputs]:
+    """Return predictions with NaN where they are absent, as all are for filler, and their masks."""
     if structures.real is not None:
         presence = {key: presence.get(key, True) & structures.real for key in fields}
     for key, held in presence.items():
-        rows = held[inputs.batch] if key[0] == "atoms" else held
+        rows = held[structures.inputs.batch] if key[0] == "atoms" else held
         fields[key] = torch.where(along_rows(rows, fields[key]), fields[key], torch.nan)
     return fields, presence
 
 
-def _run_architecture(
-    model: Potential, inputs: PackedInputs, padding: Padding | None
-) -> dict[str, Tensor]:
-    """Return the architecture's outputs as [n, ...] rows, whichever form it takes."""
-    if model.form == "packed":
-        return _check_outputs(model, model.per_atom(inputs), inputs.species.shape)
-    padded, slots = pad_inputs(inputs, model.cutoff, padding=padding)
-    raw = _check_outputs(model, model.per_atom(padded), padded.species.shape)
-    return {name: grid.flatten(0, 1).index_select(0, slots) for name, grid in raw.items()}
+def correction_name(target: str, source: int) -> str:
+    """Return the name of the output by which a further source's values differ from the first's."""
+    return f"{target}@{source}"
 
 
-def _check_outputs(model: Potential, raw: object, atoms: torch.Size) -> dict[str, Tensor]:
-    method = f"{type(model).__name__}.per_atom"
+def _add_corrections(
+    model: Potential, name: str, raw: Mapping[str, Tensor], sources: Tensor | None
+) -> Tensor:
+    """Return a target's [n, ...] outputs, as the head of each atom's source gives them."""
+    if sources is None:
+        return raw[name]
+    further = [raw[correction_name(name, k)] for k in range(1, len(model.fidelities))]
+    heads = torch.stack([torch.zeros_like(further[0]), *further], 1)
+    own = heads.gather(1, sources.unsqueeze(1)).squeeze(1)
+    # A scalar cannot be added to a vector, but it can stretch one.
+    return raw[name] + own if raw[name].ndim == 1 else raw[name] * (1 + along_rows(own, raw[name]))
+
+
+def run_architecture(
+    model: Potential,
+    structures: Structures,
+    inputs: PackedInputs,
+    defaults: Mapping[str, Tensor] | None = None,
+) -> Callable[[str, tuple[int, ...] | None], Tensor | None]:
+    """Run the architecture on its own inputs, in whichever form it takes.
+
+    Args:
+        defaults: Outputs that count where it returns none of their name. A hook may fill them.
+
+    Returns:
+        A function from an output's name and the shape of an atom's entry (None for any) to its
+        [n, ...] rows, or to None if there is no such output.
+    """
+    given: PackedInputs | PaddedInputs = inputs
+    slots, method = None, f"{type(model).__name__}.per_atom"
+    if model.form == "padded":
+        given, slots = pad_inputs(inputs, model.cutoff or 0.0, padding=structures.padding)
+    raw = call_per_atom(model, given, structures.fields)
     if not isinstance(raw, dict):
         raise MolbatchError(f"{method} must return a dict, such as {{'energy': energies}}.")
-    read = [name for term in model.terms if isinstance(term, Term) for name in term.reads]
-    shapes = dict.fromkeys([*model.targets, *read], tuple(atoms))
-    for name, kind in model.targets.items():
-        if KINDS[kind].shape and f"{name}_vectors" in raw:
-            shapes[f"{name}_vectors"] = (*atoms, 3)
-    for name, shape in shapes.items():
+    raw = {**defaults, **raw} if defaults else raw
+
+    def read(name: str, entry: tuple[int, ...] | None) -> Tensor | None:
         if name not in raw:
-            raise MolbatchError(f"{method} returned {list(raw)}, without the target {name!r}.")
-        if raw[name].shape != shape:
+            return None
+        atoms, found = given.species.shape, raw[name].shape
+        shape = (*atoms, *(found[len(atoms) :] if entry is None else entry))
+        if found != shape:
+            hint = " Of the built-in models, only Moments gives vectors and tensors." * bool(entry)
             raise MolbatchError(
-                f"{method} returned {name!r} with shape {list(raw[name].shape)}. It needs one "
-                f"value for each atom, which is {list(shape)}."
+                f"{method} returned {name!r} with shape {list(found)}. It needs one "
+                f"value for each atom, which is {list(shape)}.{hint}"
             )
-    return {name: raw[name] for name in shapes}
+        return raw[name] if slots is None else raw[name].flatten(0, 1).index_select(0, slots)
+
+    return read
+
+
+def call_per_atom(
+    model: Potential, inputs: PackedInputs | PaddedInputs, fields: Fields | None
+) -> dict[str, Tensor]:
+    """Return what the architecture gives. It gets `fields` only if it requires some."""
+    if fields is None:
+        return model.per_atom(inputs)
+    if POSITIONS in fields:
+        # Forces follow only these positions.
+        tensors = (inputs.positions if key == POSITIONS else t for key, t in fields.items())
+        fields = fields.with_tensors(tensors)
+    return model.per_atom(inputs, fields)
+
+
+def _select_outputs(
+    model: Potential, read: Callable[[str, tuple[int, ...]], Tensor | None]
+) -> dict[str, Tensor]:
+    """Return the [n, ...] rows of each output that the targets and the terms need."""
+    shapes = {name: KINDS[kind].output_shape for name, kind in model.targets.items()}
+    shapes |= {name: () for term in model.terms if isinstance(term, Term) for name in term.reads}
+    further = range(1, len(model.fidelities))
+    heads = [correction_name(name, source) for name in model.targets for source in further]
+    raw = {}
+    for name, shape in (shapes | dict.fromkeys(heads, ())).items():
+        if (rows := read(name, shape)) is None:
+            hint = " Each source of labels has a head, which mb.nn.Readout makes." * (name in heads)
+            raise MolbatchError(
+                f"{type(model).__name__}.per_atom returned its outputs without the target "
+                f"{name!r}.{hint}"
+            )
+        raw[name] = rows
+    for name, kind in model.targets.items():
+        if kind == "dipole" and (rows := read(f"{name}_vectors", (3,))) is not None:
+            raw[f"{name}_vectors"] = rows
+    return raw
 
 
 def _differentiate(energies: Tensor, variables: list[Tensor], differentiable: bool) -> _Gradients:
@@ -147,13 +233,18 @@ def _stress(structures: Structures, gradients: _Gradients) -> tuple[Tensor, Tens
     if by_position is not None:
         moments = (inputs.positions.unsqueeze(2) * by_position.unsqueeze(1)).double()
         virial = virial + structures.sum(moments)
-    if structures.cell is None:
-        return virial, torch.zeros(size, dtype=torch.bool, device=virial.device)
-    if by_cell is not None:
+    if structures.cell is not None and by_cell is not None:
         virial = virial + structures.cell.double().mT @ by_cell.double()
-    a, b, c = structures.cell.double().unbind(1)
+    return stress_of(virial, structures.cell)
+
+
+def stress_of(by_strain: Tensor, cell: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the stress for a [B, 3, 3] gradient in the strain, and [B] whether it exists."""
+    if cell is None:
+        return by_strain, torch.zeros(by_strain.shape[0], dtype=torch.bool, device=by_strain.device)
+    a, b, c = cell.double().unbind(1)
     volume = (torch.linalg.cross(a, b) * c).sum(1).abs()
     exists = volume > 1e-9
     # Dividing by a zero volume would make every gradient NaN, even though the result is masked.
     volume = torch.where(exists, volume, 1.0)
-    return (virial + virial.mT) / (2 * volume[:, None, None]), exists
+    return (by_strain + by_strain.mT) / (2 * volume[:, None, None]), exists

@@ -3,33 +3,46 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack, overload
 
 import torch
 from ase import Atoms
 from tensordict import LazyStackedTensorDict, TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 
 from molbatch.checks import check_whole
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data, open_molecules
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.io.repair import require_complete
+from molbatch.io.formats import format_of_filename, look_up_format
+from molbatch.io.formats.smiles import CSV, SMILES
 from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.committee import Committee, Models
-from molbatch.nn.preparation import INPUT_KEYS, require_atoms
+from molbatch.nn.potential import Potential
+from molbatch.nn.preparation import require_atoms
+from molbatch.nn.targets import Kinds, parse_targets
+from molbatch.nn.wrapped import linked_model, wrap_module
 from molbatch.options import PredictOptions, ReadKeywords
 from molbatch.paths import PathLike, paths_in
 from molbatch.ragged import Batch, Molecules, SameLayout, join, reduce, show_key
 
 PREFIX = PredictOptions.prefix
-# A CPU is fastest on what fits its cache; a GPU needs more to be busy.
+# A CPU is fastest on what fits its cache; a GPU, or a bond graph, needs more to be busy.
 _ATOMS_ON_CPU, _ATOMS_ON_GPU = 1000, 10_000
 
 
-class _Keywords(ReadKeywords, total=False):
+class ModuleKeywords(ReadKeywords, total=False):
+    """These say how to call a module that molbatch has not trained, and how to read its data."""
+
+    layout: str | None
+    cutoff: float | None
+
+
+class _Keywords(ModuleKeywords, total=False):
+    targets: Kinds | Sequence[str] | None
+    fidelity: str | None
     forces: bool | None
     stress: bool | None
     prefix: str
@@ -56,31 +69,90 @@ def predict(
     stress: bool | None = None,
     prefix: str = PREFIX,
     max_atoms: int | None = None,
+    fidelity: str | None = None,
+    layout: str | None = None,
+    cutoff: float | None = None,
+    targets: Kinds | Sequence[str] | None = None,
     **reading: Unpack[ReadKeywords],
 ) -> Molecules | Dataset:
     """Return `data` with "predicted_energy", ("atoms", "predicted_forces") and so on added.
 
     Args:
-        model: A model or the path of one. Several give their mean, and their standard deviation
-            as "predicted_energy_std" and so on.
+        model: A model, any `nn.Module` or the path of a model. Several give their mean, and their
+            standard deviation as "predicted_energy_std" and so on.
         data: Any layout or a `Dataset`, which give the same back; or `ase.Atoms` or a source as
             for `mb.read`, which give the lazy layout. It is left unchanged.
         forces: Whether to compute forces. By default, if the model has an energy.
         stress: Whether to compute stress. By default, with forces, for what is periodic.
         prefix: Starts each new field's name. A name that the data already has is an error.
         max_atoms: The most atoms to compute at once. A larger structure goes alone.
+        fidelity: The source of labels to answer as, for a model trained with `fidelity_key`.
+        layout: The layout that a module takes, if molbatch has not trained it; by default packed.
+        cutoff: Such a module's batch has the pairs within this many Å.
+        targets: What such a module returns, if it is not an energy, as for `mb.train`.
         **reading: Options as for `mb.read`, when `data` is a source.
     """
-    committee = Committee(model)
-    if reading and not paths_in(data):
-        raise MolbatchError(
-            f"mb.predict has no option {next(iter(reading))!r} for molecules that are read already."
-        )
-    batch, give_back = open_molecules(data, **reading)
+    committee, batch, give_back = open_for(model, data, reading, layout, cutoff, targets, fidelity)
     [result] = predict_chunks(
         committee, [batch], forces=forces, stress=stress, prefix=prefix, max_atoms=max_atoms
     )
     return give_back(result)
+
+
+def open_for(
+    models: Models,
+    data: Data,
+    reading: Mapping[str, Any],
+    layout: str | None = None,
+    cutoff: float | None = None,
+    targets: Kinds | Sequence[str] | None = None,
+    fidelity: str | None = None,
+) -> tuple[Committee, Batch, Callable[[Batch], Any]]:
+    """Return the models, the data as a batch, and what gives a result in the kind of `data`."""
+    if reading and not paths_in(data):
+        raise MolbatchError(
+            f"There is no option {next(iter(reading))!r} for molecules that are read already."
+        )
+    given = list(models) if isinstance(models, list | tuple) else [models]
+    if not any(isinstance(m, nn.Module) and linked_model(m) is None for m in given):
+        committee = Committee(models, fidelity=fidelity)
+        for member in committee.members:
+            require_as_trained(member, layout, cutoff, targets)
+        reading = spare_conformers(data, reading, committee.needs_positions)
+        return committee, *open_molecules(data, **reading)
+    batch, give_back = open_molecules(data, **reading)
+    sample, kinds = batch[:2], parse_targets(targets or {}, "mean")
+    committee = Committee(
+        models, None, fidelity, lambda m: wrap_module(m, sample, layout, cutoff, kinds)
+    )
+    return committee, batch, give_back
+
+
+def require_as_trained(
+    model: Potential,
+    layout: str | None,
+    cutoff: float | None,
+    targets: Kinds | Sequence[str] | None,
+) -> None:
+    """Refuse a layout, a cutoff or targets that differ from those that a model has already."""
+    differs = {
+        "layout": model._holds_module and layout not in (None, model.settings.get("layout")),
+        "cutoff": cutoff not in (None, model.cutoff),
+        "targets": not parse_targets(targets or {}).keys() <= model.targets.keys(),
+    }
+    if clashes := [name for name in differs if differs[name]]:
+        raise MolbatchError(
+            f"The model is built already, so its {clashes[0]} cannot change. Leave that out."
+        )
+
+
+def spare_conformers(data: Data, reading: Mapping[str, Any], positions: bool) -> dict[str, Any]:
+    """Return the reading options, with SMILES left unembedded unless `positions` are needed."""
+    paths, name = paths_in(data), reading.get("format")
+    if positions or not paths or reading.get("conformers") is not None:
+        return dict(reading)
+    formats = [look_up_format(name)] if name else [format_of_filename(str(path)) for path in paths]
+    return {**reading, "conformers": 0} if set(formats) <= {CSV, SMILES} else dict(reading)
 
 
 def predict_chunks(
@@ -93,20 +165,30 @@ def predict_chunks(
     max_atoms: int | None = None,
 ) -> Iterator[Batch]:
     """Yield each chunk with its predictions added, as `predict` does."""
+    return add_results(committee, chunks, lambda x: committee(x, forces, stress), prefix, max_atoms)
+
+
+def add_results(
+    committee: Committee,
+    chunks: Iterable[Batch],
+    compute: Callable[[Batch], Batch],
+    prefix: str,
+    max_atoms: int | None,
+) -> Iterator[Batch]:
+    """Yield each chunk with what `compute` gives for its checked inputs, a few atoms at a time."""
     max_atoms = atom_budget(committee, max_atoms)
     if not isinstance(prefix, str):
         raise MolbatchError(f"The prefix must be text, such as {PREFIX!r}, not {prefix!r}.")
     done = 0
     for chunk in chunks:
         if chunk.size:
-            require_atoms(chunk.fields)
+            require_atoms(chunk.fields, committee.needs_positions)
         numbers = torch.arange(done, done + chunk.size, device=chunk.device)
         numbered, done = chunk.with_fields({DATASET_INDEX: numbers}), done + chunk.size
-        require_complete(numbered)
+        inputs, results = committee.select_inputs(numbered), []
         warn_of_unread_state(chunk)
-        inputs, results = numbered.only(INPUT_KEYS), []
         for part in split_by_atoms(inputs, max_atoms) if chunk.size else [inputs]:
-            results.append(committee(part, forces, stress))
+            results.append(compute(part))
             _require_new(chunk, results[-1], prefix)
         yield _add_predictions(chunk, join(results), prefix)
 
@@ -138,7 +220,8 @@ def _holds_numbers(batch: Batch, key: Key) -> bool:
 def atom_budget(committee: Committee, max_atoms: int | None) -> int:
     """Return the most atoms to compute at once: `max_atoms`, or what suits the device."""
     if max_atoms is None:
-        return _ATOMS_ON_CPU if committee.members[0].device.type == "cpu" else _ATOMS_ON_GPU
+        on_cpu = committee.members[0].device.type == "cpu" and committee.needs_positions
+        return _ATOMS_ON_CPU if on_cpu else _ATOMS_ON_GPU
     return check_whole("max_atoms", max_atoms)
 
 

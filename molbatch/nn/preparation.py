@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from molbatch.errors import MolbatchError
+from molbatch.checks import check_choice
+from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.neighbors import neighbors
 from molbatch.geometry.structures import find_real, is_periodic, structure_error
+from molbatch.geometry.triplets import TRIPLETS
+from molbatch.io.records import HYDROGENS, IS_2D, LACKS_HYDROGENS
 from molbatch.keys import (
+    BOND_I,
+    BOND_J,
     CELL,
     CHARGE,
     DATASET_INDEX,
@@ -27,10 +33,13 @@ from molbatch.keys import (
     POSITIONS,
     Key,
 )
-from molbatch.nn.elements import symbol_of
-from molbatch.nn.inputs import PackedInputs, Structures, select_pairs
+from molbatch.nn.elements import list_symbols, symbol_of
+from molbatch.nn.fields import add_triplets, pack_fields, pad_fields, select_fields
+from molbatch.nn.inputs import PackedInputs, Structures, plan_padding, select_pairs
+from molbatch.nn.targets import targets_of
 from molbatch.nn.terms import reach_of
-from molbatch.ragged import Batch, Molecules, layout_of, missing_field, pack, unbind
+from molbatch.ragged import Batch, Molecules, as_keys, layout_of, missing_field, pack, unbind
+from molbatch.ragged.meta import INDEX_NAMES, RESERVED_KEY
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
@@ -43,19 +52,43 @@ INPUT_KEYS = (*STRUCTURE_KEYS, FILLER, DATASET_INDEX)
 STATE_TOLERANCE = 1e-3
 
 
-def pack_inputs(x: Molecules | Sequence[object]) -> Batch:
+class UnseenElementWarning(MolbatchWarning):
+    """A model that takes any element meets one that it was not trained on."""
+
+
+def pack_inputs(model: Potential, x: Molecules | Sequence[object]) -> Batch:
     """Pack any layout, leaving out further fields of lazy molecules that cannot be packed."""
     try:
         return pack(x)
     except MolbatchError:
         if layout_of(x) != "lazy":
             raise
-        return pack([molecule.select(*INPUT_KEYS, strict=False) for molecule in unbind(x)])
+        keys = [*input_keys(model, ()), (RESERVED_KEY,)]
+        return pack([molecule.select(*keys, strict=False) for molecule in unbind(x)])
 
 
-def require_atoms(keys: Collection[Key]) -> None:
+def input_keys(model: Potential, available: Collection[Key]) -> list[Key]:
+    """Return the fields and levels that a model reads, of data with these fields, besides pairs."""
+    further = model._further_keys(available)
+    if levels := {key[0] for key in further if len(key) > 1} - {"atoms"}:
+        further += [(level, name) for level in sorted(levels) for name in INDEX_NAMES]
+    source = [(model.fidelity_key,)] if model.fidelity_key else []
+    return [*INPUT_KEYS, *further, *source]
+
+
+def ignored_marks(model: Potential) -> list[Key]:
+    """Return the marks of an incomplete structure that do not matter to a model."""
+    if model.needs_positions:
+        return []
+    counts_hydrogens = HYDROGENS in as_keys(model.requires) and not any(
+        target.extensive for target in targets_of(model)
+    )
+    return [IS_2D, LACKS_HYDROGENS] if counts_hydrogens else [IS_2D]
+
+
+def require_atoms(keys: Collection[Key], positions: bool = True) -> None:
     """Refuse data without numbers or positions, while the message can still list its own fields."""
-    for key in (NUMBERS, POSITIONS):
+    for key in (NUMBERS, POSITIONS) if positions else (NUMBERS,):
         if key not in keys:
             raise missing_field(key, keys)
 
@@ -71,41 +104,101 @@ def read_numbers(batch: Batch) -> Tensor:
     return numbers.long()
 
 
-def prepare(model: Potential, batch: Batch, trust_pairs: bool) -> Structures:
-    """Check a batch against a model, find its pairs unless it holds them, and take the vectors."""
+def prepare(
+    model: Potential, batch: Batch, trust_pairs: bool, spare: int = 0, with_sources: bool = True
+) -> Structures:
+    """Check a batch against a model, and return all that its architecture and its terms need.
+
+    Args:
+        trust_pairs: Whether to use the batch's pairs, if they reach far enough.
+        spare: How much wider than needed the padded form of required fields is.
+        with_sources: Whether to find each structure's source of labels, which only heads need.
+    """
+    check_choice(f"{type(model).__name__}.form", model.form, ("packed", "padded"))
     if batch.size == 0:
-        batch = _empty_batch(model)
-    numbers, real = read_numbers(batch), find_real(batch)
+        batch = _empty_batch(model, batch)
+    structures = prepare_atoms(model, batch, with_sources)
+    if model.cutoff is not None:
+        structures = _add_pairs(model, batch, structures, trust_pairs)
+    return _add_fields(model, batch, structures, spare) if model.requires else structures
+
+
+def prepare_atoms(model: Potential, batch: Batch, with_sources: bool = True) -> Structures:
+    """Check a batch against a model, and return its structures with no pairs."""
+    numbers, real, ids = read_numbers(batch), find_real(batch), batch.batch_ids()
     _require_geometry(model, batch)
     species = _find_species(model, batch, numbers, real)
-    charge = _read_state(model, batch, CHARGE, model.uses_charge, real)
-    multiplicity = _read_state(model, batch, MULTIPLICITY, model.uses_multiplicity, real)
+    charge = _read_state(model, batch, CHARGE, real)
+    multiplicity = _read_state(model, batch, MULTIPLICITY, real)
+    cell = periodic = None
+    if model.needs_positions:
+        positions = batch.column(POSITIONS)
+        cell, periodic = _read_cell(model, batch)
+    else:
+        positions = charge.new_full((len(numbers), 3), torch.nan)
+    # Always a copy: the gradient with respect to it must not include that of the vectors.
+    own = positions.to(model.dtype, copy=True)
+    none, vectors = ids[:0], charge.new_empty(0, 3)
+    inputs = PackedInputs(species, own, none, none, vectors, ids, charge, multiplicity)
+    sources = (
+        find_sources(model, batch)[ids] if with_sources and len(model.fidelities) > 1 else None
+    )
+    return Structures(inputs, positions, cell, periodic, real, sources=sources)
 
+
+def find_sources(model: Potential, batch: Batch) -> Tensor:
+    """Return the [B] place of each structure's source of labels in `model.fidelities`."""
+    if model.fidelity is not None or len(model.fidelities) < 2:
+        place = 0 if model.fidelity is None else model.fidelities.index(model.fidelity)
+        return torch.full((batch.size,), place, device=batch.device)
+    key, real = (str(model.fidelity_key),), find_real(batch)
+    names = batch.fields[key].tolist() if key in batch.fields else [None] * batch.size
+    held, known = batch.present(key), {name: k for k, name in enumerate(model.fidelities)}
+    places = torch.tensor([known.get(str(name), -1) for name in names], dtype=torch.long)
+    places = torch.where(held, places.to(batch.device), -1)
+    if (wrong := (places < 0) & (True if real is None else real)).any():
+        first = _first(wrong)
+        fault = f"has {key[0]} {names[first]!r}" if held[first] else f"has no field {key[0]!r}"
+        raise structure_error(
+            batch,
+            first,
+            f"{fault}, and the model has a head for each of {list(model.fidelities)}. Pick one "
+            "with fidelity= (--fidelity) or model.at_fidelity, or set that field.",
+        )
+    return places.clamp(min=0)
+
+
+def _read_cell(model: Potential, batch: Batch) -> tuple[Tensor | None, Tensor | None]:
+    """Return the [B, 3, 3] cell and [B] whether each structure is periodic, or None if none is."""
+    if CELL not in batch.fields or PBC not in batch.fields:
+        return None, None
+    cell, periodic = batch.column(CELL).to(batch.column(POSITIONS).dtype), is_periodic(batch)
+    if not model.supports_periodic and periodic.any():
+        fault = f"is periodic, which {type(model).__name__} does not support. Use another model."
+        raise structure_error(batch, _first(periodic), fault)
+    if cell.is_cpu and not periodic.any():
+        return None, None
+    # A molecule's cell means nothing, and may hold anything.
+    return torch.where(periodic[:, None, None], cell, 0.0), periodic
+
+
+def _add_pairs(
+    model: Potential, batch: Batch, structures: Structures, trust_pairs: bool
+) -> Structures:
+    """Find a batch's pairs unless it holds them, and take their vectors."""
+    inputs, positions, cell, _, real, *_ = structures
     reach = reach_of(model)
     known = batch.meta.cutoff if trust_pairs and PAIR_I in batch.fields else None
     paired = batch
     if known is None or known < reach:
         paired, known = _find_pairs(batch, reach, real), reach
-    positions, ids = batch.column(POSITIONS), batch.batch_ids()
-    i, j = paired.column(PAIR_I).long(), paired.column(PAIR_J).long()
+    i, j, ids = paired.column(PAIR_I).long(), paired.column(PAIR_J).long(), inputs.batch
 
     # Differences are taken in the input's precision, which may be finer than the model's.
     vectors = positions.index_select(0, j) - positions.index_select(0, i)
-    cell = periodic = None
-    if CELL in batch.fields and PBC in batch.fields:
-        cell, periodic = batch.column(CELL).to(positions.dtype), is_periodic(batch)
-        if not model.supports_periodic and periodic.any():
-            fault = (
-                f"is periodic, which {type(model).__name__} does not support. Use another model."
-            )
-            raise structure_error(batch, _first(periodic), fault)
-        if cell.is_cpu and not periodic.any():
-            cell = periodic = None
-        else:
-            # A molecule's cell means nothing, and may hold anything.
-            cell = torch.where(periodic[:, None, None], cell, 0.0)
-            cells = cell.index_select(0, ids.index_select(0, i))
-            vectors = vectors + (paired.column(PAIR_SHIFT).unsqueeze(2) * cells).sum(1)
+    if cell is not None:
+        cells = cell.index_select(0, ids.index_select(0, i))
+        vectors = vectors + (paired.column(PAIR_SHIFT).unsqueeze(2) * cells).sum(1)
     vectors = vectors.to(model.dtype)
     if real is not None:
         out_of_reach = vectors.new_tensor([reach, 0.0, 0.0])
@@ -113,21 +206,45 @@ def prepare(model: Potential, batch: Batch, trust_pairs: bool) -> Structures:
 
     distances = vectors.detach().norm(dim=1)
     _require_apart(batch, distances, i, j)
-    # Always a copy: the gradient with respect to it must not include that of the vectors.
-    own_positions = positions.to(model.dtype, copy=True)
-    inputs = PackedInputs(species, own_positions, i, j, vectors, ids, charge, multiplicity)
+    inputs = inputs._replace(i=i, j=j, vectors=vectors)
     if known > reach:
         inputs = select_pairs(inputs, (distances < reach).nonzero().squeeze(1))
     near = None
     if reach > model.cutoff:
         near = (inputs.vectors.detach().norm(dim=1) < model.cutoff).nonzero().squeeze(1)
-    return Structures(inputs, positions, cell, periodic, real, near)
+    return structures._replace(inputs=inputs, near=near)
 
 
-def _empty_batch(model: Potential) -> Batch:
+def _add_fields(model: Potential, batch: Batch, structures: Structures, spare: int) -> Structures:
+    """Gather what an architecture requires, in its form."""
+    required, real = as_keys(model.requires), structures.real
+    own, faults = select_fields(batch, model._further_keys(()), real, model.dtype)
+    own = model._derive_fields(own)
+    inputs, padding = structures.architecture_inputs(), None
+    if model.form == "padded":
+        padding = plan_padding(inputs, model.cutoff or 0.0, spare)
+        inputs = select_pairs(inputs, padding.near)
+    wants_triplets = any(key[0] == TRIPLETS for key in required)
+    if wants_triplets and model.cutoff is None:
+        own = add_triplets(own, own.column(BOND_I), own.column(BOND_J), real, "bonds")
+    elif wants_triplets:
+        own = add_triplets(own, inputs.i, inputs.j, real, "pairs")
+    fields = pack_fields(own) if padding is None else pad_fields(own, padding.mask.shape[1], spare)
+    if padding is not None and wants_triplets and model.cutoff is not None:
+        # The padded form's pairs are [N, K], so a triplet names places in that grid.
+        places = padding.pair_slots % padding.pair_mask[0].numel()
+        for key in (TRIPLETS, "ij"), (TRIPLETS, "ik"):
+            fields[key][fields[TRIPLETS, "mask"]] = places[own.column(key)]
+    fields.faults = faults
+    return structures._replace(fields=fields, padding=padding)
+
+
+def _empty_batch(model: Potential, batch: Batch) -> Batch:
     rows = torch.zeros(0, dtype=torch.long, device=model.device)
     vectors = torch.zeros(0, 3, dtype=model.dtype, device=model.device)
-    return Batch(0, {NUMBERS: rows, POSITIONS: vectors}, {"atoms": rows.new_zeros(1)})
+    kept = batch.only(model._further_keys(())).to(model.device)
+    offsets = {"atoms": rows.new_zeros(1)}
+    return kept.with_fields({NUMBERS: rows, POSITIONS: vectors}, offsets=offsets)
 
 
 def _find_pairs(batch: Batch, cutoff: float, real: Tensor | None) -> Batch:
@@ -144,18 +261,19 @@ def _find_pairs(batch: Batch, cutoff: float, real: Tensor | None) -> Batch:
 
 
 def _require_geometry(model: Potential, batch: Batch) -> None:
-    positions = batch.column(POSITIONS)
-    if not positions.is_floating_point() or positions.shape[1:] != (3,):
+    if model.needs_positions:
+        positions = batch.column(POSITIONS)
+        if not positions.is_floating_point() or positions.shape[1:] != (3,):
+            raise MolbatchError(
+                f"{POSITIONS} must be three floats an atom, not {positions.dtype} of shape "
+                f"{list(positions.shape)}."
+            )
+    if (device := batch.column(NUMBERS).device) != model.device:
         raise MolbatchError(
-            f"{POSITIONS} must be three floats an atom, not {positions.dtype} of shape "
-            f"{list(positions.shape)}."
-        )
-    if positions.device != model.device:
-        raise MolbatchError(
-            f"The molecules are on {positions.device} and the model is on {model.device}. "
+            f"The molecules are on {device} and the model is on {model.device}. "
             "Move them with mb.to(x, model.device)."
         )
-    for key in (NUMBERS, POSITIONS):
+    for key in (NUMBERS, POSITIONS) if model.needs_positions else (NUMBERS,):
         if key in batch.presence:
             lacking = ~batch.presence[key] & (batch.counts() > 0)
             if lacking.any():
@@ -170,6 +288,9 @@ def _find_species(model: Potential, batch: Batch, numbers: Tensor, real: Tensor 
     if real is not None:
         unknown = unknown & real[batch.batch_ids()]
         species = species.clamp(min=0)
+    if model.takes_any_element:
+        warn_of_unseen_elements(set(numbers[unknown].tolist()))
+        return species.clamp(min=0)
     if unknown.any():
         atom = _first(unknown)
         raise structure_error(
@@ -183,9 +304,24 @@ def _find_species(model: Potential, batch: Batch, numbers: Tensor, real: Tensor 
     return species
 
 
-def _read_state(
-    model: Potential, batch: Batch, key: Key, used: bool, real: Tensor | None
-) -> Tensor:
+def warn_of_unseen_elements(numbers: Collection[int]) -> None:
+    """Warn of these atomic numbers, if there are any, for a model that takes any element."""
+    if numbers:
+        warnings.warn(
+            f"No training molecule had {list_symbols(numbers)}, so predictions "
+            "for molecules that do are extrapolations.",
+            UnseenElementWarning,
+            stacklevel=2,
+        )
+
+
+def accepts_state(model: Potential, name: str) -> bool:
+    """Return whether a model takes any "charge" or "multiplicity", which a bond graph implies."""
+    is_graph = not model.needs_positions and "energy" not in model.targets
+    return is_graph or getattr(model, f"uses_{name}")
+
+
+def _read_state(model: Potential, batch: Batch, key: Key, real: Tensor | None) -> Tensor:
     """Return the [B] charge or multiplicity, which is the default for molecules that have none."""
     (name,), default = key, DEFAULT_STATE[key]
     if key not in batch.fields:
@@ -198,7 +334,7 @@ def _read_state(
     values = batch.column_or(key, values.new_full((), default, dtype=model.dtype)).flatten()
     if real is not None:
         values = torch.where(real, values, default)
-    if used:
+    if accepts_state(model, name):
         wrong = ~values.isfinite() | (values < 1 if key == MULTIPLICITY else False)
         advice = "which is impossible. Correct it."
     else:

@@ -1,11 +1,11 @@
-"""Records a model's arguments, to build it again from a file or with more elements."""
+"""Records a model's arguments, to build it again from a file or with more to it."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
@@ -44,6 +44,14 @@ def record_settings(init: _Init) -> _Init:
                 self.settings[name] = value
         if "elements" in self.settings:
             self.settings["elements"] = list(self.elements)
+        if isinstance(kinds := self.settings.get("targets"), Mapping):
+            # JSON has no key such as ("atoms", "charges").
+            self.settings["targets"] = {
+                ".".join(key) if isinstance(key, tuple) else key: kind
+                for key, kind in kinds.items()
+            }
+        if type(self).__init__ is construct:  # The last constructor to finish.
+            self._check_declarations()
 
     return cast(_Init, construct)
 
@@ -85,27 +93,40 @@ class TensorBudget(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def grow(model: Model, elements: Sequence[int]) -> Model:
-    """Return a copy for `elements`, which start with the model's own and keep their weights."""
-    name = type(model).__name__
-    if "elements" not in model.settings:
-        raise MolbatchError(f"{name} cannot take new elements: give it an `elements` argument.")
-    grown = build(type(model), {**model.settings, "elements": list(elements)})
+def grow(model: Model, **changes: object) -> Model:
+    """Return a copy with other settings, whose weights start with the model's own.
+
+    New elements, targets and sources of labels must come after the old ones.
+    """
+    name, only_elements = type(model).__name__, list(changes) == ["elements"]
+    what = "new elements" if only_elements else f"other {' and '.join(changes)}"
+    parameters = inspect.signature(type(model)).parameters
+    takes_any = any(p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters.values())
+    for key in changes:
+        if key not in model.settings and (key == "elements" or not takes_any):
+            hint = "an `elements` argument" if key == "elements" else "`**common` to pass on"
+            raise MolbatchError(f"{name} cannot take {what}: give it {hint}.")
+    grown = model._rebuild({**model.settings, **changes})
     grown.to(model.device, model.dtype).train(model.training)
-    grown.form = model.form
+    grown.form, grown.fidelity = model.form, model.fidelity
     old, new = model.state_dict(), grown.state_dict()
-    growth = (len(model.elements), len(elements))
-    for key in old.keys() | new.keys():
-        fits = key in old and key in new
+    growth = (len(model.elements), len(grown.elements))
+    for key in (old.keys() | new.keys()) if only_elements else old:
+        fits = key in old and key in new and old[key].ndim == new[key].ndim
         sizes = zip(old[key].shape, new[key].shape, strict=True) if fits else ()
         if not fits or any(
-            before != after and (before, after) != growth for before, after in sizes
+            before != after and ((before, after) != growth if only_elements else before > after)
+            for before, after in sizes
         ):
             raise MolbatchError(
-                f"{name} cannot take new elements, since it is not clear which part of {key!r} "
-                "belongs to which. Give such weights an axis with one entry for each element."
+                f"{name} cannot take {what}, since it is not clear which part of {key!r} "
+                "belongs to which. Give such weights an axis with one entry for each."
             )
         new[key][tuple(map(slice, old[key].shape))] = old[key]
+    for source in range(max(len(model.fidelities), 1), len(grown.fidelities)):
+        for own, first in zip(*map(grown.scaling.of_source, (source, 0)), strict=True):
+            own.copy_(first)
+    trainable = {key: parameter.requires_grad for key, parameter in model.named_parameters()}
     for key, parameter in grown.named_parameters():
-        parameter.requires_grad_(model.get_parameter(key).requires_grad)
+        parameter.requires_grad_(trainable.get(key, parameter.requires_grad))
     return grown

@@ -28,7 +28,8 @@ class ExactBuffers(nn.Module):
 class Scaling(ExactBuffers):
     """An atom's value of target t is `scale[t] * output + shift[t] + references[t, species]`.
 
-    In float32, a reference energy of -170,000 eV would be rounded by 8 meV.
+    In float32, a reference energy of -170,000 eV would be rounded by 8 meV. Each source of labels
+    after the first has its own shifts and references, in `further_shift` and `further_references`.
     """
 
     scale: Tensor
@@ -36,8 +37,12 @@ class Scaling(ExactBuffers):
     references: Tensor
     average_neighbors: Tensor
     calibrated: Tensor
+    further_shift: Tensor
+    further_references: Tensor
 
-    def __init__(self, targets: int, elements: int, average_neighbors: float) -> None:
+    def __init__(
+        self, targets: int, elements: int, average_neighbors: float, sources: int = 1
+    ) -> None:
         super().__init__()
         exact = torch.float64
         self.register_buffer("scale", torch.ones(targets, dtype=exact))
@@ -45,7 +50,21 @@ class Scaling(ExactBuffers):
         self.register_buffer("references", torch.zeros(targets, elements, dtype=exact))
         self.register_buffer("average_neighbors", torch.tensor(average_neighbors, dtype=exact))
         self.register_buffer("calibrated", torch.tensor(False))
+        if sources > 1:
+            shape = sources - 1, targets
+            self.register_buffer("further_shift", torch.zeros(shape, dtype=exact))
+            self.register_buffer("further_references", torch.zeros(*shape, elements, dtype=exact))
 
-    def offsets(self, target: int, species: Tensor) -> Tensor:
-        """Return the [n] float64 part of each atom's value that depends on its element alone."""
-        return (self.references[target] + self.shift[target]).index_select(0, species)
+    def of_source(self, source: int) -> tuple[Tensor, Tensor]:
+        """Return views of the [T, E] references and the [T] shifts of one source."""
+        if source == 0:
+            return self.references, self.shift
+        return self.further_references[source - 1], self.further_shift[source - 1]
+
+    def offsets(self, target: int, species: Tensor, sources: Tensor | None = None) -> Tensor:
+        """Return the [n] float64 part of each atom's value that its element and source decide."""
+        first = self.references[target] + self.shift[target]
+        if sources is None:
+            return first.index_select(0, species)
+        further = self.further_references[:, target] + self.further_shift[:, target, None]
+        return torch.cat([first.unsqueeze(0), further])[sources, species]

@@ -52,8 +52,9 @@ class Term(nn.Module):
 
 
 def reach_of(model: Potential) -> float:
-    """Return the distance in Å up to which a model's architecture or terms need pairs."""
-    return max([model.cutoff, *(term.cutoff for term in model.terms if isinstance(term, Term))])
+    """Return the distance in Å up to which a model's architecture or terms need pairs, or 0."""
+    cutoffs = [term.cutoff for term in model.terms if isinstance(term, Term)]
+    return max([model.cutoff or 0.0, *cutoffs])
 
 
 class ZBL(Term):

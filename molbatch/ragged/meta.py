@@ -56,7 +56,9 @@ def as_keys(keys: Iterable[KeyLike] | str) -> list[Key]:
 
 def keys_under(keys: Iterable[Key], paths: Collection[Key]) -> list[Key]:
     """Return the keys that equal one of the paths or lie in a group that one of them names."""
-    return [key for key in keys if any(key[: len(path)] == path for path in paths)]
+    wanted = set(paths)
+    lengths = {len(path) for path in wanted}
+    return [key for key in keys if not wanted.isdisjoint([key[:length] for length in lengths])]
 
 
 def is_reserved_in_level(key: Key) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,12 +12,13 @@ from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from molbatch.checks import check_positive
+from molbatch.data.sources import pack_molecules
 from molbatch.errors import MolbatchError
 from molbatch.geometry.skin import NeighborSkin
 from molbatch.io.electronic_state import state_of_atoms
-from molbatch.keys import CELL, NUMBERS, PBC, POSITIONS
+from molbatch.keys import CELL, GEOMETRY_KEYS, MOMENTA, NUMBERS, PBC, POSITIONS
 from molbatch.nn.committee import SPREAD, Committee, Models
-from molbatch.ragged import Batch
+from molbatch.ragged import Batch, equal, show_key
 
 
 class Calculator(calculator.Calculator):
@@ -29,23 +31,36 @@ class Calculator(calculator.Calculator):
     `atoms.info["charge"]`, or else the rounded sum of the initial charges, and the multiplicity is
     `atoms.info["multiplicity"]`, or else `atoms.info["spin"]` unless that is 0.
 
+    Any further field that the model requires comes from `atoms.info` or `atoms.arrays`.
+
     Args:
         model: A model or the path of one, or a list of those.
         skin: Neighbours are found this many Å beyond the cutoff, and are reused until atoms have
             moved that far towards each other. It never changes an answer.
         device: Where to load models that are given as paths; the CPU by default.
+        fidelity: The source of labels to answer as, for a model trained with `fidelity_key`.
     """
 
     def __init__(
-        self, model: Models, *, skin: float = 0.5, device: torch.device | str | None = None
+        self,
+        model: Models,
+        *,
+        skin: float = 0.5,
+        device: torch.device | str | None = None,
+        fidelity: str | None = None,
     ) -> None:
         super().__init__()
         skin = check_positive("skin", 0 if skin is False else skin, zero=True)
-        self._committee = Committee(model, device)
+        self._committee = Committee(model, device, fidelity)
         self._neighbors = NeighborSkin(self._committee.cutoff, skin)
         self._state: dict[str, float] = {}
+        self._further: Batch | None = None
+        self._reads_further = any(
+            m.requires or m._holds_module or (m.fidelities and m.fidelity is None)
+            for m in self._committee.members
+        )
         names = list(self._committee.targets)
-        if "energy" in names:
+        if self._committee.members[0].has_forces:
             names += ["energies", "forces", "stress"]
         spreads = [name + SPREAD for name in names] if len(self._committee.members) > 1 else []
         self.implemented_properties = [*names, *spreads]
@@ -60,6 +75,8 @@ class Calculator(calculator.Calculator):
         changed = [
             name for name in {*state, *self._state} if state.get(name) != self._state.get(name)
         ]
+        if self._further is not None and not equal(self._read_further(atoms), self._further):
+            changed.append("fields")
         return [*super().check_state(atoms, tol), *changed]
 
     def calculate(
@@ -74,6 +91,7 @@ class Calculator(calculator.Calculator):
         if self.atoms is None:
             raise MolbatchError("The calculator has no atoms yet. Set atoms.calc = calculator.")
         self._state = state_of_atoms(self.atoms)
+        self._further = self._read_further(self.atoms) if self._reads_further else None
         predicted = self._committee(self._to_batch(self.atoms))
         results: dict[str, float | np.ndarray] = {}
         for key in predicted.fields:
@@ -102,4 +120,22 @@ class Calculator(calculator.Calculator):
             {key: torch.from_numpy(value.copy()) for key, value in fields.items()},
             {"atoms": torch.tensor([0, len(atoms)])},
         )
-        return self._neighbors.add_pairs(batch, self._committee.members[0].device)
+        if self._committee.cutoff:
+            batch = self._neighbors.add_pairs(batch, self._committee.members[0].device)
+        if self._further is None:
+            return batch
+        further = self._further.to(batch.device)
+        meta = replace(further.meta, cutoff=batch.meta.cutoff)
+        return further.with_fields(batch.fields, offsets=batch.offsets, meta=meta)
+
+    def _read_further(self, atoms: Atoms) -> Batch:
+        """Return the fields of `atoms` that the model reads, besides the structure itself."""
+        batch = self._committee.select_inputs(pack_molecules([atoms.copy()]))
+        for key in (key for m in self._committee.members for key in m._further_keys(())):
+            if key not in batch and key[0] != "bonds":
+                place = f"atoms.{'arrays' if key[0] == 'atoms' else 'info'}[{key[-1]!r}]"
+                raise MolbatchError(
+                    f"The model requires {show_key(key)}. Set {place}. What an earlier calculator "
+                    "held, as ASE's reader does with 'charges', went with that calculator."
+                )
+        return batch.without([*GEOMETRY_KEYS, MOMENTA, "pairs"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -26,9 +26,9 @@ from molbatch.keys import (
     Key,
 )
 from molbatch.ragged import Batch, KeyLike, show_key
-from molbatch.ragged.meta import MATRICES
+from molbatch.ragged.meta import MATRICES, keys_under
 from molbatch.simulation.integrators import SEED, TIMESTEP, Integrator, all_state_fields
-from molbatch.simulation.surface import FAILED, MAX_FORCE
+from molbatch.simulation.surface import FAILED, MAX_FORCE, Surface
 
 HESSIAN_MATRIX: Key = (MATRICES, "hessian")
 
@@ -44,7 +44,7 @@ _INDEPENDENT_OF_GEOMETRY = re.compile(
 
 
 def drop_stale_fields(
-    source: Batch, targets: Collection[str], added: Iterable[Key], settings: Iterable[Key] = ()
+    source: Batch, surface: Surface, added: Iterable[Key], settings: Iterable[Key] = ()
 ) -> Batch:
     """Return the fields of `source` that a result keeps once the atoms have moved.
 
@@ -54,17 +54,18 @@ def drop_stale_fields(
 
     Args:
         source: The input.
-        targets: The names of what the model predicts, which count as stale.
+        surface: What its model predicts counts as stale, and what it requires does not.
         added: The fields that the result will gain.
         settings: The fields that set up the run, which need no notice.
     """
     kept = make_room(source.without([ENERGY, FORCES, STRESS, *_earlier_results(source)]), added)
     stale = find_attached(kept, "pairs", PAIR_KEYS)
     kept = kept.without(["pairs"])
+    targets, required = surface.targets, keys_under(kept.fields, surface.required)
     floats = [
         key
         for key, column in kept.fields.items()
-        if isinstance(column, Tensor) and column.is_floating_point()
+        if isinstance(column, Tensor) and column.is_floating_point() and key not in required
     ]
     stale += [k for k in floats if k[-1] in targets or any(map(_DEPENDS_ON_GEOMETRY.search, k))]
     _warn_of_fields(
@@ -73,7 +74,7 @@ def drop_stale_fields(
     doubtful = {key for key in floats if not _INDEPENDENT_OF_GEOMETRY.fullmatch(key[-1])}
     # Here integers and flags may follow from the geometry too, as in a contact map.
     doubtful |= {key for key in kept.fields if key[0] == TRIPLETS or kept.meta.is_square(key[0])}
-    doubtful -= {*stale, *settings, POSITIONS, CELL}
+    doubtful -= {*stale, *settings, *required, POSITIONS, CELL}
     _warn_of_fields(
         [key for key in kept.fields if key in doubtful],
         "The result keeps {} from the input, unchanged. Drop any that depend on the geometry: "

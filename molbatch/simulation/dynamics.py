@@ -160,7 +160,7 @@ def dynamics(
 
         bath = [(temperature,)] if isinstance(temperature, str) else []
         added = [REPLICA, STEP, TIME, FAILED]
-        kept = drop_stale_fields(source.without([MOMENTA]), surface.targets, added, bath)
+        kept = drop_stale_fields(source.without([MOMENTA]), surface, added, bath)
         warn_of_structures(
             thermal & start.present(_VELOCITIES),
             f"start from thermal momenta, and not from their {_VELOCITIES}, whose units are "

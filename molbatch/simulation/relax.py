@@ -121,7 +121,7 @@ def relax(
     group_keys = [] if rank_by is None else [as_key(rank_by)]
     groups = conformer_groups(source, *group_keys) if group_keys else None
     added = [CONVERGED, STEPS, FAILED, INTACT, *([] if groups is None else [RANK])]
-    kept = drop_stale_fields(source, surface.targets, added, group_keys)
+    kept = drop_stale_fields(source, surface, added, group_keys)
     no_steps = torch.zeros_like(inputs.column(DATASET_INDEX))
     inputs = inputs.with_fields({FIXED: fixed_atoms(source).to(surface.device), STEPS: no_steps})
     cell = cell and CELL in inputs.fields and PBC in inputs.fields

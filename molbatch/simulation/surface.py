@@ -10,7 +10,6 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError, StructureError
 from molbatch.geometry.structures import periodic_axes
-from molbatch.io.repair import require_complete
 from molbatch.keys import (
     DATASET_INDEX,
     ENERGY,
@@ -26,7 +25,7 @@ from molbatch.keys import (
 )
 from molbatch.nn.committee import Committee, Models, eval_mode
 from molbatch.nn.prediction import atom_budget, warn_of_unread_state
-from molbatch.nn.preparation import INPUT_KEYS, prepare, require_atoms
+from molbatch.nn.preparation import prepare, require_atoms
 from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, Column, max_by_molecule
 
@@ -67,6 +66,7 @@ class Surface:
 
     Attributes:
         targets: The names of all that the model predicts.
+        required: The fields and levels that it requires, which stay as the atoms move.
         device: Where the simulation's state lives.
         max_atoms: The most atoms to compute at once.
     """
@@ -79,6 +79,9 @@ class Surface:
                 f"The model predicts {self.targets} and no energy, so it has no forces. Use a "
                 "model that was trained on energies or forces."
             )
+        if not all(member.has_forces for member in self._committee.members):
+            raise MolbatchError("The model reads no positions, so it has no forces. Use another.")
+        self.required = [key for m in self._committee.members for key in m._further_keys(())]
         self.device = self._committee.members[0].device
         self.max_atoms = atom_budget(self._committee, max_atoms)
 
@@ -88,12 +91,12 @@ class Surface:
         Their "dataset_index" is each structure's place in `source`. What the model can never
         take, such as an unknown element, is refused here, before any work.
         """
-        require_complete(source.without([DATASET_INDEX]))
+        inputs = self._committee.select_inputs(source.without([DATASET_INDEX]))
         warn_of_unread_state(source)
         if FILLER in source.fields and source.column(FILLER).any():
             raise MolbatchError("The batch has filler molecules. Select the real ones first.")
         require_atoms(source.fields)
-        inputs = source.only(INPUT_KEYS).without([DATASET_INDEX, FILLER]).detach()
+        inputs = inputs.without([FILLER, "pairs"]).detach()
         inputs = inputs.to(self.device, torch.float64)
         index = torch.arange(source.size, device=self.device)
         # With no pairs to look at, the model checks all but the geometry.

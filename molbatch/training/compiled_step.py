@@ -10,6 +10,7 @@ from typing import Any
 from molbatch.data.loader import Loader
 from molbatch.keys import FILLER
 from molbatch.nn.potential import Potential, compile_compute
+from molbatch.ragged import as_keys
 
 # Filler costs as much as real pairs do, so it must not be nearly all of a batch.
 LEAST_REAL_SHARE = 1 / 3
@@ -22,12 +23,15 @@ class CompiledStep:
     Args:
         model: It is compiled only inside `in_use`.
         load: Makes the training loader, given any further options.
+        fills: Whether the loss allows for filler molecules.
     """
 
-    def __init__(self, model: Potential, load: Callable[..., Loader]) -> None:
+    def __init__(self, model: Potential, load: Callable[..., Loader], fills: bool) -> None:
         self._model = model
-        # The padded form's widths follow the batch, however it is filled.
-        self.fixed_shapes = model.form == "packed" and _real_share(load) >= LEAST_REAL_SHARE
+        # The padded form's widths follow the batch however it is filled, and so do derived levels.
+        has_levels = any(key[0] in ("bonds", "triplets") for key in as_keys(model.requires))
+        fills = fills and model.form == "packed" and model.cutoff is not None and not has_levels
+        self.fixed_shapes = fills and _real_share(load) >= LEAST_REAL_SHARE
         replays = self.fixed_shapes and model.device.type == "cuda"
         options = {"mode": "reduce-overhead"} if replays else {}
         self._compute = compile_compute(not self.fixed_shapes, **options)

@@ -54,7 +54,7 @@ def run_demo(started: float, out: Path | None, minutes: float, overwrite: bool) 
 
     # The last step below needs a moment too.
     settings = {"minutes": max(minutes - 2 / 60, minutes / 2), "cutoff": 4.0}
-    model = train_since(started, seen, out, None, None, False, overwrite, settings)
+    model = train_since(started, {"data": seen}, out, None, False, overwrite, settings)
 
     metrics = evaluate(model, unseen, plot=out / PLOT)
     forces = 1000 * ragged.pack(unseen).column(FORCES)

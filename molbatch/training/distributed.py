@@ -37,6 +37,17 @@ class Ranks:
             dist.broadcast(values, 0)
         return values
 
+    def concatenate(self, rows: Tensor) -> Tensor:
+        """Return the [rows, ...] of all ranks, end to end."""
+        if self.size == 1:
+            return rows
+        counts = torch.zeros(self.size, dtype=torch.long, device=self.device)
+        counts[self.rank] = len(rows)
+        start = int(self.sum_(counts)[: self.rank].sum())
+        whole = rows.new_zeros(int(counts.sum()), *rows.shape[1:])
+        whole[start : start + len(rows)] = rows
+        return self.sum_(whole)
+
     def wait(self) -> None:
         """Wait until every rank has come this far."""
         self.largest(0)

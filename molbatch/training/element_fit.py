@@ -42,10 +42,10 @@ class ElementFit:
         self._system[:, used] = triangle
 
     def add_frames(self, target: Target, batch: Batch, rows: Tensor) -> None:
-        """Add the labelled ones among a target's [rows, 1] values."""
+        """Add the labelled ones among a target's [rows, components] values."""
         numbers, shares = element_shares(target, batch)
         held = target.to_rows(batch, target.is_labelled(batch))
-        self.add(numbers, shares[held], target.intensive(rows, batch)[held, 0])
+        self.add(numbers, shares[held], target.to_scalars(target.intensive(rows, batch))[held])
 
     def solve(
         self, numbers: Sequence[int], start: Tensor | None = None, common: bool = False

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from molbatch.checks import check_whole
 from molbatch.data.dataset import numbered_chunks
 from molbatch.data.opening import Data, open_dataset
 from molbatch.devices import choose_device
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.keys import NUMBERS
 from molbatch.nn import Potential, load_model
 from molbatch.nn.committee import eval_mode
-from molbatch.nn.targets import Metric, Target, targets_of
+from molbatch.nn.prediction import require_as_trained, spare_conformers
+from molbatch.nn.preparation import UnseenElementWarning, warn_of_unseen_elements
+from molbatch.nn.targets import Kinds, Metric, Target, parse_targets, targets_of
+from molbatch.nn.wrapped import linked_model, wrap_module
 from molbatch.options import ReadKeywords
 from molbatch.paths import PathLike, as_path, replacing
-from molbatch.ragged import Batch, sum_by_molecule
+from molbatch.ragged import Batch, as_keys
 from molbatch.training.distributed import Ranks
-from molbatch.training.frames import FRAME_KEYS, group_names, name_frames, predict_targets
-from molbatch.training.loss import Loss
+from molbatch.training.frames import (
+    frame_keys,
+    group_names,
+    name_frames,
+    predict_targets,
+    take_sample,
+)
+from molbatch.training.loss import Loss, OwnLoss
 from molbatch.training.metrics import ErrorSums, Metrics, format_number
+from molbatch.training.references import reference_rows
 from molbatch.training.split import TEST, load_part, separate_isolated_atoms
 from molbatch.training.survey import Survey
 
@@ -36,7 +46,7 @@ PLOTTED_ATOMS = 10_000
 
 
 def evaluate(
-    model: Potential | PathLike,
+    model: nn.Module | PathLike,
     data: Data,
     *,
     group_by: str | None = None,
@@ -45,19 +55,27 @@ def evaluate(
     plot: PathLike | None = None,
     device: str | torch.device | None = None,
     max_atoms: int | None = None,
+    fidelity: str | None = None,
+    layout: str | None = None,
+    cutoff: float | None = None,
+    targets: Kinds | Sequence[str] | None = None,
     **reading: Unpack[ReadKeywords],
 ) -> Metrics:
     """Return a model's errors on every label that it predicts and the data holds.
 
     Args:
-        model: A model, a model file or a run's folder.
+        model: A model, any `nn.Module`, a model file or a run's folder.
         data: A source as for `mb.read`, a `Dataset`, or any layout.
         group_by: Also give the errors for each value of this field, such as "config_type".
         split: A run's folder or a saved split, to evaluate just one `part` of the data.
         part: "training", "validation" or "test"; by default "test".
-        plot: Where to save a parity plot.
+        plot: Where to save a parity plot, or ROC curves if all the labels are classes.
         device: By default a model stays where it is, and a file goes to a GPU if there is one.
         max_atoms: About how many atoms go through the model at once.
+        fidelity: The source of labels to answer as; by default each frame's own.
+        layout: The layout that a module takes, if molbatch has not trained it; by default packed.
+        cutoff: Such a module's batch has the pairs within this many Å.
+        targets: What such a module returns, if it is not an energy, as for `mb.train`.
         **reading: The options of `mb.read`.
     """
     if part is not None and split is None:
@@ -68,20 +86,29 @@ def evaluate(
         raise MolbatchError(f"group_by must name one field of the molecules, not {group_by!r}.")
     if plot is not None and as_path(plot, "plot").suffix.lower() not in (".png", ".pdf", ".svg"):
         raise MolbatchError(f"The plot's name must end in .png, .pdf or .svg, not {str(plot)!r}.")
-    if not isinstance(model, Potential):
+    if not isinstance(model, nn.Module):
         model = load_model(model).to(choose_device(device))
-    dataset = open_dataset(data, **reading)
+    if (known := linked_model(model)) is None:
+        dataset, kinds = open_dataset(data, **reading), parse_targets(targets or {}, "mean")
+        known = wrap_module(model, take_sample(dataset), layout, cutoff, kinds)
+    else:
+        require_as_trained(known, layout, cutoff, targets)
+        dataset = open_dataset(data, **spare_conformers(data, reading, known.needs_positions))
+    model = known if fidelity is None else known.at_fidelity(fidelity)
     frames = dataset if split is None else load_part(dataset, split, part or TEST)
-    targets = targets_of(model)
-    survey = Survey(frames, targets, group_by)
-    survey.check_structures()
+    survey = Survey(frames, targets_of(model), group_by, positions=model.needs_positions)
+    survey.check_inputs(model)
     survey.check_labels(model)
+    if model.takes_any_element:
+        warn_of_unseen_elements(survey.elements - set(model.elements))
     if group_by is not None:
         survey.require((group_by,))
     home = model.device
     try:
         model.to(home if device is None else choose_device(device))
-        result = Evaluation(model, survey, targets, group_by=group_by, max_atoms=max_atoms)
+        result = Evaluation(
+            model, survey, targets_of(model), group_by=group_by, max_atoms=max_atoms
+        )
     finally:
         model.to(home)
     if not result.metrics.errors:
@@ -98,7 +125,7 @@ def evaluate(
             stacklevel=2,
         )
     if plot is not None:
-        save_figure(result.parity_plot(), as_path(plot, "plot"))
+        save_figure(result.parity_plot() or result.roc_curves(), as_path(plot, "plot"))
     return result.metrics
 
 
@@ -107,7 +134,7 @@ class Evaluation:
 
     Attributes:
         metrics: The errors, over all ranks.
-        loss: The training loss on this part, if a `Loss` was given.
+        terms: Each term of the training loss on this part, if a `Loss` was given.
     """
 
     def __init__(
@@ -129,37 +156,49 @@ class Evaluation:
         groups = sorted(part.groups, key=lambda t: (len(t) * t.isdecimal(), t)) if group_by else []
         numbers = {name: number for number, name in enumerate(groups)}
         sums = ErrorSums(targets, groups, model.device)
-        terms = sums.sums.new_zeros(len(targets), 2)
+        terms = sums.sums.new_zeros(len(loss.names) if loss else 0, 2)
+        self._scores = sums.scores
         self._points: dict[Metric, list[Tensor]] = {
-            metric: [] for metric in sums.lines if metric.divided or not metric.target.extensive
+            metric: []
+            for metric in sums.lines
+            if (metric.divided or not metric.target.extensive) and not metric.target.is_class
         }
-        keys = [*FRAME_KEYS, *(target.key for target in targets)]
-        keys += ([(group_by,)] if group_by else []) + (loss.weights.keys() if loss else [])
-        atoms = max_atoms or (400 if model.device.type == "cpu" else 4000)
+        available = as_keys(part.frames.keys())
+        keys = [*frame_keys(model, part.frames), *(target.key for target in targets)]
+        keys += ([(group_by,)] if group_by else []) + (loss.keys(available) if loss else [])
+        atoms = max_atoms or (400 if model.device.type == "cpu" and model.needs_positions else 4000)
         chunks = numbered_chunks(part.frames, keys, atoms, slice(ranks.rank, None, ranks.size))
         stride = max(1, part.atoms // (PLOTTED_ATOMS * ranks.size))
-        with torch.no_grad(), eval_mode(model):
+        # Whoever made the survey has named any such elements once.
+        named_once = warnings.catch_warnings(action="ignore", category=UnseenElementWarning)
+        quiet = named_once if part.elements - set(model.elements) else nullcontext()
+        # A user's loss may read forces that this part has no labels for.
+        computed = loss.targets if isinstance(loss, OwnLoss) else targets
+        with torch.no_grad(), eval_mode(model), quiet:
             for number, batch in enumerate(chunks):
                 names = group_names(batch, group_by) if group_by else []
                 ids = torch.tensor([numbers[name] for name in names] or [0] * batch.size)
                 batch = batch.to(model.device)
-                predicted = predict_targets(model, batch, targets)
+                predicted = predict_targets(model, batch, computed)
                 _require_finite(predicted, batch, targets)
                 sums.add(predicted, batch, ids.to(model.device))
                 self._keep_points(predicted, batch, with_atoms=number % stride == 0)
                 if loss is not None:
-                    for term, target in zip(terms, targets, strict=True):
-                        term[0] += loss.rows(target, predicted, batch).sum()
-                        term[1] += loss.weights(target, batch).sum()
-        ranks.sum_(sums.sums)
+                    terms += loss.sums(predicted, batch)
+        sums.join(ranks)
         self.metrics = sums.metrics()
-        self.loss = 0.0
-        for (penalty, total), target in zip(ranks.sum_(terms).tolist(), targets, strict=True):
-            if loss and total:
-                self.loss += loss.weights.of_target(target) * penalty / total
+        totals = zip(loss.names if loss else (), ranks.sum_(terms).tolist(), strict=True)
+        self.terms = {name: penalty / total for name, (penalty, total) in totals if total}
 
-    def parity_plot(self) -> Figure:
-        """Plot predictions against labels, for this rank's frames and a sample of their atoms."""
+    def roc_curves(self) -> Figure | None:
+        """Plot the ROC curve of each class, if there is any."""
+        from molbatch.viz import roc_curves  # matplotlib is slow to import.
+
+        values = {t.name: (rows[:, 0], rows[:, 1]) for t, (rows,) in self._scores.items()}
+        return roc_curves(values) if values else None
+
+    def parity_plot(self) -> Figure | None:
+        """Plot any predictions against labels, for this rank's frames and some of their atoms."""
         from molbatch.viz import parity_plot  # matplotlib is slow to import.
 
         values, units, notes = {}, {}, {}
@@ -176,7 +215,7 @@ class Evaluation:
                 f"{kind.upper()} {format_number(error[kind])} {error['unit']}"
                 for kind in ("mae", "rmse")
             )
-        return parity_plot(values, units, notes)
+        return parity_plot(values, units, notes) if values else None
 
     def _keep_points(self, predicted: Batch, batch: Batch, with_atoms: bool) -> None:
         model = self._model
@@ -186,18 +225,16 @@ class Evaluation:
             both = torch.stack([target.rows(batch), target.rows(predicted)])
             if divided:
                 # Beside the differences between elements, no error would show.
-                references = both.new_tensor(list(model.references(target.name).values()))
-                species = model.species_of_number[batch.column(NUMBERS).long()]
-                sums = sum_by_molecule(batch, references[species])
-                both = target.intensive(both - sums.unsqueeze(1), batch)
+                both = target.intensive(both - reference_rows(model, target, batch, False), batch)
             held = target.to_rows(batch, target.is_labelled(batch))
             if held.any():
                 points.append(both[:, held].flatten(1).cpu())
 
 
-def save_figure(figure: Figure, path: Path) -> None:
-    with replacing(path) as temporary:
-        figure.savefig(temporary)
+def save_figure(figure: Figure | None, path: Path) -> None:
+    if figure is not None:
+        with replacing(path) as temporary:
+            figure.savefig(temporary)
 
 
 def _require_finite(predicted: Batch, batch: Batch, targets: Sequence[Target]) -> None:

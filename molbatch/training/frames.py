@@ -4,21 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
+from molbatch.data.dataset import Dataset, frame_numbers
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import identify
 from molbatch.io.repair import MARKS
-from molbatch.keys import Key
+from molbatch.keys import DATASET_INDEX, FILLER, Key
 from molbatch.nn import Potential
-from molbatch.nn.preparation import STRUCTURE_KEYS
+from molbatch.nn.preparation import STRUCTURE_KEYS, input_keys
 from molbatch.nn.targets import FORCES_TARGET, STRESS_TARGET, Target
-from molbatch.ragged import Batch
+from molbatch.ragged import Batch, as_keys
+from molbatch.ragged.meta import keys_under
 
-# These are all the fields that a model reads, and those that mark a frame as incomplete.
+# These are the fields that any model reads, and those that mark a frame as incomplete.
 FRAME_KEYS: tuple[Key, ...] = (*STRUCTURE_KEYS, *((mark,) for mark in MARKS))
 NO_GROUP = "(none)"
 _MOST_NAMED = 10
+
+
+def frame_keys(model: Potential, frames: Dataset) -> list[Key]:
+    """Return the fields and levels of some frames that a model reads, or that mark them."""
+    available = as_keys(frames.keys())
+    keys = dict.fromkeys([*FRAME_KEYS, *input_keys(model, available)])
+    return [k for k in keys if k not in (FILLER, DATASET_INDEX) and keys_under(available, [k])]
+
+
+def take_sample(frames: Dataset) -> Batch:
+    """Return the first few frames with all their fields, to try a user's function on."""
+    places = torch.arange(min(len(frames), 2))
+    return frames.gather(places).with_fields({DATASET_INDEX: frame_numbers(frames, places.numpy())})
 
 
 def predict_targets(model: Potential, batch: Batch, targets: Collection[Target]) -> Batch:

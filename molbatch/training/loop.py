@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,16 +19,17 @@ from molbatch.data.loader import Loader
 from molbatch.errors import MolbatchError
 from molbatch.keys import DATASET_INDEX, FILLER
 from molbatch.nn import Potential
+from molbatch.nn.files import require_finite
 from molbatch.nn.terms import reach_of
-from molbatch.ragged import Batch
+from molbatch.ragged import Batch, as_keys
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.compiled_step import CompiledStep
 from molbatch.training.distributed import Ranks
 from molbatch.training.evaluate import Evaluation
-from molbatch.training.frames import FRAME_KEYS, name_frames, predict_targets
+from molbatch.training.frames import frame_keys, name_frames, predict_targets
 from molbatch.training.interrupts import Interrupts
 from molbatch.training.learning_rate import RunLimits, rate_factor
-from molbatch.training.loss import Loss
+from molbatch.training.loss import Loss, OwnLoss
 from molbatch.training.monitor import Monitor
 from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import TrainSettings
@@ -46,6 +48,11 @@ STORED_STATE = (
     "step", "epoch", "batch", "seconds", "wall_seconds", "best_loss", "best_step", "stale", "sums",
     "history",
 )  # fmt: skip
+# The first release's checkpoints lack these.
+LATER_STATE = ("terms", "waiting_seconds")
+
+Callback: TypeAlias = Callable[[dict[str, Any]], bool | None]
+"""A function of the line that a validation adds to the metrics. True stops the run."""
 
 
 @dataclass
@@ -59,6 +66,8 @@ class State:
         stale: Validations since the best one.
         sums: The loss and the gradient's norm, summed since the last validation.
         history: The lines of `metrics.jsonl`.
+        terms: Each term of the loss, summed since the last validation.
+        waiting_seconds: The part of `seconds` that was spent waiting for batches.
     """
 
     step: int = 0
@@ -71,6 +80,8 @@ class State:
     stale: int = 0
     sums: list[float] = field(default_factory=lambda: [0.0, 0.0])
     history: list[dict[str, Any]] = field(default_factory=list)
+    terms: dict[str, float] = field(default_factory=dict)
+    waiting_seconds: float = 0.0
 
 
 @dataclass
@@ -78,6 +89,7 @@ class Trainer:
     """Each rank runs a trainer. The ranks add their gradients, so their weights stay equal.
 
     Attributes:
+        folder: Where this rank writes. It is None for all but the leader, and with `out=None`.
         started: The `time.monotonic()` at which this call or command began.
         about: What each checkpoint says about the run, to check a resume against.
     """
@@ -87,10 +99,12 @@ class Trainer:
     parts: Parts
     settings: TrainSettings
     ranks: Ranks
-    folder: RunFolder
+    folder: RunFolder | None
     monitor: Monitor
     started: float
     about: dict[str, Any]
+    callback: Callback | None = None
+    called_off: bool = False
 
     def __post_init__(self) -> None:
         settings, part = self.settings, self.parts.training
@@ -102,21 +116,26 @@ class Trainer:
         self.best: dict[str, Tensor] = {}
         self.state = State()
         on_gpu = self.ranks.device.type != "cpu"
+        keys = [*frame_keys(self.model, part.frames), *self.loss.keys(as_keys(part.frames.keys()))]
         load = functools.partial(
             Loader,
             part.frames,
             settings.batch_size,
             max_atoms=settings.max_atoms,
-            cutoff=reach_of(self.model),
+            cutoff=reach_of(self.model) or None,
             shuffle=True,
             seed=settings.seed,
-            fields=[key for key in (*FRAME_KEYS, *self.loss.keys) if key in part.frames],
+            fields=[key for key in keys if key in part.frames],
             with_index=True,
             rank=self.ranks.rank,
             world_size=self.ranks.size,
             device=self.ranks.device if on_gpu else None,
         )
-        self._compiled = CompiledStep(self.model, load) if settings.compile else None
+        self._compiled = None
+        if settings.compile and self.model._holds_module:
+            self.model.compile()  # This says that it cannot.
+        elif settings.compile:
+            self._compiled = CompiledStep(self.model, load, not isinstance(self.loss, OwnLoss))
         self.loader = load(fixed_shapes=bool(self._compiled and self._compiled.fixed_shapes))
         self._epoch_steps = len(self.loader)
         self._clocks = time.monotonic(), time.thread_time()
@@ -142,19 +161,22 @@ class Trainer:
                 # However short the time, a run takes one step.
                 progress = progress if state.step else 0.0
                 self.monitor.advance(progress, state.seconds)
-                if not signal and self._validation_is_due(progress):
+                if validates := not signal and self._validation_is_due(progress):
                     self._validate(progress)
-                    overdue = True
-                if signal and not self.best and self.ranks.leads:
-                    self.model.save(self.folder.model)
-                if signal or overdue:
+                if signal and not self.best and self.folder:
+                    self.folder.save_model(self.model)
+                if signal or overdue or validates:
                     self.save()
                     saved_at = time.monotonic()
-                if signal or progress >= 1 or self.out_of_patience:
+                if validates:
+                    self._call_back()
+                if signal or progress >= 1 or self.out_of_patience or self.called_off:
                     return int(signal)
                 if self._compiled and compiling:
                     self.monitor.say(self._compiled.notice)
-                self._step(next(batches), rate_factor(progress, state.step))
+                asked_at, batch = time.monotonic(), next(batches)
+                state.waiting_seconds += time.monotonic() - asked_at
+                self._step(batch, rate_factor(progress, state.step))
                 if compiling:
                     # Counted as training, that time would skip the start of the schedule.
                     compiling, origin = False, time.monotonic() - state.seconds
@@ -164,23 +186,24 @@ class Trainer:
     def out_of_patience(self) -> bool:
         return self.settings.patience is not None and self.state.stale >= self.settings.patience
 
-    def evaluate(self, part: Survey) -> Evaluation:
+    def evaluate(self, part: Survey, with_loss: bool = True) -> Evaluation:
         return Evaluation(
-            self.model, part, self.loss.targets, loss=self.loss, ranks=self.ranks,
-            group_by=self.settings.group_by,
+            self.model, part, self.loss.targets, loss=self.loss if with_loss else None,
+            ranks=self.ranks, group_by=self.settings.group_by,
             max_atoms=self.settings.max_atoms,
         )  # fmt: skip
 
     def save(self) -> None:
-        if not self.ranks.leads:
+        if self.folder is None:
             return
+        require_finite(self.model, "The checkpoint is not written", "Lower the learning rate.")
         parts = {**self._live_tensors(), "best": self.best}
         state = dataclasses.replace(self.state, wall_seconds=self.wall_seconds())
         Checkpoint(
             {f"{part}/{name}": t for part, named in parts.items() for name, t in named.items()},
             {
                 **self.about,
-                "loop": {name: getattr(state, name) for name in STORED_STATE},
+                "loop": {name: getattr(state, name) for name in (*STORED_STATE, *LATER_STATE)},
                 "loader": self.loader.state_dict(),
                 "ranks": self.ranks.size,
             },
@@ -190,7 +213,9 @@ class Trainer:
         for part, live in self._live_tensors().items():
             checkpoint.refill(part, live)
         self.best = checkpoint.part("best")
-        self.state = State(**{name: checkpoint.state["loop"][name] for name in STORED_STATE})
+        saved = checkpoint.state["loop"]
+        names = (*STORED_STATE, *(name for name in LATER_STATE if name in saved))
+        self.state = State(**{name: saved[name] for name in names})
         self.optimizer.steps = self.state.step
         if checkpoint.state["ranks"] == self.ranks.size:
             self.loader.load_state_dict(checkpoint.state["loader"])
@@ -237,10 +262,18 @@ class Trainer:
         self._seed_step()
         with self._compiled.in_use() if self._compiled else nullcontext():
             predicted = predict_targets(self.model, batch, self.loss.targets)
-        loss = self.loss(predicted, batch) * self._epoch_steps
-        optimizer.gather(torch.autograd.grad(loss, optimizer.parameters, allow_unused=True))
-        norm = self.ranks.sum_(optimizer.gradient).norm()
-        value, norm = self.ranks.sum_(loss.detach().clone()).item(), norm.item()
+        terms = self.loss.step_terms(predicted, batch, self._epoch_steps, self.ranks.size)
+        if terms.requires_grad:
+            gradients = torch.autograd.grad(terms.sum(), optimizer.parameters, allow_unused=True)
+        elif batch.size and not state.step:
+            raise MolbatchError(
+                "The loss does not depend on the model's weights. Compute it from the predictions, "
+                "with torch's functions, and detach nothing."
+            )
+        optimizer.gather(gradients if terms.requires_grad else [None] * len(optimizer.parameters))
+        norm = self.ranks.sum_(optimizer.gradient).norm().item()
+        values = self.ranks.sum_(terms.detach().clone()).tolist()
+        value = sum(values)
         if not math.isfinite(value + norm):
             raise self._non_finite_error(predicted, batch)
         if settings.clip and norm > settings.clip:
@@ -252,6 +285,8 @@ class Trainer:
             with torch.no_grad():
                 torch._foreach_lerp_(self.average, optimizer.parameters, 1 - decay)
         state.sums = [state.sums[0] + value, state.sums[1] + norm]
+        for name, term in zip(self.loss.names, values, strict=True):
+            state.terms[name] = state.terms.get(name, 0.0) + term
         state.step, state.batch = state.step + 1, state.batch + 1
         if state.batch == self._epoch_steps:
             state.epoch, state.batch = state.epoch + 1, 0
@@ -273,11 +308,32 @@ class Trainer:
             fault = f"The loss is not finite for frame {int(worst)}"
         else:
             real = ~batch.get(FILLER, faulty)
-            fault = f"The gradient is not finite for the batch of {name_frames(batch, real)}"
+            what = "loss or its gradient" if isinstance(self.loss, OwnLoss) else "gradient"
+            fault = f"The {what} is not finite for the batch of {name_frames(batch, real)}"
+        hints = [
+            " A label that a frame lacks is NaN: see mb.present." * isinstance(self.loss, OwnLoss),
+            " Without a cutoff, inputs.positions is NaN unless the architecture requires them."
+            * (not self.model.needs_positions and not self.model._holds_module),
+            f" {self.folder.checkpoint} predates the fault." if self.folder else "",
+        ]
         return MolbatchError(
             f"{fault}, at step {self.state.step + 1}. Check for atoms that overlap and for wild "
-            f"labels, or lower the learning rate. {self.folder.checkpoint} predates the fault."
+            f"labels, or lower the learning rate.{''.join(hints)}"
         )
+
+    def _call_back(self) -> None:
+        """Give the leader's callback the last line. All ranks then go on, stop or raise alike."""
+        if self.callback is None:
+            return
+        stops, failed = False, self.ranks.leads
+        try:
+            if self.ranks.leads:
+                stops, failed = bool(self.callback(copy.deepcopy(self.state.history[-1]))), False
+        finally:
+            called_off, any_failed = self.ranks.largest(stops, failed)
+        if any_failed:
+            raise MolbatchError("The callback raised an exception in process 0; see its output.")
+        self.called_off = bool(called_off)
 
     def _validation_is_due(self, progress: float) -> bool:
         state, every = self.state, self.settings.validate_every
@@ -295,27 +351,35 @@ class Trainer:
         steps = state.step - (state.history[-1]["step"] if state.history else 0)
         with self._use_average():
             result = self.evaluate(validation) if len(validation) else None
-            loss = None if result is None else result.loss
+            loss = None if result is None else sum(result.terms.values(), 0.0)
+            if loss is not None and not math.isfinite(loss):
+                raise MolbatchError(
+                    f"The validation loss is {loss} at step {state.step}. With loss=, allow for "
+                    "labels that a frame lacks, which are NaN; or lower the learning rate."
+                )
             state.stale += 1
             if loss is None or state.best_loss is None or loss < state.best_loss:
                 state.best_loss, state.best_step, state.stale = loss, state.step, 0
                 self.best = {k: v.to("cpu", copy=True) for k, v in self.model.state_dict().items()}
-                if self.ranks.leads:
-                    self.model.save(self.folder.model)
+                if self.folder:
+                    self.folder.save_model(self.model)
         line = {
             "step": state.step,
             "epoch": self._epochs_done(),
             "progress": progress,
             "seconds": state.seconds,
+            "waiting_seconds": state.waiting_seconds,
             "learning_rate": rate_factor(progress, state.step) * (self.settings.learning_rate or 0),
             "gradient_norm": state.sums[1] / steps,
             "training_loss": state.sums[0] / steps,
+            "training_terms": {name: total / steps for name, total in state.terms.items()},
             "validation_loss": loss,
+            "validation_terms": {} if result is None else result.terms,
             "validation": {} if result is None else result.metrics.errors,
         }
         state.history.append(line)
-        state.sums = [0.0, 0.0]
-        if self.ranks.leads:
+        state.sums, state.terms = [0.0, 0.0], {}
+        if self.folder:
             self.folder.add_metrics(line)
         self.monitor.report_validation(line)
 

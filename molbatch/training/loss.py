@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.keys import Key
+from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, Target
-from molbatch.ragged import Batch, show_key
+from molbatch.ragged import Batch, Layout, as_layout, show_key
 from molbatch.training.frames import group_names, name_frames
 from molbatch.training.settings import TrainSettings
+
+LossFunction: TypeAlias = Callable[[Any, Any], Tensor | Mapping[str, Tensor]]
+"""A function of the predictions and the batch, both in the layout asked for."""
 
 
 @dataclass(frozen=True)
@@ -87,24 +92,35 @@ class Loss:
         return list(self.totals)
 
     @property
-    def keys(self) -> list[Key]:
-        """The keys of the labels and weights that the loss reads."""
+    def names(self) -> list[str]:
+        """The names of the terms."""
+        return [target.name for target in self.totals]
+
+    def keys(self, available: list[Key]) -> list[Key]:
+        """Return the keys of the labels and weights that the loss reads."""
         return [*(target.key for target in self.totals), *self.weights.keys()]
 
-    def __call__(self, predicted: Batch, batch: Batch) -> Tensor:
-        """Return this batch's part of the loss. The parts of one epoch add up to the whole."""
+    def step_terms(self, predicted: Batch, batch: Batch, steps: int, ranks: int) -> Tensor:
+        """Return a batch's [terms], whose sum over the ranks is an estimate of the whole loss."""
         parts = [
             self.rows(target, predicted, batch).sum() * (self.weights.of_target(target) / total)
             for target, total in self.totals.items()
         ]
-        return sum(parts[1:], parts[0])
+        return torch.stack(parts) * steps
+
+    def sums(self, predicted: Batch, batch: Batch) -> Tensor:
+        """Return [terms, 2] sums for a part of the held-out frames, whose ratio is each term."""
+        sums = torch.zeros(len(self.totals), 2, dtype=torch.float64, device=batch.device)
+        for term, target in zip(sums, self.totals, strict=True):
+            if target.key in batch.fields and target.key in predicted.fields:
+                term[0] = self.rows(target, predicted, batch).sum() * self.weights.of_target(target)
+                term[1] = self.weights(target, batch).sum()
+        return sums
 
     def rows(self, target: Target, predicted: Batch, batch: Batch) -> Tensor:
         """Return the [rows] weighted penalty of each frame or atom."""
-        errors = target.intensive(target.errors(predicted, batch), batch)
-        if target.name in self.spreads:
-            errors = errors / self.spreads[target.name]
-        penalties = target.penalty(errors, squared=self.weights.settings.loss == "squared")
+        squared = self.weights.settings.loss == "squared"
+        penalties = target.penalty(predicted, batch, self.spreads.get(target.name), squared)
         return penalties * self.weights(target, batch) if self.weights.keys() else penalties
 
     def non_finite_frames(self, predicted: Batch, batch: Batch) -> Tensor:
@@ -113,7 +129,54 @@ class Loss:
             target.to_frames(batch, ~self.rows(target, predicted, batch).isfinite())
             for target in self.totals
         ]
-        return torch.stack(faults).any(0)
+        return torch.stack([*faults, torch.zeros_like(batch.counts(), dtype=torch.bool)]).any(0)
+
+
+@dataclass(kw_only=True)
+class OwnLoss(Loss):
+    """A user's function of the predictions and the batch, which gives a mean over that batch.
+
+    Attributes:
+        layout: The layout in which it gets both.
+    """
+
+    function: LossFunction
+    layout: Layout
+    _names: list[str] = field(default_factory=list)
+
+    @property
+    def names(self) -> list[str]:
+        return self._names
+
+    def keys(self, available: list[Key]) -> list[Key]:
+        return [key for key in available if key[0] not in ("pairs", DATASET_INDEX[0])]
+
+    def step_terms(self, predicted: Batch, batch: Batch, steps: int, ranks: int) -> Tensor:
+        return self.compute(predicted, batch) / ranks
+
+    def sums(self, predicted: Batch, batch: Batch) -> Tensor:
+        terms = self.compute(predicted, batch)
+        return torch.stack([terms, torch.ones_like(terms)], 1) * batch.size
+
+    def compute(self, predicted: Batch, batch: Batch) -> Tensor:
+        """Return the function's [terms]. Its first call fixes their names."""
+        zero = torch.zeros((), dtype=torch.float64, device=batch.device)
+        if not batch.size:  # A rank's share of the last step may be empty.
+            return zero.expand(len(self._names))
+        result = self.function(as_layout(predicted, self.layout), as_layout(batch, self.layout))
+        terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
+        if not terms or not all(isinstance(t, Tensor) and t.numel() == 1 for t in terms.values()):
+            raise MolbatchError(
+                "loss= must return a tensor of one number, or a dict of such terms by name. Take "
+                "the mean over the batch."
+            )
+        self._names = self._names or list(terms)
+        if unknown := terms.keys() - set(self._names):
+            raise MolbatchError(
+                f"loss= returned the term {min(unknown)!r} for some batches only. Return it for "
+                "all, as zero where it does not apply."
+            )
+        return torch.stack([terms.get(name, zero).reshape(()).double() for name in self._names])
 
 
 def _read_weights(batch: Batch, key: Key) -> Tensor:

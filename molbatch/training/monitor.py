@@ -40,19 +40,25 @@ class Monitor:
         shown = [
             f"{name.removesuffix('_per_atom')} {format_number(error['mae'])} {error['unit']}"
             for name, error in errors.items()
-            if f"{name}_per_atom" not in errors
+            if f"{name}_per_atom" not in errors and "mae" in error
         ]
-        loss = f"loss {format_number(line['training_loss'])}"
-        note = "MAE " + ", ".join(map(str.strip, shown)) if shown else loss
+        notes = ["MAE " + ", ".join(map(str.strip, shown))] * bool(shown)
+        # Several classes end with their mean.
+        areas = [error["auroc"] for error in errors.values() if "auroc" in error]
+        notes += [f"AUROC {format_number(area)}" for area in areas[-1:]]
+        note = "; ".join(notes) or f"loss {format_number(line['training_loss'])}"
         self._progress.update(line["progress"], note, line["seconds"])
         if not self._progress.has_bar:
             left = self._progress.time_left() or "starting"
             self.say(f"{line['progress']:4.0%}  step {line['step']}  {left}  {note}")
         if self._events is not None:
             scalars = {k: v for k, v in line.items() if isinstance(v, float)}
+            for part in ("training", "validation"):
+                scalars |= {f"{part}_terms/{k}": v for k, v in line[f"{part}_terms"].items()}
             for name, error in errors.items():
+                unit = f" ({error['unit']})" if "unit" in error else ""
                 scalars |= {
-                    f"{name}/{kind} ({error['unit']})": error[kind] for kind in ("mae", "rmse")
+                    f"{name}/{k}{unit}": v for k, v in error.items() if isinstance(v, float)
                 }
             for name, value in scalars.items():
                 self._events.add_scalar(name, value, line["step"])

@@ -8,18 +8,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from molbatch.errors import MolbatchError
 from molbatch.nn import Potential
 from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.files import DTYPES, describe_model
-from molbatch.nn.rebuilding import build
+from molbatch.nn.rebuilding import build, grow
+from molbatch.nn.wrapped import Wrapped
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.loss import Loss
 from molbatch.training.settings import FREE_ON_RESUME, TrainSettings, overlay
 from molbatch.training.split import Parts
 
 _LIMITS = ("minutes", "epochs", "steps")
+# The settings of a model that the start of a run may have added to.
+_GROWING = ("targets", "units", "charge", "multiplicity", "zbl", "fidelity_key", "fidelities")
 
 
 def describe_run(
@@ -55,22 +59,32 @@ def merge_settings(checkpoint: Checkpoint, given: Mapping[str, Any]) -> TrainSet
 
 
 def rebuild_model(
-    checkpoint: Checkpoint, instance: Potential | None, device: torch.device
+    checkpoint: Checkpoint, given: nn.Module | None, device: torch.device
 ) -> Potential:
     """Return a model of the run's shape and dtype, for the checkpoint to fill."""
     saved = checkpoint.state["model"]
-    dtype = DTYPES[saved["dtype"]]
-    if instance is None:
-        if not (saved["built_in"] and saved["architecture"] in ARCHITECTURES):
-            raise MolbatchError(
-                f"The run trains a {saved['architecture']}, which is not among molbatch's own "
-                "architectures. Resume it in Python, with an instance as model=."
-            )
-        return build(ARCHITECTURES[saved["architecture"]], saved["settings"]).to(device, dtype)
-    if list(instance.elements) != saved["elements"]:
-        instance = instance.with_elements(saved["elements"])
+    dtype, settings = DTYPES[saved["dtype"]], saved["settings"]
+    module = given.module if isinstance(given, Wrapped) else given
+    if "module" in saved and module is not None and not isinstance(module, Potential):
+        instance: Potential = build(Wrapped, settings).hold(module).link()
+    elif isinstance(given, Potential):
+        instance, own = given, describe_model(given)["settings"]
+        if list(instance.elements) != saved["elements"]:
+            instance = instance.with_elements(saved["elements"])
+        if grown := {
+            k: settings[k] for k in _GROWING if k in settings and settings[k] != own.get(k)
+        }:
+            instance = grow(instance, **grown)
+    elif given is None and saved["built_in"] and saved["architecture"] in ARCHITECTURES:
+        instance = build(ARCHITECTURES[saved["architecture"]], settings)
+    else:
+        raise MolbatchError(
+            f"The run trains a {saved.get('module', saved['architecture'])}, which is not among "
+            "molbatch's own architectures. Resume it in Python, with an instance as model=."
+        )
+    instance.fidelity = saved.get("fidelity")
     now = describe_model(instance)
-    for name in ("architecture", "elements", "settings"):
+    for name in ("architecture", "elements", "settings") if given is not None else ():
         if now[name] != saved[name]:
             raise MolbatchError(
                 f"The run's model has the {name} {saved[name]}, and this one has {now[name]}. "
@@ -80,8 +94,9 @@ def rebuild_model(
 
 
 def require_same_data(checkpoint: Checkpoint, parts: Parts) -> None:
-    for name, fingerprint in parts.fingerprints().items():
-        if checkpoint.state["data"][name] != fingerprint:
+    now, saved = parts.fingerprints(), checkpoint.state["data"]
+    for name in {**now, **saved}:
+        if saved.get(name) != now.get(name):
             raise MolbatchError(
                 f"The {name} data is not what the run began with. Give the same sources and "
                 "reading options, or start a new run from its model file."

@@ -34,6 +34,8 @@ class RunFolder:
         self.curves = self.path / "learning_curves.png"
         self.parity = self.path / "parity.png"
         self.test_parity = self.path / "parity_test.png"
+        self.roc = self.path / "roc.png"
+        self.test_roc = self.path / "roc_test.png"
         self.tensorboard = self.path / "tensorboard"
         self._unsaved_split: Splits | None = None
 
@@ -81,7 +83,14 @@ class RunFolder:
         A model that is there stays until `save_model` replaces it, and so does its split, since
         another split's test frames may be among those that it was trained on.
         """
-        reports = [self.summary, self.curves, self.parity, self.test_parity]
+        reports = [
+            self.summary,
+            self.curves,
+            self.parity,
+            self.test_parity,
+            self.roc,
+            self.test_roc,
+        ]
         half_written = [
             file
             for path in (self.model, self.checkpoint)

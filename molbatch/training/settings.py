@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     import torch
 
     from molbatch.nn.elements import References
+    from molbatch.nn.targets import Kinds
+    from molbatch.training.loss import LossFunction
+
+
+# The setting `loss` has this value in a run whose loss is a function of the user's.
+OWN_LOSS = "own"
 
 
 def _table(text: str) -> Any:
@@ -39,7 +45,9 @@ class TrainSettings:
     """
 
     model: str | None = option(
-        None, "moments (the default), painn, schnet, or a model file to fine-tune."
+        None,
+        "moments, painn, schnet, mpnn, or a model file to fine-tune. By default moments, or mpnn "
+        "for data without positions.",
     )
     cutoff: float | None = option(None, "The neighbour cutoff in Å; by default 5.")
     features: int | None = option(None, "Channels; for moments 32, or 48 from 15 minutes up.")
@@ -48,7 +56,8 @@ class TrainSettings:
     zbl: bool = option(False, "Add ZBL repulsion at short range.")
     targets: tuple[str, ...] = option(
         (),
-        "A further field to learn: NAME or NAME:sum, NAME:mean, atoms.NAME, or dipole. Repeatable.",
+        "A further field to learn: NAME:KIND, with sum, mean, class, dipole, vector or tensor; or "
+        "atoms.NAME, which may have class, vector or tensor. Repeatable.",
         flag_type=list[str],
     )
     references: str | None = option(
@@ -60,9 +69,17 @@ class TrainSettings:
     reference_energies: Mapping[str, float] | None = _table(
         "A given reference energy in eV, as H=-13.6. Repeat it for every element."
     )
+    fidelity_key: str | None = option(
+        None, "The field that names each frame's source of labels. Each gets references and a head."
+    )
+    replay_size: float | None = option(
+        None, "Frames of --replay to mix in: a number, or a share. By default as many as are new."
+    )
 
     minutes: float | None = option(None, "Limit the whole run's wall time.", free=True)
-    epochs: int | None = option(None, "Limit the epochs; 100 if no limit is given.", free=True)
+    epochs: int | None = option(
+        None, "Limit the epochs; with no limit 100, or for mpnn by the data.", free=True
+    )
     steps: int | None = option(None, "Limit the optimiser's steps.", free=True)
     patience: int | None = option(
         None, "Stop after this many validations in a row without a new best.", free=True
@@ -86,7 +103,7 @@ class TrainSettings:
     group_by: str | None = option(None, "Split the errors by this field, such as config_type.")
 
     loss: str = option(
-        "norm", "norm (the length of each error) or squared.", choices=("norm", "squared")
+        "norm", "norm (the length of each error) or squared.", choices=("norm", "squared", OWN_LOSS)
     )
     energy_weight: float = option(1.0, "Weight of the energy an atom; 0 ignores it.", zero=True)
     forces_weight: float = option(1.0, "Weight of the forces; 0 computes none.", zero=True)
@@ -151,9 +168,11 @@ class TrainKeywords(ReadKeywords, total=False):
     layers: int | None
     radial: int | None
     zbl: bool | None
-    targets: str | Sequence[str] | Mapping[str, str] | None
+    targets: str | Sequence[str] | Kinds | None
     references: str | None
     reference_energies: References | Sequence[str] | None
+    fidelity_key: str | None
+    replay_size: float | None
     minutes: float | None
     epochs: int | None
     steps: int | None
@@ -163,7 +182,7 @@ class TrainKeywords(ReadKeywords, total=False):
     split_by: str | None
     validate_every: int | None
     group_by: str | None
-    loss: str | None
+    loss: str | LossFunction | None
     energy_weight: float | None
     forces_weight: float | None
     stress_weight: float | None
@@ -270,7 +289,8 @@ def _check_setting(name: str, value: Any, hint: Any, rules: Mapping[str, Any]) -
         return _check_table(name, value)
     if kind is tuple:
         if isinstance(value, Mapping):  # Targets, in the form that a model takes them.
-            value = [f"{target}:{how}" for target, how in value.items()]
+            names = (".".join(key) if isinstance(key, tuple) else key for key in value)
+            value = [f"{target}:{how}" for target, how in zip(names, value.values(), strict=True)]
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_check_setting(name, item, str, rules) for item in items)
     what, zero = f"The setting {name}", rules.get("zero", False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from molbatch.data.dataset import Dataset, frame_numbers, numbered_chunks, numbe
 from molbatch.data.splits import Splits
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.neighbors import count_pairs
+from molbatch.geometry.structures import is_periodic
 from molbatch.keys import CHARGE, DATASET_INDEX, NUMBERS
 from molbatch.nn.elements import list_symbols
 from molbatch.nn.targets import Target
@@ -29,40 +31,51 @@ PART_NAMES = ("training", "validation", "test", "isolated_atoms")
 TRAINING, VALIDATION, TEST, ISOLATED = PART_NAMES
 
 
+class Sources(NamedTuple):
+    """The data of a run. Only `data` is divided, and `replay` is old data to mix in."""
+
+    data: Dataset
+    validation: Dataset | None = None
+    test: Dataset | None = None
+    replay: Dataset | None = None
+
+
 @dataclass(frozen=True)
 class Parts:
     """The survey of each part, whose frames keep their numbers from the source.
 
-    Attributes:
-        source: The data that was divided.
-        validation_source: The data that the validation part is from, if that is other data.
+    Frames that are replayed are in the training part, and are numbered after the data's own.
     """
 
-    source: Dataset
-    validation_source: Dataset | None
+    sources: Sources
     training: Survey
     validation: Survey
     test: Survey
     isolated: Survey
 
     def by_name(self, of_source: bool = False) -> dict[str, Survey]:
-        """Return the parts that have frames, or just those of them that are from `source`."""
+        """Return the parts that have frames, or just those of them that were divided."""
         surveys = self.training, self.validation, self.test, self.isolated
-        apart = self.validation if of_source and self.validation_source is not None else None
+        apart = [
+            n for n in (VALIDATION, TEST) if of_source and getattr(self.sources, n) is not None
+        ]
         named = zip(PART_NAMES, surveys, strict=True)
-        return {name: part for name, part in named if len(part) and part is not apart}
+        return {name: part for name, part in named if len(part) and name not in apart}
 
     def fingerprints(self) -> dict[str, str]:
         """Return the digests by which a checkpoint knows its data."""
-        validation = self.source if self.validation_source is None else self.validation_source
-        return {TRAINING: self.source.fingerprint(), VALIDATION: validation.fingerprint()}
+        data, validation, _, replay = self.sources
+        named = {TRAINING: data, VALIDATION: validation or data, "replay": replay}
+        return {name: source.fingerprint() for name, source in named.items() if source is not None}
 
     def as_splits(self, settings: TrainSettings) -> Splits:
-        parts, owners = self.by_name(of_source=True), np.zeros(len(self.source), dtype=np.int16)
+        data = self.sources.data
+        parts, owners = self.by_name(of_source=True), np.zeros(len(data), dtype=np.int16)
         for number, part in enumerate(parts.values()):
-            owners[frame_numbers(part.frames).numpy()] = number
+            numbers = frame_numbers(part.frames).numpy()
+            owners[numbers[numbers < len(data)]] = number
         about = {"names": list(parts), "by": settings.split_by, "seed": settings.seed}
-        return Splits(self.source, owners, about)
+        return Splits(data, owners, about)
 
 
 def load_part(data: Dataset, path: PathLike, name: str) -> Dataset:
@@ -77,48 +90,57 @@ def load_part(data: Dataset, path: PathLike, name: str) -> Dataset:
 
 
 def divide(
-    data: Dataset,
-    validation: Dataset | None,
+    sources: Sources,
     settings: TrainSettings,
-    cutoff: float,
+    cutoff: float | None,
     targets: Sequence[Target],
+    has_positions: bool = True,
 ) -> Parts:
     """Set the isolated atoms aside, split the rest at random, and survey each part."""
-    if validation is not None and settings.validation_size:
-        raise MolbatchError("Give either validation data or validation_size, not both.")
+    data, replay = sources.data, sources.replay
+    apart = {VALIDATION: sources.validation, TEST: sources.test}
+    for name, source in apart.items():
+        if source is not None and getattr(settings, f"{name}_size"):
+            raise MolbatchError(f"Give either {name} data or {name}_size, not both.")
+    if replay is None and settings.replay_size is not None:
+        raise MolbatchError("replay_size needs replay, the old data to mix in.")
 
     def survey(name: str, positions: Tensor, source: Dataset = data) -> Survey:
         weights = RowWeights(settings) if name in (TRAINING, VALIDATION) else None
+        if name == TRAINING and replay is not None:
+            old = _draw_replay(replay, len(positions), settings, cutoff)
+            source, positions = (
+                Dataset.concat([data, replay]),
+                torch.cat([positions, len(data) + old]),
+            )
         frames = numbered_view(source, positions)
-        part = Survey(frames, targets, settings.group_by, weights, fit=name == TRAINING)
-        if name != ISOLATED:
-            part.check_structures()
-        return part
+        return Survey(frames, targets, settings.group_by, weights, name == TRAINING, has_positions)
 
     isolated, rest = separate_isolated_atoms(data, cutoff)
     positions = {TRAINING: rest, VALIDATION: rest[:0], TEST: rest[:0], ISOLATED: isolated}
-    if sizes := _held_out_sizes(settings, len(rest), validation is not None):
+    if sizes := _held_out_sizes(settings, len(rest), sources.validation is not None):
         split = data[rest].split(training=None, **sizes, by=settings.split_by, seed=settings.seed)
         positions |= {name: rest[places] for name, places in split.positions.items()}
     parts = {name: survey(name, places) for name, places in positions.items()}
 
-    for name in (VALIDATION, TEST):
+    # A bond-graph model gets by without an element, and a table has many rare ones.
+    for name in apart if has_positions else ():
         if unseen := parts[name].elements - parts[TRAINING].elements:
             moved = _find_frames_to_move(parts[name], name, unseen, settings)
             positions[TRAINING] = torch.cat([positions[TRAINING], moved]).sort().values
             positions[name] = positions[name][~torch.isin(positions[name], moved)]
             parts |= {part: survey(part, positions[part]) for part in (TRAINING, name)}
-    if validation is not None:
-        kept = separate_isolated_atoms(validation, cutoff)[1]
-        parts[VALIDATION] = survey(VALIDATION, kept, validation)
+    for name, source in apart.items():
+        if source is not None:
+            parts[name] = survey(name, separate_isolated_atoms(source, cutoff)[1], source)
     if settings.patience is not None and not len(parts[VALIDATION]):
         raise MolbatchError("patience needs frames to validate on. Give some, or leave it out.")
     if settings.max_atoms is not None:
         _require_room(parts[TRAINING].frames, settings.max_atoms)
-    return Parts(data, validation, *(parts[name] for name in PART_NAMES))
+    return Parts(sources, *(parts[name] for name in PART_NAMES))
 
 
-def separate_isolated_atoms(data: Dataset, cutoff: float) -> tuple[Tensor, Tensor]:
+def separate_isolated_atoms(data: Dataset, cutoff: float | None) -> tuple[Tensor, Tensor]:
     """Return the positions of the isolated atoms, and those of all other frames.
 
     An isolated atom is neutral, has `config_type=IsolatedAtom`, and sees no image of itself.
@@ -130,12 +152,20 @@ def separate_isolated_atoms(data: Dataset, cutoff: float) -> tuple[Tensor, Tenso
             "".join(filter(str.isalpha, tag)).lower() for tag in group_names(batch, "config_type")
         ]
         tagged = torch.tensor([tag in ("isolatedatom", "isolatedatoms") for tag in tags])
-        alone = count_pairs(batch, cutoff) == 0
+        alone = count_pairs(batch, cutoff) == 0 if cutoff else ~is_periodic(batch)
         isolated[batch.column(DATASET_INDEX)] = tagged & alone & ~has_state(batch, CHARGE)
     return isolated.nonzero().flatten(), (~isolated).nonzero().flatten()
 
 
-def _held_out_sizes(settings: TrainSettings, frames: int, has_validation: bool) -> dict[str, int]:
+def _draw_replay(old: Dataset, new: int, settings: TrainSettings, cutoff: float | None) -> Tensor:
+    """Return the positions of the old frames to train on, by default as many as the `new` ones."""
+    usable, size = separate_isolated_atoms(old, cutoff)[1], settings.replay_size
+    count = new if size is None else _count_frames(size, len(usable), "replay_size")
+    order = torch.randperm(len(usable), generator=torch.Generator().manual_seed(settings.seed))
+    return usable[order[:count]].sort().values
+
+
+def _held_out_sizes(settings: TrainSettings, frames: int, has_validation: bool) -> dict[str, Any]:
     """Return the number of frames in the test and validation parts, leaving out any of zero."""
     sizes = {TEST: _count_frames(settings.test_size, frames, "test_size")}
     if settings.validation_size is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,18 +10,28 @@ import torch
 from torch import Tensor
 
 from molbatch.data.dataset import Dataset, numbered_chunks
-from molbatch.errors import MolbatchError
+from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.io.doubts import HUGE_STRESS_ADVICE, has_huge_stress
 from molbatch.io.repair import require_complete
-from molbatch.keys import DEFAULT_STATE, POSITIONS, Key
+from molbatch.keys import DATASET_INDEX, DEFAULT_STATE, NAME, POSITIONS, Key
 from molbatch.nn import Potential
-from molbatch.nn.preparation import STATE_TOLERANCE, read_numbers, require_atoms
+from molbatch.nn.fields import require_held
+from molbatch.nn.preparation import (
+    STATE_TOLERANCE,
+    STRUCTURE_KEYS,
+    find_sources,
+    ignored_marks,
+    read_numbers,
+    require_atoms,
+)
 from molbatch.nn.targets import Target, targets_of
 from molbatch.ragged import Batch, as_keys, missing_field, show_key
 from molbatch.training.element_fit import ElementFit
-from molbatch.training.frames import FRAME_KEYS, group_names, name_frames
+from molbatch.training.frames import FRAME_KEYS, frame_keys, group_names, name_frames
 from molbatch.training.loss import RowWeights
 
 ATOMS_A_CHUNK = 50_000
+_MARKS = [key for key in FRAME_KEYS if key not in STRUCTURE_KEYS]
 
 
 class Survey:
@@ -35,6 +46,7 @@ class Survey:
         group_by: A field whose values to list.
         weights: How much each frame or atom counts, if the totals of that are needed.
         fit: Whether to prepare the fit of each target's references.
+        positions: Whether the frames must have positions.
 
     Attributes:
         atoms: The number of atoms in all frames.
@@ -43,6 +55,7 @@ class Survey:
         groups: The values of `group_by`, as text.
         totals: Each target's sum of row weights, by its key.
         fits: The fit for each target that has references, by its key.
+        binary: The keys of the targets whose labels are all 0 or 1.
     """
 
     def __init__(
@@ -52,6 +65,7 @@ class Survey:
         group_by: str | None = None,
         weights: RowWeights | None = None,
         fit: bool = False,
+        positions: bool = True,
     ) -> None:
         self.frames, self.atoms = frames, 0
         self.elements: set[int] = set()
@@ -62,16 +76,22 @@ class Survey:
             target.key: ElementFit() for target in targets if fit and target.has_references
         }
         self._fields = as_keys(frames.keys())
-        require_atoms(self._fields)
-        self._faults: dict[Key | None, MolbatchError] = {}
+        require_atoms(self._fields, positions)
+        self._faults: dict[Key, MolbatchError] = {}
+        self.binary = set(self.totals)
 
         further = [*([(group_by,)] if group_by else []), *(weights.keys() if weights else [])]
         wanted = [key for key in (*self.totals, *further) if key in self._fields]
         masks: dict[Key, list[Tensor]] = {key: [] for key in wanted}
         keys = [key for key in FRAME_KEYS if key != POSITIONS] + wanted
+        # Only a file that was read has had a warning, and not a store or molecules in memory.
+        unwarned = fit and (bool(frames.path) or HUGE_STRESS_ADVICE not in frames.report.cautions)
         for batch in numbered_chunks(frames, keys, ATOMS_A_CHUNK):
-            with self._defer_fault(None):
-                require_complete(batch)
+            for mark in _MARKS:
+                with self._defer_fault(mark):
+                    require_complete(batch.only([mark, NAME, DATASET_INDEX]))
+            if unwarned and (huge := has_huge_stress(batch)) is not None and huge.any():
+                warnings.warn(HUGE_STRESS_ADVICE, MolbatchWarning, stacklevel=2)
             self.atoms += batch.rows()
             self.elements.update(read_numbers(batch).unique().tolist())
             self.states.update(key for key in DEFAULT_STATE if has_state(batch, key).any())
@@ -100,10 +120,15 @@ class Survey:
         if not self.holds(key):
             raise missing_field(key, [other for other in self._fields if other != key])
 
-    def check_structures(self) -> None:
-        """Refuse frames that are incomplete, such as 2D drawings."""
-        if None in self._faults:
-            raise self._faults[None]
+    def check_inputs(self, model: Potential) -> None:
+        """Refuse frames that are incomplete, such as 2D drawings, or lack what a model requires."""
+        for mark in _MARKS:
+            if mark in self._faults and mark not in ignored_marks(model):
+                raise self._faults[mark]
+        if model.requires or len(model.fidelities) > 1:
+            for batch in numbered_chunks(self.frames, frame_keys(model, self.frames)):
+                require_held(batch, model._further_keys(()))
+                find_sources(model, batch)
 
     def check_labels(self, model: Potential) -> None:
         """Refuse labels of the model's targets that are faulty, or are in another unit."""
@@ -119,19 +144,22 @@ class Survey:
 
     def _read_labels(self, target: Target, batch: Batch, weights: RowWeights | None) -> None:
         rows = target.rows(batch)
-        wrong = target.to_frames(batch, ~rows.isfinite().all(1)) & target.is_labelled(batch)
-        if wrong.any():
+        faulty, fault, advice = target.find_fault(rows)
+        labelled = target.is_labelled(batch)
+        if (wrong := target.to_frames(batch, faulty) & labelled).any():
             raise MolbatchError(
-                f"The label {show_key(target.key)} is not finite in {name_frames(batch, wrong)}. "
-                "Remove the label from such frames, or leave them out."
+                f"The label {show_key(target.key)} {fault} in {name_frames(batch, wrong)}. {advice}"
             )
+        if target.key in self.binary:
+            held = rows[target.to_rows(batch, labelled)]
+            self.binary -= set() if ((held == 0) | (held == 1)).all() else {target.key}
         if target.key in self.fits:
             self.fits[target.key].add_frames(target, batch, rows)
         if weights is not None:
             self.totals[target.key] += weights.total(target, batch)
 
     @contextmanager
-    def _defer_fault(self, key: Key | None) -> Iterator[None]:
+    def _defer_fault(self, key: Key) -> Iterator[None]:
         try:
             yield
         except MolbatchError as error:

@@ -2,9 +2,9 @@
 
 from molbatch.viz.data_plots import element_distribution, padding_mask, size_distribution
 from molbatch.viz.histograms import histogram
-from molbatch.viz.model_plots import dimer_curves, learning_curves, parity_plot
+from molbatch.viz.model_plots import dimer_curves, learning_curves, parity_plot, roc_curves
 
 __all__ = [
     "dimer_curves", "element_distribution", "histogram", "learning_curves", "padding_mask",
-    "parity_plot", "size_distribution",
+    "parity_plot", "roc_curves", "size_distribution",
 ]  # fmt: skip

@@ -19,7 +19,9 @@ from numpy.typing import ArrayLike
 from molbatch.data.opening import Data, open_molecules
 from molbatch.errors import MolbatchError
 from molbatch.keys import NUMBERS, POSITIONS
-from molbatch.nn import Potential, load_model, predict
+from molbatch.nn import Potential, predict
+from molbatch.nn.classes import count_by_threshold, score_class
+from molbatch.nn.committee import Committee
 from molbatch.nn.elements import as_elements, symbol_of
 from molbatch.paths import PathLike, as_path
 from molbatch.ragged import Batch
@@ -48,6 +50,9 @@ def learning_curves(run: PathLike | Sequence[Mapping[str, Any]]) -> Figure:
         raise MolbatchError("There is nothing to plot: the run has not been validated yet.")
     measured = history[-1]["validation"]
     names = [name for name in measured if f"{name}_per_atom" not in measured]
+    # Several classes end with their mean, which stands for them all.
+    classes = [name for name in names if "auroc" in measured[name]]
+    names = [name for name in names if name not in classes[:-1]]
     figure, (loss_axes, *error_axes) = _new_panels(1 + len(names))
     steps = [line["step"] for line in history]
     style: dict[str, Any] = {"marker": "o", "markersize": 3}
@@ -57,13 +62,14 @@ def learning_curves(run: PathLike | Sequence[Mapping[str, Any]]) -> Figure:
     label_axes(loss_axes, "loss", "step", "loss")
     for axes, name in zip(error_axes, names, strict=True):
         errors = [line["validation"][name] for line in history]
-        for kind, color in (("rmse", ORANGE), ("mae", BLUE)):
-            axes.plot(steps, [e[kind] for e in errors], color=color, label=kind.upper(), **style)
+        kinds = ("auroc", "average_precision") if name in classes else ("rmse", "mae")
+        for kind, color in zip(kinds, (ORANGE, BLUE), strict=True):
+            values = np.array([error[kind] for error in errors], dtype=float)
+            label = kind.replace("_", " ") if "_" in kind else kind.upper()
+            axes.plot(steps, values, color=color, label=label, **style)
+        measure = "validation score" if name in classes else "validation error"
         label_axes(
-            axes,
-            name.replace("_", " "),
-            "step",
-            axis_label("validation error", errors[-1]["unit"]),
+            axes, name.replace("_", " "), "step", axis_label(measure, errors[-1].get("unit", ""))
         )
     for axes in (loss_axes, *error_axes):
         _scale_axes(axes)
@@ -120,6 +126,45 @@ def parity_plot(
     return figure
 
 
+def roc_curves(values: Data | dict[str, tuple[ArrayLike, ArrayLike]]) -> Figure:
+    """Plot the true against the false positive rate, with a curve for each class.
+
+    Args:
+        values: What `mb.predict` gives for molecules with labels of 0 and 1. Or a dict that has,
+            for each name, such labels and the scores of the same rows.
+    """
+    if not isinstance(values, dict):
+        matched = _match_predictions(values)[0].items()
+        values = {name: pair for name, pair in matched if np.isin(pair[0], (0, 1)).all()}
+    if not values:
+        raise MolbatchError(
+            "There is nothing to plot. Give the result of mb.predict for molecules with labels of "
+            "0 and 1, or a dict of (labels, scores)."
+        )
+    figure = new_figure(7.0, 4.2)
+    axes, names = figure.add_subplot(), []
+    for place, (name, pair) in enumerate(values.items()):
+        labels, scores = (torch.tensor(np.asarray(side, dtype=float)).flatten() for side in pair)
+        if (
+            labels.shape != scores.shape
+            or not ((labels == 0) | (labels == 1)).all()
+            or scores.isnan().any()
+        ):
+            raise MolbatchError(f"{name!r} needs labels of 0 and 1, and a score for each.")
+        true, false = count_by_threshold(labels, scores)
+        area = score_class(labels, scores)["auroc"]
+        axes.plot(
+            false / false[-1], true / true[-1], color=COLORS[place % len(COLORS)],
+            linestyle=_LINE_STYLES[place // len(COLORS) % len(_LINE_STYLES)],
+        )  # fmt: skip
+        names.append(f"{name}: {'one label only' if area is None else f'{area:.3f}'}")
+    add_legend(figure, list(axes.lines), names)
+    axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.8, zorder=0)
+    axes.set(xlim=(-0.01, 1.01), ylim=(-0.01, 1.01), aspect="equal")
+    label_axes(axes, "ROC curves, with their areas", "false positive rate", "true positive rate")
+    return figure
+
+
 def dimer_curves(
     model: Potential | PathLike,
     pairs: Iterable[Sequence[str | int]] | None = None,
@@ -135,7 +180,9 @@ def dimer_curves(
             the model's elements or, if it has more than four, each element with itself.
         distances: In Å. By default from 0.5 to just past the model's cutoff.
     """
-    model = model if isinstance(model, Potential) else load_model(model)
+    model = Committee(model).members[0]
+    if model.cutoff is None:
+        raise MolbatchError("Dimer curves are for a model with a cutoff, which this one lacks.")
     chosen = _default_pairs(model) if pairs is None else [_check_pair(pair) for pair in pairs]
     if not chosen:
         raise MolbatchError("There is nothing to plot: give pairs, as in [('H', 'H')].")

@@ -105,7 +105,7 @@ def test_a_file_cannot_name_code(path, monkeypatch):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda path: edit(path, version=2), "format 2.*Upgrade"),
+        (lambda path: edit(path, version=3), "format 3.*Upgrade"),
         (lambda path: edit(path, settings={"elements": [1]}), "cannot be rebuilt"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
         (lambda path: torch.save({}, path), "not a model file"),

@@ -99,7 +99,7 @@ def test_settings_that_cannot_be_met_are_refused(tmp_path, settings, message):
         (lambda model, x: mb.evaluate(model, x, group_by=("atoms", "numbers")), "one field"),
         (lambda model, x: mb.evaluate(model, x, plot=True), "one path"),
         (lambda model, x: mb.predict(model, x, prefix=None), "prefix must be text"),
-        (lambda model, x: mb.train(x, None), "one path"),
+        (lambda model, x: mb.train(x, 3), "one path"),
         (lambda model, x: model.save(None), "one path"),
         (lambda model, x: model.calibrate(references=[1.0, 2.0]), "each element its reference"),
         (lambda model, x: model.calibrate(scale="wide"), "must be finite"),

@@ -17,12 +17,14 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from molbatch.checks import check_whole
+from molbatch.geometry.neighbors import check_cutoff
 from molbatch.nn.equivariant import Convolution, Gate, PairBasis, Products
-from molbatch.nn.harmonics import MAX_DEGREE, degrees_up_to
+from molbatch.nn.harmonics import MAX_DEGREE, degrees_up_to, to_symmetric_tensor
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.layers import AtomEmbedding, Readout
 from molbatch.nn.operations import Pairs
 from molbatch.nn.potential import CommonSettings, Potential
+from molbatch.nn.targets import KINDS
 
 # The highest degree between layers, and of the moments after the first.
 PASSED_DEGREE = 2
@@ -52,7 +54,7 @@ class Moments(Potential):
         radial: int = 8,
         **common: Unpack[CommonSettings],
     ) -> None:
-        super().__init__(elements, cutoff, **common)
+        super().__init__(elements, check_cutoff(cutoff), **common)
         features, layers = check_whole("features", features), check_whole("layers", layers)
         radial = check_whole("radial", radial)
         self.radial = radial
@@ -61,12 +63,17 @@ class Moments(Potential):
         self.embedding = AtomEmbedding(self, 2 * features)
         self.sender = _draw_weights(2 * features, features)
         self.radial_network = RadialNetwork(len(self.elements), radial)
-        degrees = [0, *[PASSED_DEGREE] * (layers - 1), 1 if self.dipoles else 0]
+        shapes = {name: KINDS[kind].output_shape for name, kind in self.targets.items()}
+        last = max(bool(self.dipoles), *map(len, shapes.values()), 0)
+        degrees = [0, *[PASSED_DEGREE] * (layers - 1), int(last)]
         self.blocks = nn.ModuleList(Block(features, *degrees[k : k + 2]) for k in range(layers))
         self.readout = Readout(self, 2 * features)
         self.dipole_weights = nn.ParameterList(
             _draw_weights(features, 1, gain=0.3) for _ in self.dipoles
         )
+        self.blocks[-1].adds_to_input = False  # type: ignore[assignment]
+        if shaped := {name: shape for name, shape in shapes.items() if shape}:
+            self.equivariant_readout = EquivariantReadout(shaped, features)
 
     @classmethod
     def training_defaults(cls, minutes: float | None) -> dict[str, float]:
@@ -87,6 +94,8 @@ class Moments(Potential):
         outputs = self.readout(scalars)
         for name, weights in zip(self.dipoles, self.dipole_weights, strict=True):
             outputs[f"{name}_vectors"] = (features[1:4] @ weights).squeeze(2).T
+        if "equivariant_readout" in self._modules:
+            outputs |= self.equivariant_readout(outputs, features)
         return outputs
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -101,6 +110,34 @@ class Moments(Potential):
             block.products, block.gate = Products(degree, block.passed), Gate(block.passed or 1)
             block.register_buffer("degrees", block.ranks, persistent=False)
         self.to(self.device)
+
+
+class EquivariantReadout(nn.Module):
+    """Turns the scalar outputs of some targets into [n, 3] vectors or [n, 3, 3] tensors.
+
+    A vector is a mixture of the features of degree 1, which the scalar stretches. A tensor is the
+    scalar times the identity, plus a mixture of the features of degree 2, plus an outer product of
+    two vectors, which gives it an antisymmetric part.
+    """
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]], channels: int) -> None:
+        super().__init__()
+        self.shapes = shapes
+        self.weights = nn.ParameterList(
+            _draw_weights(channels, 1 if len(shape) == 1 else 3, gain=0.3)
+            for shape in shapes.values()
+        )
+
+    def forward(self, scalars: dict[str, Tensor], features: Tensor) -> dict[str, Tensor]:
+        outputs = {}
+        for (name, shape), weights in zip(self.shapes.items(), self.weights, strict=True):
+            mixed, scalar = (features @ weights).permute(2, 1, 0), scalars[name].unsqueeze(1)
+            if len(shape) == 1:
+                outputs[name] = mixed[0, :, 1:4] * (1 + scalar)
+                continue
+            outer = mixed[1, :, 1:4].unsqueeze(2) * mixed[2, :, 1:4].unsqueeze(1)
+            outputs[name] = outer + to_symmetric_tensor(scalar[:, 0], mixed[0, :, 4:9])
+        return outputs
 
 
 class RadialNetwork(nn.Module):
@@ -123,6 +160,8 @@ class Block(nn.Module):
     """One layer, on [n, 2C] scalars and on [M, n, C] features up to the degrees given."""
 
     degrees: Tensor
+    # The last block does not, so that a tensor added in fine-tuning leaves a dipole as it was.
+    adds_to_input = True
 
     def __init__(self, channels: int, received: int, passed: int) -> None:
         super().__init__()
@@ -156,7 +195,7 @@ class Block(nn.Module):
             return scalars, features
         gates = torch.addmm(self.gate_bias, scalars, self.to_gates)
         new = self._per_degree(self.gate(gates, *tensors)[0], self.to_features)
-        return scalars, new + features if len(new) == len(features) else new
+        return scalars, new + features if self.adds_to_input and len(new) == len(features) else new
 
     def _per_degree(self, features: Tensor, weights: Tensor) -> Tensor:
         """Mix the channels, with one matrix for all components of a degree."""

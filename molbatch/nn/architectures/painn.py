@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from molbatch.checks import check_whole
+from molbatch.geometry.neighbors import check_cutoff
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff, dense
 from molbatch.nn.operations import Pairs, sum_directed, sum_scalars, sum_vectors
@@ -43,7 +44,7 @@ class PaiNN(Potential):
         radial: int = 20,
         **common: Unpack[CommonSettings],
     ) -> None:
-        super().__init__(elements, cutoff, **common)
+        super().__init__(elements, check_cutoff(cutoff), **common)
         features, layers = check_whole("features", features), check_whole("layers", layers)
         radial = check_whole("radial", radial)
         self.radial = radial

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from molbatch.checks import check_whole
 from molbatch.errors import MolbatchError
+from molbatch.geometry.neighbors import check_cutoff
 from molbatch.nn.inputs import PackedInputs, PaddedInputs
 from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff, dense
 from molbatch.nn.operations import Pairs, sum_scalars
@@ -46,7 +47,7 @@ class SchNet(Potential):
         form: Literal["packed", "padded"] = "packed",
         **common: Unpack[CommonSettings],
     ) -> None:
-        super().__init__(elements, cutoff, **common)
+        super().__init__(elements, check_cutoff(cutoff), **common)
         features, layers = check_whole("features", features), check_whole("layers", layers)
         radial = check_whole("radial", radial)
         if form not in ("packed", "padded"):

@@ -17,7 +17,7 @@ from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import Key
 from molbatch.nn.compile import agreement, tracing
 from molbatch.nn.inputs import PackedInputs, Padding, Structures, plan_padding
-from molbatch.nn.outputs import Fields, compute
+from molbatch.nn.outputs import Outputs, compute
 from molbatch.nn.targets import KINDS
 from molbatch.ragged import show_key
 
@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 
 MOST_GRAPHS = 8
 _INPUT_AXES = PackedInputs(*"nnPPPnBB")
-_FURTHER_AXES = {"positions": "n", "cell": "B", "periodic": "B", "real": "B", "near": "R"}
+_FURTHER_AXES = {
+    "positions": "n", "cell": "B", "periodic": "B", "real": "B", "near": "R", "sources": "n",
+}  # fmt: skip
 _PADDING_AXES = ("Q", "Q", "n", "Q", "BN", "BNK")
 
 
@@ -58,12 +60,14 @@ class Compiled:
         forces: bool,
         stress: bool,
         differentiable: bool,
-    ) -> tuple[Fields, Fields]:
+    ) -> tuple[Outputs, Outputs]:
         inputs, result = structures.inputs, None
         # Sizes 0 and 1 would become constants, and a Hessian needs one derivative too many.
         if not (
-            min(len(inputs.species), len(inputs.i)) < 2
+            min(len(inputs.species), 2 if model.cutoff is None else len(inputs.i)) < 2
             or inputs.vectors.requires_grad
+            or inputs.positions.requires_grad
+            or any(tensor.requires_grad for tensor in (structures.fields or {}).values())
             or tracing.is_transformed(model.device)
             or (state := tracing.State(model)).hooked
         ):
@@ -71,7 +75,7 @@ class Compiled:
                 result = self._run(_Call(model, state, structures, forces, stress, differentiable))
         return result or compute(model, structures, forces, stress, differentiable)
 
-    def _run(self, call: _Call) -> tuple[Fields, Fields] | None:
+    def _run(self, call: _Call) -> tuple[Outputs, Outputs] | None:
         sizes = {name: size for name, size in call.sizes.items() if self._dynamic and size > 1}
         kind = call.kind, tuple(item for item in call.sizes.items() if item[0] not in sizes)
         if kind in self._failed:
@@ -149,21 +153,27 @@ class _Call:
         tensors = [*structures.inputs, *self._further.values()]
         self.axes: list[Any] = [*_INPUT_AXES, *map(_FURTHER_AXES.get, self._further)]
         self._molecules = len(structures.inputs.charge)
+        if (fields := structures.fields) is not None:
+            tensors += fields.values()
+            self.axes += [["n" if a == "atoms" else a for a in fields.axes[key]] for key in fields]
+        self._required = fields
         if model.form == "padded":
-            tensors += plan_padding(structures.architecture_inputs(), model.cutoff)
+            own = structures.architecture_inputs()
+            tensors += structures.padding or plan_padding(own, model.cutoff or 0.0)
             self.axes += _PADDING_AXES
         elif self._molecules == 1:
             # A second molecule, without atoms, spares the size 1 a graph of its own.
             pairs = zip(tensors, self.axes, strict=True)
-            tensors = [torch.cat([t, t]) if axes == "B" else t for t, axes in pairs]
+            tensors = [torch.cat([t, t]) if axes[0] == "B" else t for t, axes in pairs]
         self.sizes = {
             name: size
             for tensor, axes in zip(tensors, self.axes, strict=True)
             for name, size in zip(axes, tensor.shape, strict=False)
         }
         self.arguments = [*tensors, *state.tensors]
-        dtypes = tuple(tensor.dtype for tensor in tensors)
-        self.kind = self._asked, tuple(self._further), dtypes, model.device, state.signature
+        rows = tuple((t.dtype, t.shape[len(a) :]) for t, a in zip(tensors, self.axes, strict=True))
+        names = (*self._further, *(fields or ()))
+        self.kind = self._asked, names, rows, model.device, state.signature
         self.fields: list[Key] = []
         self.masks: list[Key] = []
 
@@ -173,6 +183,8 @@ class _Call:
         inputs = PackedInputs(*(next(given) for _ in _INPUT_AXES))
         further: dict[str, Any] = dict.fromkeys(_FURTHER_AXES)
         further |= {name: next(given) for name in self._further}
+        if self._required is not None:
+            further["fields"] = self._required.with_tensors([next(given) for _ in self._required])
         padding = Padding(*given) if self.model.form == "padded" else None
         structures = Structures(inputs, **further, padding=padding)
         with (
@@ -185,12 +197,13 @@ class _Call:
 
     def without_references(self) -> list[Tensor]:
         """Return the arguments for a comparison, in which large references would hide an error."""
-        references = self.model.scaling.references
-        return [torch.zeros_like(t) if t is references else t for t in self.arguments]
+        buffers = self.model.scaling.named_buffers()
+        large = {id(buffer) for name, buffer in buffers if name.endswith("references")}
+        return [torch.zeros_like(t) if id(t) in large else t for t in self.arguments]
 
     def unflatten(
         self, results: Sequence[Tensor], fields: list[Key], masks: list[Key]
-    ) -> tuple[Fields, Fields]:
+    ) -> tuple[Outputs, Outputs]:
         values = dict(zip(fields, results, strict=False))
         presence = dict(zip(masks, results[len(fields) :], strict=True))
         if self.sizes["B"] > self._molecules:
@@ -208,7 +221,7 @@ def _further_inputs(model: Potential, structures: Structures, stress: bool) -> d
         further["cell"] = positions.new_zeros(size, 3, 3) if cell is None else cell
     if len(model.terms) or any(KINDS[kind].periodic is not None for kind in model.targets.values()):
         further["periodic"] = positions.new_zeros(size).bool() if periodic is None else periodic
-    optional = {"real": structures.real, "near": structures.near}
+    optional = {"real": structures.real, "near": structures.near, "sources": structures.sources}
     return further | {name: tensor for name, tensor in optional.items() if tensor is not None}
 
 
