@@ -24,8 +24,8 @@ def pictures(notebook):
     ]
 
 
-def test_there_are_four():
-    assert len(NOTEBOOKS) == 4
+def test_there_are_five():
+    assert len(NOTEBOOKS) == 5
 
 
 @each_notebook
