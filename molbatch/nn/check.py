@@ -56,7 +56,7 @@ def check_model(model: Potential, skip: Iterable[str] = (), data: Data | None = 
         raise MolbatchError(f"There is no check {sorted(unknown)[0]!r}. They are {list(_CHECKS)}.")
     if model.cutoff is None:
         skipped |= {"cutoff", "fragments"}
-    if not model.has_forces:
+    if not model._has_forces:
         skipped |= {"forces", "stress"}
     if not model.supports_periodic:
         skipped |= {"stress", "supercell"}
@@ -89,7 +89,8 @@ class _Trial:
         for source in range(max(len(model.fidelities), 1)):
             for table in self.model.scaling.of_source(source):
                 table.zero_()
-        if model.fidelities:  # The last one has the most to it.
+        if len(model.fidelities) > 1:  # The last one has the most to it.
+            self.model.scaling.fitted.fill_(True)
             self.model.fidelity = model.fidelity or model.fidelities[-1]
         for weight in self.model.parameters():
             if not weight.any():
@@ -121,7 +122,9 @@ class _Trial:
         """Return what makes up the model's required fields, in shapes that it runs with."""
         keys = self.model._further_keys(())
         if data is not None:
-            molecules = open_dataset(data, **spare_conformers(data, {}, self.model.needs_positions))
+            molecules = open_dataset(
+                data, **spare_conformers(data, {}, self.model._needs_positions)
+            )
             return specimens.take_fields(keys, molecules.gather(range(min(len(molecules), 64))))
         errors = []
         for source in specimens.guess_fields(keys, self.rng):

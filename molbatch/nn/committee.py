@@ -67,7 +67,7 @@ class Committee:
         self.targets = first.targets
         self.cutoff = max(reach_of(member) for member in self.members)
         self._logits = [t.logit_key for t in targets_of(first) if isinstance(t, Class)]
-        self.needs_positions = any(member.needs_positions for member in self.members)
+        self.needs_positions = any(member._needs_positions for member in self.members)
 
     def select_inputs(self, batch: Batch) -> Batch:
         """Return the fields that some member reads, having refused incomplete structures."""

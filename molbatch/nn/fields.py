@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NoReturn
 
 import torch
@@ -11,9 +11,9 @@ from torch import Tensor
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import structure_error
 from molbatch.geometry.triplets import TRIPLETS, triplets
-from molbatch.keys import BOND_I, BOND_J, CELL, FILLER, PAIR_I, PAIR_J, Key
+from molbatch.keys import BOND_I, BOND_J, CELL, DEFAULT_STATE, FILLER, PAIR_I, PAIR_J, PBC, Key
 from molbatch.ragged import Batch, Column, KeyLike, as_keys, offsets_of, show_key
-from molbatch.ragged.columns import take_rows
+from molbatch.ragged.columns import is_inexact, take_rows
 from molbatch.ragged.meta import keys_under
 from molbatch.ragged.padded import choose_widths, to_padded
 
@@ -61,6 +61,10 @@ def check_requires(requires: object, name: str) -> list[Key]:
         )
     keys = as_keys(entries)
     for key in keys:
+        if len(key) == 1 and key[0].startswith(("atoms.", "bonds.")):
+            raise MolbatchError(
+                f"In {name}.requires, write {key[0]!r} as {(*key[0].split('.', 1),)}."
+            )
         if key[0] == "pairs" or key == CELL:
             raise MolbatchError(
                 f"{name} cannot require {show_key(key)}. A model finds its own pairs, and forces "
@@ -137,6 +141,24 @@ def _find_fault(batch: Batch, key: Key, real: Tensor | None) -> MolbatchError | 
         int(wrong.nonzero()[0, 0]),
         f"{fault}, which the model requires. Set it, or leave the structure out.",
     )
+
+
+def show_gaps(batch: Batch, always: Collection[Key] = ()) -> Batch:
+    """Return the batch with NaN where whole numbers are absent, since a 0 would pass for a value.
+
+    Such fields become float64, as do those in `always`. Charge and multiplicity get their defaults.
+    """
+    fields, presence = {}, dict(batch.presence)
+    for key in {*presence, *always} - {PBC, *batch.index_keys()}:
+        column = batch.fields.get(key)
+        if isinstance(column, Tensor) and key in DEFAULT_STATE:
+            fields[key] = batch.column_or(key, column.new_full((), DEFAULT_STATE[key]))
+            presence.pop(key, None)
+        elif isinstance(column, Tensor) and not is_inexact(column):
+            nan = column.new_full((), torch.nan, dtype=torch.float64)
+            if key in always or not batch.present_rows(key).all():
+                fields[key] = batch.column_or(key, nan)
+    return batch.with_fields(fields, presence=presence)
 
 
 def direct_bonds(batch: Batch) -> Batch:

@@ -52,9 +52,17 @@ def describe_model(model: Potential) -> dict[str, Any]:
         "dtype": str(model.dtype),
         "units": {"energy": "eV", "length": "Å", **model.units},
         **identity,
-        **({"positions": True} if model.cutoff is None and model.needs_positions else {}),
+        **({"positions": True} if model.cutoff is None and model._needs_positions else {}),
+        **({"shapes": list(map(list, model._field_shapes.items()))} if model._field_shapes else {}),
         **({} if model.fidelity is None else {"fidelity": model.fidelity}),
     }
+
+
+def restore_choices(model: Potential, description: Mapping[str, Any]) -> None:
+    """Give a rebuilt model what `describe_model` holds besides its settings."""
+    picked = description.get("fidelity")
+    model.fidelity = None if picked is None else model.fidelities[model.fidelities.index(picked)]
+    model._field_shapes = {tuple(key): shape for key, shape in description.get("shapes", ())}
 
 
 def save_model(model: Potential, path: PathLike) -> None:

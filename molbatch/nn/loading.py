@@ -9,7 +9,14 @@ from torch import nn
 
 from molbatch.errors import MolbatchError
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.files import DTYPES, MODEL_FILE, identify_model, read_model_file, require_finite
+from molbatch.nn.files import (
+    DTYPES,
+    MODEL_FILE,
+    identify_model,
+    read_model_file,
+    require_finite,
+    restore_choices,
+)
 from molbatch.nn.potential import Potential
 from molbatch.nn.rebuilding import Model, TensorBudget, build
 from molbatch.nn.wrapped import Wrapped
@@ -63,8 +70,7 @@ def load_model(
                 if (built := identity.get(name)) != (saved := description.get(name)):
                     raise ValueError(f"the file has {name} {saved}, the class {built}")
             model.to(DTYPES[description["dtype"]]).load_state_dict(weights)
-        if "fidelity" in description:
-            model.fidelity = model.fidelities[model.fidelities.index(description["fidelity"])]
+        restore_choices(model, description)
     except (KeyError, TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise MolbatchError(
             f"The model in {path} cannot be rebuilt ({error}). Pass the class that it was saved "

@@ -6,6 +6,7 @@ import copy
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypedDict, Unpack, overload
 
 import torch
@@ -88,6 +89,8 @@ class Potential(nn.Module):
     fidelity_key: str | None = None
     fidelities: tuple[str, ...] = ()
     fidelity: str | None = None
+    # The shape of a row of each required field, once training has seen one.
+    _field_shapes: Mapping[Key, Sequence[int]] = MappingProxyType({})
     run_summary: dict[str, Any] | None = None
     targets: dict[str, str]
     units: dict[str, str]
@@ -152,7 +155,8 @@ class Potential(nn.Module):
     def training_defaults(cls, minutes: float | None) -> dict[str, float]:
         """Return the settings that suit a new model in a run of this length, or of no fixed one.
 
-        They are sizes, which replace the constructor's defaults, and "learning_rate".
+        They are sizes, which replace the constructor's defaults, and "learning_rate", "averaging",
+        "batch_size", "epochs", and "class_epochs" for a run that learns only classes.
         """
         return {}
 
@@ -223,11 +227,12 @@ class Potential(nn.Module):
                 f"The model predicts {list(self.targets)} and no energy, so it has no forces or "
                 "stress. Use a model that was trained on energies or forces."
             )
-        if not self.needs_positions and (forces or stress):
+        if not self._has_forces and (forces or stress):
             raise MolbatchError(
-                "The model reads no positions, so it has no forces or stress. Give it a cutoff."
+                "The model's energy depends on no positions, so it has no forces or stress. Use a "
+                "model that reads the geometry."
             )
-        forces = self.has_forces if forces is None else forces
+        forces = self._has_forces if forces is None else forces
         grad_enabled = torch.is_grad_enabled()
         source = pack_inputs(self, x)
         # Leaving inference mode also turns gradients on.
@@ -277,17 +282,17 @@ class Potential(nn.Module):
         return self.scaling.average_neighbors
 
     @property
-    def needs_positions(self) -> bool:
+    def _needs_positions(self) -> bool:
         """Whether the model reads the geometry, as any with a cutoff does."""
         return self.cutoff is not None or POSITIONS in as_keys(self.requires)
 
     @property
-    def has_forces(self) -> bool:
+    def _has_forces(self) -> bool:
         """Whether the model has an energy that depends on the positions."""
-        return "energy" in self.targets and self.needs_positions
+        return "energy" in self.targets and self._needs_positions
 
     @property
-    def takes_any_element(self) -> bool:
+    def _takes_any_element(self) -> bool:
         """Whether an element outside `elements` gets a warning, in place of an error."""
         return self._reads_any_element and not any(
             has_element_references(self, target) for target in targets_of(self)
@@ -363,10 +368,12 @@ class Potential(nn.Module):
                 "model.with_elements."
             )
         if given or shift is not None:
-            index = self._target_index(target)
-            table, shifts = self.scaling.of_source(self._source_index(fidelity))
+            index, source = self._target_index(target), self._source_index(fidelity)
+            table, shifts = self.scaling.of_source(source)
             for number, value in given.items():
                 table[index, self.elements.index(number)] = value
+                if len(self.fidelities) > 1:
+                    self.scaling.fitted[source, self.elements.index(number)] = True
             if shift is not None:
                 shifts[index] = float(shift)
         if scale is not None:
@@ -411,7 +418,7 @@ class Potential(nn.Module):
             self.supports_periodic = False  # Only pairs reach the periodic images.
             if "triplets" in levels and "bonds" not in levels:
                 raise MolbatchError(f"{name} needs a cutoff or 'bonds', to make triplets from.")
-        if "dipole" in self.targets.values() and not self.needs_positions:
+        if "dipole" in self.targets.values() and not self._needs_positions:
             raise MolbatchError(f"A dipole needs positions, which {name} does not read.")
 
     def _further_keys(self, available: Collection[Key]) -> list[Key]:

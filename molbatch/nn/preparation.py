@@ -36,9 +36,18 @@ from molbatch.keys import (
 from molbatch.nn.elements import list_symbols, symbol_of
 from molbatch.nn.fields import add_triplets, pack_fields, pad_fields, select_fields
 from molbatch.nn.inputs import PackedInputs, Structures, plan_padding, select_pairs
-from molbatch.nn.targets import targets_of
+from molbatch.nn.targets import has_element_references, targets_of
 from molbatch.nn.terms import reach_of
-from molbatch.ragged import Batch, Molecules, as_keys, layout_of, missing_field, pack, unbind
+from molbatch.ragged import (
+    Batch,
+    Molecules,
+    as_keys,
+    layout_of,
+    missing_field,
+    pack,
+    show_key,
+    unbind,
+)
 from molbatch.ragged.meta import INDEX_NAMES, RESERVED_KEY
 
 if TYPE_CHECKING:
@@ -78,7 +87,7 @@ def input_keys(model: Potential, available: Collection[Key]) -> list[Key]:
 
 def ignored_marks(model: Potential) -> list[Key]:
     """Return the marks of an incomplete structure that do not matter to a model."""
-    if model.needs_positions:
+    if model._needs_positions:
         return []
     counts_hydrogens = HYDROGENS in as_keys(model.requires) and not any(
         target.extensive for target in targets_of(model)
@@ -131,7 +140,7 @@ def prepare_atoms(model: Potential, batch: Batch, with_sources: bool = True) -> 
     charge = _read_state(model, batch, CHARGE, real)
     multiplicity = _read_state(model, batch, MULTIPLICITY, real)
     cell = periodic = None
-    if model.needs_positions:
+    if model._needs_positions:
         positions = batch.column(POSITIONS)
         cell, periodic = _read_cell(model, batch)
     else:
@@ -143,7 +152,25 @@ def prepare_atoms(model: Potential, batch: Batch, with_sources: bool = True) -> 
     sources = (
         find_sources(model, batch)[ids] if with_sources and len(model.fidelities) > 1 else None
     )
+    if sources is not None and (unfitted := ~model.scaling.fitted[sources, species]).any():
+        _require_references(
+            model, batch, sources, unfitted if real is None else unfitted & real[ids]
+        )
     return Structures(inputs, positions, cell, periodic, real, sources=sources)
+
+
+def _require_references(model: Potential, batch: Batch, sources: Tensor, unfitted: Tensor) -> None:
+    """Refuse the [n] atoms whose source has no reference for them, if the model relies on one."""
+    relies = any(has_element_references(model, target) for target in targets_of(model))
+    if relies and model.scaling.fitted.any() and unfitted.any():
+        atom = _first(unfitted)
+        raise structure_error(
+            batch,
+            int(batch.batch_ids()[atom]),
+            f"has {symbol_of(int(batch.column(NUMBERS)[atom]))}, which no training frame of the "
+            f"source {model.fidelities[int(sources[atom])]!r} had. Pick another fidelity, or "
+            "fine-tune on such frames of that source.",
+        )
 
 
 def find_sources(model: Potential, batch: Batch) -> Tensor:
@@ -219,6 +246,12 @@ def _add_fields(model: Potential, batch: Batch, structures: Structures, spare: i
     """Gather what an architecture requires, in its form."""
     required, real = as_keys(model.requires), structures.real
     own, faults = select_fields(batch, model._further_keys(()), real, model.dtype)
+    for key, shape in model._field_shapes.items():
+        if batch.size and own.column(key).shape[1:] != tuple(shape):
+            raise MolbatchError(
+                f"The model was trained on {show_key(key)} of shape {list(shape)}, and the data "
+                f"has {list(own.column(key).shape[1:])}. Reshape that field."
+            )
     own = model._derive_fields(own)
     inputs, padding = structures.architecture_inputs(), None
     if model.form == "padded":
@@ -261,7 +294,7 @@ def _find_pairs(batch: Batch, cutoff: float, real: Tensor | None) -> Batch:
 
 
 def _require_geometry(model: Potential, batch: Batch) -> None:
-    if model.needs_positions:
+    if model._needs_positions:
         positions = batch.column(POSITIONS)
         if not positions.is_floating_point() or positions.shape[1:] != (3,):
             raise MolbatchError(
@@ -273,7 +306,7 @@ def _require_geometry(model: Potential, batch: Batch) -> None:
             f"The molecules are on {device} and the model is on {model.device}. "
             "Move them with mb.to(x, model.device)."
         )
-    for key in (NUMBERS, POSITIONS) if model.needs_positions else (NUMBERS,):
+    for key in (NUMBERS, POSITIONS) if model._needs_positions else (NUMBERS,):
         if key in batch.presence:
             lacking = ~batch.presence[key] & (batch.counts() > 0)
             if lacking.any():
@@ -288,7 +321,7 @@ def _find_species(model: Potential, batch: Batch, numbers: Tensor, real: Tensor 
     if real is not None:
         unknown = unknown & real[batch.batch_ids()]
         species = species.clamp(min=0)
-    if model.takes_any_element:
+    if model._takes_any_element:
         warn_of_unseen_elements(set(numbers[unknown].tolist()))
         return species.clamp(min=0)
     if unknown.any():
@@ -317,7 +350,7 @@ def warn_of_unseen_elements(numbers: Collection[int]) -> None:
 
 def accepts_state(model: Potential, name: str) -> bool:
     """Return whether a model takes any "charge" or "multiplicity", which a bond graph implies."""
-    is_graph = not model.needs_positions and "energy" not in model.targets
+    is_graph = not model._needs_positions and "energy" not in model.targets
     return is_graph or getattr(model, f"uses_{name}")
 
 

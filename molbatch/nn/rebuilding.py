@@ -109,6 +109,7 @@ def grow(model: Model, **changes: object) -> Model:
     grown = model._rebuild({**model.settings, **changes})
     grown.to(model.device, model.dtype).train(model.training)
     grown.form, grown.fidelity = model.form, model.fidelity
+    grown._field_shapes = dict(model._field_shapes)
     old, new = model.state_dict(), grown.state_dict()
     growth = (len(model.elements), len(grown.elements))
     for key in (old.keys() | new.keys()) if only_elements else old:

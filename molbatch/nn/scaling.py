@@ -30,6 +30,7 @@ class Scaling(ExactBuffers):
 
     In float32, a reference energy of -170,000 eV would be rounded by 8 meV. Each source of labels
     after the first has its own shifts and references, in `further_shift` and `further_references`.
+    `fitted` then says which elements each source has references for.
     """
 
     scale: Tensor
@@ -39,6 +40,7 @@ class Scaling(ExactBuffers):
     calibrated: Tensor
     further_shift: Tensor
     further_references: Tensor
+    fitted: Tensor
 
     def __init__(
         self, targets: int, elements: int, average_neighbors: float, sources: int = 1
@@ -54,6 +56,7 @@ class Scaling(ExactBuffers):
             shape = sources - 1, targets
             self.register_buffer("further_shift", torch.zeros(shape, dtype=exact))
             self.register_buffer("further_references", torch.zeros(*shape, elements, dtype=exact))
+            self.register_buffer("fitted", torch.zeros(sources, elements, dtype=torch.bool))
 
     def of_source(self, source: int) -> tuple[Tensor, Tensor]:
         """Return views of the [T, E] references and the [T] shifts of one source."""

@@ -101,7 +101,7 @@ class Target:
             raise MolbatchError(
                 f"The label {show_key(self.key)} must have shape {list(self.shape)} for each "
                 f"{'atom' if self.per_atom else 'frame'}, not {list(column.shape[1:])}. Reshape "
-                "it, or split it into one field for each number."
+                "it, split it into one field for each number, or give it the kind vector or tensor."
             )
         return column.reshape(len(column), math.prod(self.shape)).double()
 
@@ -308,7 +308,7 @@ def make_targets(kinds: Mapping[str, str], units: Mapping[str, str]) -> list[Tar
 def targets_of(model: Potential) -> list[Target]:
     """Return all that a model can predict."""
     targets = make_targets(model.targets, model.units)
-    return [t for t in targets if model.has_forces or t not in (FORCES_TARGET, STRESS_TARGET)]
+    return [t for t in targets if model._has_forces or t not in (FORCES_TARGET, STRESS_TARGET)]
 
 
 def has_element_references(model: Potential, target: Target) -> bool:
@@ -317,7 +317,7 @@ def has_element_references(model: Potential, target: Target) -> bool:
     A class has only its prior. So has the mean of a bond graph, where an element that a few
     molecules hold once would get a wild reference, and that of a user's module.
     """
-    is_free = model._holds_module or not model.needs_positions
+    is_free = model._holds_module or not model._needs_positions
     is_shifted = target.is_class or (isinstance(target, Mean) and is_free)
     return target.has_references and not is_shifted
 

@@ -16,7 +16,20 @@ from molbatch.data.loader.loader import LAYOUTS
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.neighbors import neighbors
 from molbatch.geometry.structures import structure_error
-from molbatch.keys import CELL, DATASET_INDEX, ENERGIES, ENERGY, FORCES, POSITIONS, STRESS, Key
+from molbatch.keys import (
+    CELL,
+    CHARGE,
+    DATASET_INDEX,
+    DEFAULT_STATE,
+    ENERGIES,
+    ENERGY,
+    FORCES,
+    MULTIPLICITY,
+    POSITIONS,
+    STRESS,
+    Key,
+)
+from molbatch.nn.fields import show_gaps
 from molbatch.nn.inputs import Structures
 from molbatch.nn.outputs import Outputs, blank_absent, pool_target, stress_of
 from molbatch.nn.potential import CommonSettings, Potential
@@ -46,6 +59,7 @@ class Wrapped(Potential):
         cutoff: If given, the module's batch has the pairs within this many Å.
         layout: The layout of that batch.
         positions: Whether the data has positions.
+        forces: Whether an energy of the module depends on them.
         **common: As for `Potential`.
 
     Attributes:
@@ -63,10 +77,12 @@ class Wrapped(Potential):
         cutoff: float | None = None,
         layout: str = "packed",
         positions: bool = True,
+        forces: bool = True,
         **common: Unpack[CommonSettings],
     ) -> None:
         super().__init__(elements, cutoff, **common)
         self.layout, self.positions = check_choice("layout", layout, LAYOUTS), positions
+        self.forces = forces
         if len(self.terms) or "dipole" in self.targets.values():
             raise MolbatchError(
                 "A module gives its whole energy, and its dipole as a target of the kind 'vector'. "
@@ -74,8 +90,12 @@ class Wrapped(Potential):
             )
 
     @property
-    def needs_positions(self) -> bool:
+    def _needs_positions(self) -> bool:
         return self.positions
+
+    @property
+    def _has_forces(self) -> bool:
+        return self.forces and super()._has_forces
 
     def hold(self, module: nn.Module) -> Self:
         """Take a module, and follow its device, its dtype and its mode."""
@@ -122,6 +142,12 @@ class Wrapped(Potential):
         if not is_paired:
             pairs = neighbors(batch.detach(), self.cutoff)
             batch = pairs.with_fields(batch.fields, presence=batch.presence)
+        states = {CHARGE: self.uses_charge, MULTIPLICITY: self.uses_multiplicity}
+        lacking = [key for key in states if states[key] and key not in batch.fields]
+        counts = batch.counts()
+        batch = show_gaps(
+            batch.with_fields({k: torch.full_like(counts, DEFAULT_STATE[k]) for k in lacking})
+        )
         floats = {
             key: column.to(self.dtype)
             for key, column in batch.fields.items()
@@ -158,8 +184,8 @@ class Wrapped(Potential):
         stress = (forces and periodic) if stress is None else stress
         variables: dict[Key, Tensor] = {}
         # Always with gradients, since a module may derive its forces itself.
-        with torch.set_grad_enabled(differentiable or self.has_forces):
-            if self.has_forces:
+        with torch.set_grad_enabled(differentiable or self._has_forces):
+            if self._has_forces:
                 geometry = {POSITIONS: structures.positions, CELL: structures.cell}
                 variables = {
                     k: v.clone().requires_grad_() for k, v in geometry.items() if v is not None
@@ -174,7 +200,7 @@ class Wrapped(Potential):
                 if name == "energy" and not is_per_atom:
                     del fields[ENERGIES]
             own = dict(self._read_output(key, value, batch) for key, value in raw.items())
-            if self.has_forces:
+            if self._has_forces:
                 asked = {FORCES: forces, STRESS: stress}
                 wanted = [key for key in asked if asked[key] and key not in own]
                 own = {key: value for key, value in own.items() if asked.get(key, True)}
@@ -291,6 +317,14 @@ def _find_stress(gradients: dict[Key, Tensor], structures: Structures) -> tuple[
     return stress_of(by_strain, structures.cell)
 
 
+def _moves(outputs: dict[Key, Tensor], positions: Tensor) -> bool:
+    """Return whether a module gives forces, or an output with a gradient in the positions."""
+    sums = [value.sum() for value in outputs.values() if value.requires_grad]
+    if any(key[-1] == "forces" for key in outputs) or not sums:
+        return any(key[-1] == "forces" for key in outputs)
+    return torch.autograd.grad(sums, positions, allow_unused=True)[0] is not None
+
+
 def linked_model(module: nn.Module) -> Potential | None:
     """Return the model that a module is, or the one that it was trained in, or else None."""
     if isinstance(module, Potential):
@@ -320,9 +354,9 @@ def wrap_module(
     cutoff = own if cutoff is None and has_positions and isinstance(own, int | float) else cutoff
     kinds = {name: "vector" if kind == "dipole" else kind for name, kind in (kinds or {}).items()}
 
-    def wrap(energy: bool) -> Wrapped:
+    def wrap(energy: bool, forces: bool = True) -> Wrapped:
         return Wrapped(
-            range(1, len(chemical_symbols)), cutoff, layout or "packed", has_positions,
+            range(1, len(chemical_symbols)), cutoff, layout or "packed", has_positions, forces,
             targets=dict(kinds), energy=energy, charge=True, multiplicity=True,
         ).hold(module)  # fmt: skip
 
@@ -337,15 +371,21 @@ def wrap_module(
             if has_positions:
                 batch.column(POSITIONS).requires_grad_()
             outputs = probe.eval().call_module(batch)
+            # Where there are forces to learn, an energy that cannot give them is an error later.
+            forces = FORCES in sample or (
+                has_positions and _moves(outputs, batch.column(POSITIONS))
+            )
     finally:
         for part, training in modes:
             part.training = training
     if list(outputs) == [OUTPUT]:
-        return wrap(not kinds and (infer or any(key in sample for key in ("energy", FORCES))))
+        return wrap(
+            not kinds and (infer or any(key in sample for key in ("energy", FORCES))), forces
+        )
     for key in outputs if infer else ():
         label = next((k for k in (key, ("atoms", *key)) if k in sample.fields), None)
         column = None if label is None else sample.fields[label]
         if label and isinstance(column, Tensor) and key[-1] not in (*kinds, *_OF_THE_ENERGY):
             shape = label[0] == "atoms", math.prod(column.shape[1:])
             kinds |= {key[-1]: _KIND_OF_SHAPE[shape]} if shape in _KIND_OF_SHAPE else {}
-    return wrap(any(key[-1] in ("energy", "energies") for key in outputs))
+    return wrap(any(key[-1] in ("energy", "energies") for key in outputs), forces)

@@ -60,7 +60,7 @@ class Calculator(calculator.Calculator):
             for m in self._committee.members
         )
         names = list(self._committee.targets)
-        if self._committee.members[0].has_forces:
+        if self._committee.members[0]._has_forces:
             names += ["energies", "forces", "stress"]
         spreads = [name + SPREAD for name in names] if len(self._committee.members) > 1 else []
         self.implemented_properties = [*names, *spreads]

@@ -79,7 +79,7 @@ class Surface:
                 f"The model predicts {self.targets} and no energy, so it has no forces. Use a "
                 "model that was trained on energies or forces."
             )
-        if not all(member.has_forces for member in self._committee.members):
+        if not all(member._has_forces for member in self._committee.members):
             raise MolbatchError("The model reads no positions, so it has no forces. Use another.")
         self.required = [key for m in self._committee.members for key in m._further_keys(())]
         self.device = self._committee.members[0].device

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +13,13 @@ from torch import nn
 
 from molbatch.checks import suggest
 from molbatch.data.dataset import Dataset, numbered_chunks
+from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import CHARGE, MULTIPLICITY, POSITIONS
 from molbatch.nn import Potential, load_model
 from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.elements import list_symbols
+from molbatch.nn.prediction import spare_conformers
 from molbatch.nn.preparation import accepts_state
 from molbatch.nn.rebuilding import TensorBudget, grow
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, KINDS, parse_targets
@@ -60,7 +62,28 @@ def reads_positions(model: nn.Module | None, settings: TrainSettings) -> bool:
     if model is None:
         architecture = ARCHITECTURES[settings.model or DEFAULT_ARCHITECTURE]
         return "cutoff" in inspect.signature(architecture).parameters
-    return not isinstance(model, Potential) or model.needs_positions
+    return not isinstance(model, Potential) or model._needs_positions
+
+
+def choose_for_smiles(
+    settings: TrainSettings, data: Data | None, reading: Mapping[str, Any]
+) -> TrainSettings:
+    """Return the settings with the bond-graph model for classes of SMILES, unless one is named.
+
+    Other targets of SMILES keep the first release's model, which embeds them, with a notice.
+    """
+    is_open = not (settings.model or settings.cutoff or settings.radial or "conformers" in reading)
+    if data is None or not is_open or "conformers" not in spare_conformers(data, reading, False):
+        return settings
+    if "class" in parse_targets(settings.targets).values():
+        return dataclasses.replace(settings, model=DEFAULT_WITHOUT_POSITIONS)
+    warnings.warn(
+        "Each SMILES is embedded in 3D, to train Moments. The bond-graph model is much quicker: "
+        "give --model mpnn. To go on without this notice, give --conformers 1.",
+        MolbatchWarning,
+        stacklevel=2,
+    )
+    return settings
 
 
 def choose_architecture(settings: TrainSettings, data: Dataset) -> TrainSettings:
@@ -149,7 +172,7 @@ def grow_model(
     """Return the model, or a copy with the elements, targets, inputs and terms that it lacks."""
     part, old = parts.training, model
     wanted = set(part.elements)
-    if not model.needs_positions and not model.takes_any_element:
+    if not model._needs_positions and not model._takes_any_element:
         # A scaffold split of a table leaves a few rare elements in the held-out parts alone.
         wanted |= parts.validation.elements | parts.test.elements
     if lacking := wanted - set(model.elements):
@@ -185,7 +208,7 @@ def require_accepted(model: Potential, parts: Parts, trained: bool) -> None:
     for name, part in parts.by_name().items():
         if name == ISOLATED:
             continue
-        if (unknown := part.elements - set(model.elements)) and not model.takes_any_element:
+        if (unknown := part.elements - set(model.elements)) and not model._takes_any_element:
             raise MolbatchError(
                 f"The {name} frames have {list_symbols(unknown)}, which no training frame has. "
                 "Train on some frames with it, or leave those frames out."

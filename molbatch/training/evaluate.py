@@ -93,13 +93,13 @@ def evaluate(
         known = wrap_module(model, take_sample(dataset), layout, cutoff, kinds)
     else:
         require_as_trained(known, layout, cutoff, targets)
-        dataset = open_dataset(data, **spare_conformers(data, reading, known.needs_positions))
+        dataset = open_dataset(data, **spare_conformers(data, reading, known._needs_positions))
     model = known if fidelity is None else known.at_fidelity(fidelity)
     frames = dataset if split is None else load_part(dataset, split, part or TEST)
-    survey = Survey(frames, targets_of(model), group_by, positions=model.needs_positions)
+    survey = Survey(frames, targets_of(model), group_by, positions=model._needs_positions)
     survey.check_inputs(model)
     survey.check_labels(model)
-    if model.takes_any_element:
+    if model._takes_any_element:
         warn_of_unseen_elements(survey.elements - set(model.elements))
     if group_by is not None:
         survey.require((group_by,))
@@ -111,6 +111,8 @@ def evaluate(
         )
     finally:
         model.to(home)
+    if not model.targets:
+        raise MolbatchError("The module has no targets, only outputs. Score mb.predict's result.")
     if not result.metrics.errors:
         raise MolbatchError(
             f"The data has no label for what the model predicts: {', '.join(model.targets)}. Its "
@@ -166,7 +168,9 @@ class Evaluation:
         available = as_keys(part.frames.keys())
         keys = [*frame_keys(model, part.frames), *(target.key for target in targets)]
         keys += ([(group_by,)] if group_by else []) + (loss.keys(available) if loss else [])
-        atoms = max_atoms or (400 if model.device.type == "cpu" and model.needs_positions else 4000)
+        atoms = max_atoms or (
+            400 if model.device.type == "cpu" and model._needs_positions else 4000
+        )
         chunks = numbered_chunks(part.frames, keys, atoms, slice(ranks.rank, None, ranks.size))
         stride = max(1, part.atoms // (PLOTTED_ATOMS * ranks.size))
         # Whoever made the survey has named any such elements once.

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from molbatch.data.loader import Loader
 from molbatch.errors import MolbatchError
@@ -117,6 +118,9 @@ class Trainer:
         self.state = State()
         on_gpu = self.ranks.device.type != "cpu"
         keys = [*frame_keys(self.model, part.frames), *self.loss.keys(as_keys(part.frames.keys()))]
+        # A user's batch normalisation over molecules cannot take a batch of one.
+        is_normalised = any(isinstance(m, _BatchNorm) for m in self.model.modules())
+        has_one_left = len(part) > 1 and len(part) % (settings.batch_size or 1) == 1
         load = functools.partial(
             Loader,
             part.frames,
@@ -124,6 +128,7 @@ class Trainer:
             max_atoms=settings.max_atoms,
             cutoff=reach_of(self.model) or None,
             shuffle=True,
+            drop_last=self.model._holds_module and is_normalised and has_one_left,
             seed=settings.seed,
             fields=[key for key in keys if key in part.frames],
             with_index=True,
@@ -281,7 +286,7 @@ class Trainer:
         optimizer.step(rate_share * (settings.learning_rate or 0.0))
         if self.average:
             # Early on the memory is shorter, so that the first weights fade quickly.
-            decay = min(settings.averaging, (1 + state.step) / (10 + state.step))
+            decay = min(settings.averaging or 0, (1 + state.step) / (10 + state.step))
             with torch.no_grad():
                 torch._foreach_lerp_(self.average, optimizer.parameters, 1 - decay)
         state.sums = [state.sums[0] + value, state.sums[1] + norm]
@@ -313,7 +318,7 @@ class Trainer:
         hints = [
             " A label that a frame lacks is NaN: see mb.present." * isinstance(self.loss, OwnLoss),
             " Without a cutoff, inputs.positions is NaN unless the architecture requires them."
-            * (not self.model.needs_positions and not self.model._holds_module),
+            * (not self.model._needs_positions and not self.model._holds_module),
             f" {self.folder.checkpoint} predates the fault." if self.folder else "",
         ]
         return MolbatchError(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.keys import DATASET_INDEX, Key
+from molbatch.nn.fields import show_gaps
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, Target
 from molbatch.ragged import Batch, Layout, as_layout, show_key
 from molbatch.training.frames import group_names, name_frames
@@ -163,6 +164,7 @@ class OwnLoss(Loss):
         zero = torch.zeros((), dtype=torch.float64, device=batch.device)
         if not batch.size:  # A rank's share of the last step may be empty.
             return zero.expand(len(self._names))
+        batch = show_gaps(batch, [target.key for target in self.totals if target.is_class])
         result = self.function(as_layout(predicted, self.layout), as_layout(batch, self.layout))
         terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
         if not terms or not all(isinstance(t, Tensor) and t.numel() == 1 for t in terms.values()):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from molbatch.data.dataset import Dataset, numbered_chunks, numbered_view
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.neighbors import count_pairs
-from molbatch.keys import ENERGY, FORCES, NUMBERS, Key
+from molbatch.keys import DEFAULT_STATE, ENERGY, FORCES, NUMBERS, Key
 from molbatch.nn import Potential
 from molbatch.nn.elements import as_references, list_symbols
 from molbatch.nn.preparation import find_sources
@@ -25,61 +26,83 @@ from molbatch.nn.targets import (
 )
 from molbatch.ragged import Batch, sum_by_molecule
 from molbatch.training.element_fit import ElementFit
-from molbatch.training.frames import FRAME_KEYS, frame_keys, predict_targets
+from molbatch.training.frames import FRAME_KEYS, frame_keys, predict_targets, take_sample
 from molbatch.training.settings import TrainSettings
 from molbatch.training.split import Parts
-from molbatch.training.survey import ATOMS_A_CHUNK, Survey
+from molbatch.training.survey import ATOMS_A_CHUNK, Survey, has_state
 
 _SAMPLED_FRAMES = 2000
 _ATOMS_A_PREDICTION = 500
 _GAP_BETWEEN_METHODS = 0.3  # In eV an atom.
 
 
+class Untrained(NamedTuple):
+    """What a model has yet to learn of the training part.
+
+    Attributes:
+        elements: Those that it has no references for.
+        targets: Their names.
+        states: The keys of charge and multiplicity, if it has only now come to take them.
+    """
+
+    elements: set[int]
+    targets: Collection[str]
+    states: Collection[Key] = ()
+
+
 def calibrate(
-    model: Potential, parts: Parts, new: set[int], fresh: Collection[str], settings: TrainSettings
+    model: Potential, parts: Parts, new: Untrained, settings: TrainSettings
 ) -> str | None:
     """Fit a model's references, shifts and scales. Return where the reference energies are from.
 
     A trained target keeps its scale, and is fitted by its own errors, so that it starts as close
     to a new level of theory as references can bring it.
-
-    Args:
-        new: The elements of the training part that the model has no references for yet.
-        fresh: The targets that have not been trained.
     """
     trained, part = model.is_calibrated, parts.training
     targets = [t for t in targets_of(model) if t.name in model.targets]
     # A module's energy stays in eV, so one that was trained elsewhere keeps its forces.
     unscaled = [
-        t for t in targets if t.name not in fresh or (model._holds_module and t == ENERGY_TARGET)
+        t
+        for t in targets
+        if t.name not in new.targets or (model._holds_module and t == ENERGY_TARGET)
     ]
     origins = set()
     for fidelity, frames, isolated in _split_by_source(model, parts, targets):
         origin, given = None, dict[int, float]()
         if "energy" in model.targets:
-            origin, given = _choose_references(frames, isolated, new, settings)
+            origin, given = _choose_references(frames, isolated, new.elements, settings)
         origins.add(origin)
         for target in targets:
             is_energy = target == ENERGY_TARGET
-            if not target.has_references or (is_energy and origin == "keep"):
+            is_old = target.name not in new.targets and not new.elements
+            if not target.has_references or (
+                settings.references == "keep" and (is_energy or is_old)
+            ):
                 continue
             by_element = has_element_references(model, target)
             if is_energy and given:
                 known = {z: e for z, e in given.items() if z in model.elements}
                 model.calibrate(references=known, fidelity=fidelity)
             elif by_element:
-                wanted = new if target.name not in fresh else frames.elements
+                wanted = new.elements if target.name not in new.targets else frames.elements
                 _warn_of_unlabelled(wanted - frames.fits[target.key].elements, target, fidelity)
             if not frames.holds(target.key) or (target.is_class and target in unscaled):
                 continue
             shift_only = not by_element or (is_energy and bool(given))
-            _fit_references(model, target, frames, fidelity, target in unscaled, shift_only)
+            _fit_references(
+                model, target, frames, fidelity, new if target in unscaled else None, shift_only
+            )
     for target in targets:
         if target not in unscaled and not target.is_class:
             model.calibrate(target.name, scale=_measure_scale(model, target, part))
     if not trained:
         neighbors = None if model.cutoff is None else _count_neighbors(part, model.cutoff)
         model.calibrate(average_neighbors=neighbors)
+    if model.requires and not model._field_shapes:
+        sample, keys = take_sample(part.frames), model._further_keys(())
+        model._field_shapes = {
+            key: sample.column(key).shape[1:] for key in keys if key in sample.fields
+        }
     if "energy" in model.targets and part.holds(ENERGY) and not model.fidelities:
         _warn_of_two_levels(model, part)
     return origins.pop() if len(origins) == 1 else None
@@ -137,10 +160,12 @@ def _split_by_source(
             if lacking := parts.training.elements - frames.elements:
                 warnings.warn(
                     f"No training frame of the source {fidelity!r} has {list_symbols(lacking)}, so "
-                    "its references for that are not fitted. Use another source for such frames.",
+                    "it has no references for that, and refuses such structures.",
                     MolbatchWarning,
                     stacklevel=2,
                 )
+            places = [model.elements.index(z) for z in frames.elements if z in model.elements]
+            model.scaling.fitted[model.fidelities.index(fidelity), places] = True
             yield fidelity, frames, isolated
 
 
@@ -159,7 +184,7 @@ def _warn_of_unlabelled(elements: set[int], target: Target, fidelity: str | None
 def _warn_of_two_levels(model: Potential, part: Survey) -> None:
     """Warn if frames of one formula fall into two groups of energies, as two methods give."""
     sample = _sample(part, part.holders(ENERGY))
-    batch = sample.gather(torch.arange(len(sample)), [NUMBERS, ENERGY])
+    batch = sample.gather(torch.arange(len(sample)), [NUMBERS, ENERGY, *DEFAULT_STATE])
     left = ENERGY_TARGET.rows(batch) - reference_rows(model, ENERGY_TARGET, batch)
     energies, order = ENERGY_TARGET.intensive(left, batch)[:, 0].sort()
     # Each group must be a tenth of the frames, or it is only a few outliers.
@@ -171,6 +196,10 @@ def _warn_of_two_levels(model: Potential, part: Survey) -> None:
     formulas = sum_by_molecule(batch, batch.column(NUMBERS).double().add(0.1).sqrt()).round(
         decimals=6
     )
+    for weight, (key, default) in enumerate(DEFAULT_STATE.items(), 1):
+        # An ion's energy differs from the neutral molecule's for a good reason.
+        state = batch.column_or(key, formulas.new_full((), default)).flatten()
+        formulas = formulas + state * math.pi**weight
     if torch.isin(formulas[low], formulas[high]).double().mean() > 0.5:
         warnings.warn(
             f"Frames of the same formulas fall into two groups, whose energies lie at least "
@@ -196,7 +225,7 @@ def _choose_references(
         if settings.references is None and not elements <= given.keys():
             return "fit", {}
     elif settings.references == "keep":
-        origin, given, way_out = "keep", {}, "Only a trained model has any to keep."
+        origin, given, way_out = "keep", {}, "A model has only those that it was trained on."
     else:
         return "fit", {}
     if lacking := (elements if origin == "isolated" else new) - given.keys():
@@ -227,14 +256,22 @@ def _fit_references(
     target: Target,
     part: Survey,
     fidelity: str | None,
-    by_errors: bool,
+    new: Untrained | None,
     shift_only: bool,
 ) -> None:
+    """Fit a target's references to its labels or, given what is `new`, to the model's errors."""
     index = list(model.targets).index(target.name)
     table, shifts = model.scaling.of_source(model._source_index(fidelity))
     references, shift = table[index].cpu(), float(shifts[index])
-    if by_errors:
-        change = _fit_errors(model, target, part).solve(model.elements, common=shift_only)
+    if new is not None:
+        everything, familiar = _fit_errors(model, target, part, new.states)
+        # New elements go first, or the least change would spread their energy over the old.
+        first = torch.zeros_like(references)
+        if model.is_calibrated and new.elements and not shift_only:
+            places = [model.elements.index(number) for number in sorted(new.elements)]
+            first[places] = first.new_tensor(everything.solve(sorted(new.elements)))
+        change = familiar.solve(model.elements, first, shift_only)
+        change = change if shift_only else (first + first.new_tensor(change)).tolist()
     else:
         start = torch.zeros_like(references) if target.is_class else references + shift
         change = part.fits[target.key].solve(model.elements, start, shift_only)
@@ -245,23 +282,31 @@ def _fit_references(
         model.calibrate(target.name, shift=shift + change[0], fidelity=fidelity)
     else:
         fitted = zip(model.elements, references.tolist(), change, strict=True)
-        changed = {number: old + by for number, old, by in fitted}
+        changed = {number: old + by for number, old, by in fitted if number in part.elements}
         model.calibrate(target.name, references=changed, fidelity=fidelity)
 
 
 @torch.no_grad()
-def _fit_errors(model: Potential, target: Target, part: Survey) -> ElementFit:
-    """Return the fit of what a trained model's predictions leave of the labels."""
+def _fit_errors(
+    model: Potential, target: Target, part: Survey, states: Collection[Key]
+) -> tuple[ElementFit, ElementFit]:
+    """Return fits of a trained model's errors: of all frames, and of those without `states`."""
     fit, keys = ElementFit(), [*frame_keys(model, part.frames), target.key]
+    familiar = ElementFit() if states else fit
     for batch in numbered_chunks(part.frames, keys, _ATOMS_A_PREDICTION):
         predicted = predict_targets(model, batch.to(model.device), [target])
-        fit.add_frames(target, batch, target.rows(batch) - target.rows(predicted).cpu())
-    return fit
+        errors = target.rows(batch) - target.rows(predicted).cpu()
+        fit.add_frames(target, batch, errors)
+        if states:
+            plain = ~torch.stack([has_state(batch, key) for key in states]).any(0)
+            kept = batch.take(plain.nonzero().flatten())
+            familiar.add_frames(target, kept, errors[target.to_rows(batch, plain)])
+    return fit, familiar
 
 
 def _measure_scale(model: Potential, target: Target, part: Survey) -> float:
     """Return the size of one atom's contribution, were the atoms independent."""
-    if target == ENERGY_TARGET and model.has_forces and part.holds(FORCES):
+    if target == ENERGY_TARGET and model._has_forces and part.holds(FORCES):
         return measure_spread(model, FORCES_TARGET, part)
     return measure_spread(model, target, part, -target.growth) if part.holds(target.key) else 1.0
 

@@ -13,7 +13,7 @@ from torch import nn
 from molbatch.errors import MolbatchError
 from molbatch.nn import Potential
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.files import DTYPES, describe_model
+from molbatch.nn.files import DTYPES, describe_model, restore_choices
 from molbatch.nn.rebuilding import build, grow
 from molbatch.nn.wrapped import Wrapped
 from molbatch.training.checkpoints import Checkpoint
@@ -82,7 +82,7 @@ def rebuild_model(
             f"The run trains a {saved.get('module', saved['architecture'])}, which is not among "
             "molbatch's own architectures. Resume it in Python, with an instance as model=."
         )
-    instance.fidelity = saved.get("fidelity")
+    restore_choices(instance, saved)
     now = describe_model(instance)
     for name in ("architecture", "elements", "settings") if given is not None else ():
         if now[name] != saved[name]:

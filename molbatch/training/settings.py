@@ -78,7 +78,7 @@ class TrainSettings:
 
     minutes: float | None = option(None, "Limit the whole run's wall time.", free=True)
     epochs: int | None = option(
-        None, "Limit the epochs; with no limit 100, or for mpnn by the data.", free=True
+        None, "Limit the epochs; with no limit 100, or for mpnn 30, or 14 on classes.", free=True
     )
     steps: int | None = option(None, "Limit the optimiser's steps.", free=True)
     patience: int | None = option(
@@ -121,8 +121,11 @@ class TrainSettings:
     )
     weight_decay: float = option(0.0, "Decoupled weight decay on matrices.", zero=True)
     clip: float = option(10.0, "The gradient's largest norm; 0 turns clipping off.", zero=True)
-    averaging: float = option(
-        0.0, "Decay of a moving average of the weights, such as 0.99; 0 is off.", zero=True, below=1
+    averaging: float | None = option(
+        None,
+        "Decay of a moving average of the weights; by default 0 (off), or 0.99 for mpnn.",
+        zero=True,
+        below=1,
     )
     batch_size: int | None = option(None, "Frames a batch and process; by default from the data.")
     max_atoms: int | None = option(None, "Fill each batch up to this many atoms instead.")

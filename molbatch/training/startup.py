@@ -17,6 +17,7 @@ from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.committee import eval_mode
 from molbatch.nn.elements import References, list_symbols
 from molbatch.nn.prediction import require_as_trained, spare_conformers
+from molbatch.nn.preparation import accepts_state
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, make_targets, targets_of
 from molbatch.nn.wrapped import Wrapped
 from molbatch.ragged import Layout, show_key
@@ -76,14 +77,16 @@ def plan_new_run(
     assert model is not None
 
     trained = model.is_calibrated
-    new = parts.training.elements - set(model.elements if trained else ())
+    elements = parts.training.elements - set(model.elements if trained else ())
     old_targets = set(model.targets if trained else ())
+    states = [key for key in parts.training.states if trained and not accepts_state(model, *key)]
     model = building.grow_model(model, parts, kinds, settings, say)
     building.require_accepted(model, parts, trained)
     model.to(device, getattr(torch, settings.dtype or "", model.dtype)).eval()
 
     loss = _build_loss(model, parts, settings, code)
-    origin = references.calibrate(model, parts, new, model.targets.keys() - old_targets, settings)
+    new = references.Untrained(elements, model.targets.keys() - old_targets, states)
+    origin = references.calibrate(model, parts, new, settings)
     # Further targets come in any unit, so their errors count against their own spread.
     loss.spreads = {
         target.name: references.measure_spread(
@@ -104,7 +107,7 @@ def plan_resumed_run(
     """Divide the data as the run did, and build a model for the checkpoint to fill."""
     model = resuming.rebuild_model(saved, code.model, device)
     require_as_trained(model, code.layout, None, None)
-    parts = divide(sources, settings, model.cutoff, targets_of(model), model.needs_positions)
+    parts = divide(sources, settings, model.cutoff, targets_of(model), model._needs_positions)
     resuming.require_same_data(saved, parts)
     loss = _build_loss(model, parts, settings, code)
     loss.spreads = saved.state["spreads"]
@@ -120,7 +123,7 @@ def fit_model(
 ) -> None:
     """Calibrate a model in place on all of some data, as a new run does on its training part."""
     chosen = {"references": origin, "reference_energies": energies, "validation_size": 0}
-    settings, positions = TrainSettings.of(chosen), model.needs_positions
+    settings, positions = TrainSettings.of(chosen), model._needs_positions
     sources = Sources(open_dataset(data, **spare_conformers(data, reading, positions)))
     parts = divide(sources, settings, model.cutoff, targets_of(model), positions)
     part, trained = parts.training, model.is_calibrated
@@ -134,8 +137,8 @@ def fit_model(
     if not any(part.holds(target.key) for target in targets_of(model)):
         raise building.nothing_to_learn_error(part)
     with eval_mode(model):
-        new, fresh = (set(), []) if trained else (part.elements, list(model.targets))
-        references.calibrate(model, parts, new, fresh, settings)
+        new = (set[int](), []) if trained else (part.elements, list(model.targets))
+        references.calibrate(model, parts, references.Untrained(*new), settings)
 
 
 def _add_default_schedule(
@@ -150,12 +153,17 @@ def _add_default_schedule(
         "learning_rate": settings.learning_rate or (FINE_TUNING_RATE if trained else rate)
     }
     if not (settings.minutes or settings.epochs or settings.steps):
-        defaults["epochs"] = own.get("epochs", DEFAULT_EPOCHS)
+        only_classes = loss.targets and all(target.is_class for target in loss.targets)
+        defaults["epochs"] = own.get("class_epochs" if only_classes else "epochs", DEFAULT_EPOCHS)
+    if settings.averaging is None:
+        defaults["averaging"] = own.get("averaging", 0.0)
     if not (settings.batch_size or settings.max_atoms):
         # A step wants enough labels to point the right way, and no more: some 64 atoms' forces or
         # 16 frames' energies. Larger sets are noisier, and a GPU takes more in the same time.
         per_atom = any(target.per_atom for target in loss.targets)
-        frames = 64 * len(part) / max(part.atoms, 1) if per_atom else own.get("batch_size", 16)
+        frames = 64 * len(part) / max(part.atoms, 1) if per_atom else 16
+        if "batch_size" in own:  # A small set still wants some 32 steps an epoch.
+            frames = min(own["batch_size"], max(len(part) / 32, 16))
         on_gpu = model.device.type == "cuda"
         frames *= min(max((len(part) / 2000) ** 0.33, 1), 8) * (4 if on_gpu else 1)
         defaults["batch_size"] = max(1, min(round(frames), len(part)))
@@ -216,6 +224,11 @@ def _build_loss(model: Potential, parts: Parts, settings: TrainSettings, code: C
         raise MolbatchError(
             "No validation frame has a label that is trained on. Give other validation data, a "
             "larger validation_size, or validation_size=0."
+        )
+    if parts.sources.test is not None and not any(parts.test.holds(t.key) for t in loss.targets):
+        raise MolbatchError(
+            f"No test frame has a label that is trained on: {', '.join(loss.names)}. The test "
+            f"data's fields are {parts.test.frames.keys()}."
         )
     return loss
 

@@ -24,12 +24,14 @@ from molbatch.nn.prediction import spare_conformers
 from molbatch.paths import PathLike, as_path, paths_in
 from molbatch.ragged import Layout
 from molbatch.training import resuming
-from molbatch.training.building import find_model, reads_positions
+from molbatch.training.building import choose_for_smiles, find_model, reads_positions
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.distributed import join_ranks
 from molbatch.training.evaluate import Evaluation, save_figure
 from molbatch.training.interrupts import Interrupts, exit_on_signal
 from molbatch.training.loop import Callback, Trainer
+from molbatch.training.loss import OwnLoss
+from molbatch.training.metrics import format_number
 from molbatch.training.monitor import Monitor
 from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import (
@@ -135,6 +137,8 @@ def train_since(
         monitor = Monitor(settings.progress and ranks.leads, events)
         if checkpoint is None:
             code = code._replace(model=find_model(code.model, settings))
+            if code.model is None:
+                settings = choose_for_smiles(settings, sources["data"], reading)
             positions = reads_positions(code.model, settings)
         else:
             saved = checkpoint.state["model"]
@@ -163,6 +167,11 @@ def _take_code(values: dict[str, Any], layout: Layout | None) -> Code:
         raise MolbatchError("model= takes an instance, as in Model(elements=[1, 6]), not a class.")
     model = values.pop("model") if isinstance(values.get("model"), nn.Module) else None
     loss = values["loss"] if callable(values.get("loss")) else None
+    if type(loss).__module__.startswith("torch.nn"):
+        raise MolbatchError(
+            "loss= gets the predictions and the batch, not two tensors. Pick the fields, as in "
+            "loss=lambda predicted, batch: criterion(predicted['y'], batch['y'])."
+        )
     if loss is not None:
         values["loss"] = OWN_LOSS
     if layout is not None:
@@ -243,10 +252,13 @@ def _conclude(trainer: Trainer) -> None:
     """Go back to the best weights, and write their errors and the plots."""
     folder, state, monitor = trainer.folder, trainer.state, trainer.monitor
     trainer.model.load_state_dict(trainer.best)
+    is_own = isinstance(trainer.loss, OwnLoss)
     held_out = {"validation": trainer.parts.validation, "test": trainer.parts.test}
-    results = {name: trainer.evaluate(part, False) for name, part in held_out.items() if len(part)}
+    results = {name: trainer.evaluate(part, is_own) for name, part in held_out.items() if len(part)}
     for name, result in results.items():
-        monitor.say(f"\n{name.capitalize()} errors at step {state.best_step}:\n{result.metrics}")
+        lines = [str(result.metrics)] * bool(result.metrics.errors or not is_own)
+        lines += [f"  {term}: {format_number(value)}" for term, value in result.terms.items()]
+        monitor.say("\n".join([f"\n{name.capitalize()} errors at step {state.best_step}:", *lines]))
     if folder:
         folder.save_model(trainer.model)
         save_plots(folder, state.history, results)
@@ -258,7 +270,10 @@ def _conclude(trainer: Trainer) -> None:
         "waiting_seconds": state.waiting_seconds,
         "best_step": state.best_step,
         "stopped_early": trainer.out_of_patience or trainer.called_off,
-        **{name: result.metrics.to_dict() for name, result in results.items()},
+        **{
+            name: result.metrics.to_dict() | ({"terms": result.terms} if is_own else {})
+            for name, result in results.items()
+        },
     }
     trainer.model.run_summary = {**summary, "history": state.history}
     if folder:

@@ -84,5 +84,5 @@ def test_it_compiles_and_embeds():
 
 
 def test_data_without_bonds_is_refused_by_name():
-    with pytest.raises(mb.MolbatchError, match="has no.*bonds"):
+    with pytest.raises(mb.MolbatchError, match=r"has no.*bonds"):
         model_of(TARGETS)(graphs().exclude("bonds"))

@@ -228,5 +228,5 @@ def test_a_file_of_version_2_gives_its_answers():
     model = mb.load_model(Path(__file__).parent / "files" / "mpnn-v2.safetensors")
     x = mb.read(["CC(=O)Oc1ccccc1C(=O)[O-]", "C[C@H](N)C1CC1"], format="smiles", conformers=0)
     found = mb.predict(model, x, fidelity="b")
-    assert found["predicted_y"].tolist() == pytest.approx([0, 0], abs=1e-5)
-    assert found["predicted_toxic"].tolist() == pytest.approx([0, 0], abs=1e-5)
+    assert found["predicted_y"].tolist() == pytest.approx([1.546307, 2.604953], abs=1e-5)
+    assert found["predicted_toxic"].tolist() == pytest.approx([0.470742, 0.09352], abs=1e-5)

@@ -56,6 +56,8 @@ def test_one_command_goes_from_a_table_to_test_metrics(table, tmp_path, drawing)
         "scaffold",
         "--test-size",
         20,
+        "--target-weights",
+        "size=0.05",
         "--learning-rate",
         0.02,
         "--validate-every",
@@ -82,7 +84,7 @@ def test_one_command_goes_from_a_table_to_test_metrics(table, tmp_path, drawing)
 def test_the_loss_of_a_class_is_the_cross_entropy_of_its_labels(table):
     data = mb.Dataset(table, conformers=0)
     model = mb.train(
-        data,
+        table,
         None,
         targets={"has_o": "class"},
         validation=data,
@@ -100,7 +102,7 @@ def test_the_loss_of_a_class_is_the_cross_entropy_of_its_labels(table):
 
 
 def test_labels_that_do_not_suit_their_kind_are_named(table):
-    with pytest.warns(mb.MolbatchWarning, match="'has N' are all 0 or 1.*has N:class"):
+    with pytest.warns(mb.MolbatchWarning, match=r"'has N' are all 0 or 1.*has N:class"):
         mb.train(
             table, None, conformers=0, targets="has N", steps=1, validation_size=0, progress=False
         )
@@ -122,7 +124,9 @@ def test_required_fields_reach_training_and_an_absent_one_is_named_first(tmp_pat
     data.update({"energy": truth["energy"], ("atoms", "forces"): truth["atoms", "forces"]})
     model = train(data, tmp_path, make(Polar, form="padded"))
     assert mb.evaluate(model, data)["forces"]["frames"] == len(SMILES)
-    with pytest.raises(mb.MolbatchError, match="Structure 5 .*has no 'field'"):
+    with pytest.raises(mb.MolbatchError, match=r"'field' of shape \[3\], and the data has \[1\]"):
+        mb.load_model(tmp_path, Polar)(data.copy().set("field", data["field"][:, :1]))
+    with pytest.raises(mb.MolbatchError, match=r"Structure 5 .*has no 'field'"):
         train(mb.cat([data[:5], data[5:].exclude("field")]), None, make(Polar))
 
 
@@ -159,7 +163,7 @@ def test_tensors_are_learnt_beyond_their_isotropic_part():
         (born - isotropic).square().mean().sqrt()
     )
     data[3]["alpha"][1] += 30
-    with pytest.raises(mb.MolbatchError, match="not symmetric.* frame 3"):
+    with pytest.raises(mb.MolbatchError, match=r"not symmetric.* frame 3"):
         train(data, None, targets="alpha:tensor")
 
 
@@ -200,7 +204,7 @@ def test_each_source_has_its_own_references_and_the_user_picks_one(tmp_path):
 
 
 def test_two_sources_without_a_key_get_a_notice():
-    with pytest.warns(mb.MolbatchWarning, match="two groups.*fidelity_key"):
+    with pytest.warns(mb.MolbatchWarning, match=r"two groups.*fidelity_key"):
         train(two_sources(), None, steps=1)
 
 
@@ -249,3 +253,24 @@ def test_calibrate_refuses_data(argument):
     with pytest.raises(mb.MolbatchError, match="fit_references"):
         model.calibrate(argument)
     assert not model.is_calibrated
+
+
+def test_a_source_refuses_an_element_that_it_never_saw():
+    data = [one | {"source": "a"} for one in frames(8)]
+    data += [one | {"source": "b"} for one in frames(8, elements=(1, 6))]
+    with pytest.warns(mb.MolbatchWarning, match="source 'b' has O"):
+        model = train(data, None, fidelity_key="source", validation_size=0)
+    with pytest.raises(mb.MolbatchError, match="has O, which no training frame of the source 'b'"):
+        mb.predict(model, mb.stack(frames(2, elements=(8,))), fidelity="b")
+
+
+@pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
+def test_a_new_element_or_charge_leaves_the_old_energies_alone():
+    old, x = train(frames(), None), mb.pack(frames(4))
+    silane = frames(1, elements=(1, 1, 14), seed=3) * 3
+    ions = [one | {"charge": 1, "energy": one["energy"] + 10} for one in frames(8)]
+    assert set(silane[0]["atoms"]["numbers"]) == {1, 14}
+    for data in silane, ions:
+        tuned = train(data, None, old, learning_rate=1e-12, validation_size=0)
+        torch.testing.assert_close(tuned(x)["energy"], old(x)["energy"], atol=1e-4, rtol=0)
+    train(frames(8) + ions, None, steps=1)

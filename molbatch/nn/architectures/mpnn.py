@@ -39,7 +39,7 @@ class MPNN(Potential):
     """
 
     built_in_name = "mpnn"
-    requires = (*bond_graph.ATOM_COLUMNS, *bond_graph.BOND_COLUMNS)
+    requires = (*bond_graph.BOND_COLUMNS, *bond_graph.ATOM_COLUMNS)
     _reads_any_element = True
 
     def __init__(
@@ -72,7 +72,9 @@ class MPNN(Potential):
 
     @classmethod
     def training_defaults(cls, minutes: float | None) -> dict[str, float]:
-        return {"learning_rate": 3e-3, "epochs": 20, "batch_size": 48}
+        # A label of one bit is learnt by heart sooner than a number is.
+        schedule = {"epochs": 30, "class_epochs": 14, "batch_size": 48}
+        return {"learning_rate": 2e-3, "averaging": 0.99, **schedule}
 
     def _derive_fields(self, batch: Batch) -> Batch:
         return bond_graph.featurize(batch)

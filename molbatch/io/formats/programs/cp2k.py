@@ -87,7 +87,7 @@ def _parse_run(run: str, output: Output) -> Record:
     import_extra("dpdata", output.entry.name)
     from dpdata.formats.cp2k import output as parser
 
-    has_forces = re.search(r"ATOMIC FORCES in|FORCES\| Atomic forces", run)
+    _has_forces = re.search(r"ATOMIC FORCES in|FORCES\| Atomic forces", run)
     # dpdata insists on its heading, a converged SCF and forces. It fails at a later cell, and at
     # the stress of some versions.
     text = "\n".join(["SCF run converged, Multiplication driver", run, ""])
@@ -95,7 +95,7 @@ def _parse_run(run: str, output: Output) -> Record:
     # It tells the versions apart by these words, which older ones also print in dynamics.
     text = text.replace("energy [hartree]", "energy [a.u.]:")
     text += " CELL| Vector a : 0 0 0\n" + "energy [hartree]\n" * ("FORCES|" in run)
-    if not has_forces:
+    if not _has_forces:
         text += " Atom   Kind \n 1 1 X 0 0 0\n SUM OF ATOMIC FORCES\n"
     with tempfile.TemporaryDirectory(prefix="molbatch-") as folder:
         (path := Path(folder, "run")).write_bytes(text.encode("ascii", "replace"))
@@ -108,7 +108,7 @@ def _parse_run(run: str, output: Output) -> Record:
         POSITIONS: positions * (units.Bohr if "COORDINATES IN BOHR" in run.upper() else 1),
         ENERGY: energy / parser.AU_TO_EV,
     }
-    if has_forces:
+    if _has_forces:
         fields[FORCES] = forces.reshape(positions.shape) / parser.AU_TO_EV_EVERY_ANG
         if unit := find_last(r"FORCES\| Atomic forces \[(.*)\]", run):
             fields[FORCES] *= factor_of(unit) / factor_of("hartree/bohr")

@@ -64,17 +64,17 @@ def _split_gaussian(job: str) -> list[str]:
 def _parse_gaussian(step: str, state: re.Match[str] | None, output: Output) -> Record:
     # ASE would take the charges with hydrogens summed into heavy atoms for those of all atoms.
     step = re.sub(r"Mulliken .*with hydrogens summed", "", step.partition("\n 1\\1\\")[0] + "\n")
-    has_forces = _GAUSSIAN_FORCES in step
+    _has_forces = _GAUSSIAN_FORCES in step
     # Numerical frequencies go on to displaced geometries, which may not be printed.
-    if has_forces and (end := step.find("SCF Done", step.index(_GAUSSIAN_FORCES))) > 0:
+    if _has_forces and (end := step.find("SCF Done", step.index(_GAUSSIAN_FORCES))) > 0:
         step = step[:end] if not re.search(_COMPOSITE, step) else step
     composite = find_last(_COMPOSITE, step)
     if composite:  # The charges and dipoles are those of its last part.
         step = re.sub(r"Mulliken charges|Dipole", "", step)
-    if energy := composite or (has_forces and find_last(_EXCITED, step)):
+    if energy := composite or (_has_forces and find_last(_EXCITED, step)):
         step += f"\n Energy= {energy}\n"
     first, *standard = _ORIENTATION.finditer(step)
-    if first[1] == "Standard" and has_forces:
+    if first[1] == "Standard" and _has_forces:
         step = step.replace(_GAUSSIAN_FORCES, "")
         output.leave_out(
             "the forces",
