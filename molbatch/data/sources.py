@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import zipfile
 from abc import ABC, abstractmethod
@@ -261,7 +260,7 @@ def pack_molecules(molecules: Stackable) -> Batch:
 
 def provenance_of(paths: Iterable[PathLike], options: ReadOptions) -> Provenance:
     """Return the paths as the user gave them, and the options that differ from their defaults."""
-    given, defaults = dataclasses.asdict(options), dataclasses.asdict(ReadOptions())
+    given, defaults = vars(options), vars(ReadOptions())
     sources = [os.fspath(path) for path in paths]
     return {
         "sources": [f"{len(sources):,} SMILES"] if listed_smiles(sources, options) else sources,

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -122,7 +122,8 @@ def _deal(
     data: Dataset, wanted: np.ndarray, names: str, by: KeyLike | None, stratify: Stratify, seed: int
 ) -> np.ndarray:
     """Return the [len] part of each molecule, for parts of the sizes `wanted`."""
-    keys = [] if stratify is None else stratify if isinstance(stratify, list) else [stratify]
+    listed = [] if stratify is None else stratify if isinstance(stratify, list) else [stratify]
+    keys = cast(list[KeyLike], listed)
     if not all(map(is_key, keys)):
         raise MolbatchError(
             "stratify takes a field's name, or a list of names. To use values of your own, add "

@@ -6,8 +6,12 @@ the nearest atom tells them apart.
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 from ase.data import atomic_numbers, covalent_radii
+
+from molbatch.io.parsing import atomic_number
 
 # What Amber (first line) and CHARMM call single ions.
 IONS = {
@@ -18,6 +22,11 @@ IONS = {
 # Names and types start with one letter for their element, except for these.
 TWO_LETTERS = ("Cl", "Br", "Si", "Se", "Fe", "Zn", "Mg", "Mn", "Li", "Al")
 _ORGANIC = (*"HCNOFPSI",)
+# Amino acids and nucleotides, also as Amber and CHARMM name them. Each element has one letter.
+_POLYMER_RESIDUE = re.compile(
+    "[NC]?(ALA|ARG|AS[NPH]|CY[SXM]|GL[NUYH]|HI[SDEP]|HS[DEP]|ILE|LEU|LY[SN]|MET|PHE|PRO|SER|THR|TRP"
+    "|TYR|VAL)|D[ACGT][35]?|[ACG][35]?"
+)
 
 
 def element_of_ion(label: str) -> int | None:
@@ -31,6 +40,43 @@ def element_of_first_letter(label: str) -> int | None:
     """Return the organic element that a label such as "ca", "HG1" or "2C" starts with."""
     letter = label.lstrip("0123456789")[:1].upper()
     return atomic_numbers[letter] if letter in _ORGANIC else None
+
+
+def elements_of_name(columns: str, residue: str) -> list[int]:
+    """Return the elements that a name could stand for: none, one, or a light and a heavy one.
+
+    `columns` is the name as PDB aligns it: a symbol of two letters starts in the first of four.
+    """
+    name, residue = columns.strip(), residue.strip().upper()
+    letters = re.sub("^[0-9]*([A-Za-z]*).*", r"\1", name)
+    light, symbol = element_of_first_letter(letters), letters[:2].capitalize()
+    if light and _POLYMER_RESIDUE.fullmatch(residue):
+        return [light]
+    if (ion := element_of_ion(name)) and ion == element_of_ion(residue):
+        return [ion]
+    if not light:  # It is a name such as "ZN" or "B1".
+        one, two = atomic_number(letters[:1]), element_of_ion(letters[:2])
+        number = (two or one) if columns[:1].isalpha() or symbol in TWO_LETTERS or not one else one
+        return [number] if number else []
+    heavy = element_of_ion(name) if letters.upper() in IONS else atomic_numbers.get(symbol)
+    # Programs align names as they like.
+    is_placed = columns[0].isalpha() and (light != 1 or len(name) < 4)
+    if heavy and (symbol == "Si" or (is_placed and letters[1:2].islower() and light != 1)):
+        return [heavy]
+    is_likely = is_placed or symbol in (*TWO_LETTERS, "Na", "Cu", "Ni")
+    if heavy and heavy != light and (is_likely or residue.startswith(letters.upper())):
+        return [light, heavy]
+    return [light]
+
+
+def choose_elements(choices: list[list[int]], positions: np.ndarray) -> list[int]:
+    """Return one of each atom's `elements_of_name`, or 0 for none, by [n, 3] positions in Å."""
+    numbers = [elements[0] if elements else 0 for elements in choices]
+    if doubtful := {n: elements for n, elements in enumerate(choices) if len(elements) == 2}:
+        distances, nearest = find_nearest(positions)
+        for n, (light, heavy) in doubtful.items():
+            numbers[n] = choose_element(light, heavy, distances[n], numbers[nearest[n]])
+    return numbers
 
 
 def find_nearest(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -42,13 +42,10 @@ def report_huge_stress(batch: Batch, report: ReadReport) -> None:
 
 def report_lookalikes(batch: Batch, options: ReadOptions, report: ReadReport) -> None:
     """Name the fields of a finished batch that look like an unused cell, charge or unit."""
-    lacks_cell = ~batch.column(CELL).flatten(1).any(1) & ~batch.column(PBC).any(1)
-    # Beside a space group the atoms are an asymmetric unit, which its cell would not make whole.
-    lacks_cell &= ~batch.present("space_group")
     for key, column in batch.fields.items():
         if len(key) > 1 or key in (CELL, CHARGE):
             continue
-        (name,), held = key, batch.present(key)
+        (name,) = key
         if not isinstance(column, Tensor):
             if units.UNIT_KEY.fullmatch(name):
                 # A table of assays has units such as nM, which are no concern of the reader.
@@ -57,13 +54,16 @@ def report_lookalikes(batch: Batch, options: ReadOptions, report: ReadReport) ->
                     f"{name!r} looks like a unit, but of no known field, so it was not applied."
                 )
         elif _CELL_WORDS.search(name) and column.shape[1:].numel() in (3, 6, 9):
-            if options.cell_key is None and (held & lacks_cell).any():
+            lacks_cell = ~batch.column(CELL).flatten(1).any(1) & ~batch.column(PBC).any(1)
+            # Beside a space group the atoms are an asymmetric unit, which no cell would make whole.
+            lacks_cell &= ~batch.present("space_group")
+            if options.cell_key is None and (batch.present(key) & lacks_cell).any():
                 report.caution(
                     f"{name!r} looks like a cell, but the structures were read without one. To "
                     f"take it, give {spell_option('cell_key')}."
                 )
         elif _CHARGE_WORDS.search(name) and column.ndim == 1 and options.charge_key is None:
-            values = column[held & ~batch.present(CHARGE)].double()
+            values = column[batch.present(key) & ~batch.present(CHARGE)].double()
             if len(values):
                 is_ion = ((values != 0) & (values % 1 == 0)).any()
                 (report.caution if is_ion and _TOTAL_CHARGE.fullmatch(name[:30]) else report.note)(

@@ -401,9 +401,11 @@ class _Conversion:
         custom = dict(self.dialect.labels).get(label.name) if choice is None else None
         found = []
         for key, column in self.batch.fields.items():
+            fits = len(key) == len(label.key) and isinstance(column, Tensor)
+            if not (fits and column.shape[1:] == label.shape):
+                continue
             quantity = label.name if key[-1] == custom else quantity_of(key, self.options)
-            fits = isinstance(column, Tensor) and column.shape[1:] == label.shape
-            if quantity in label.quantities and fits and len(key) == len(label.key):
+            if quantity in label.quantities:
                 found.append((key, str(quantity)))
         # Where keys differ only in case, the user's spelling decides.
         if choice and (*label.key[:-1], choice[1]) in self.survey.forms:

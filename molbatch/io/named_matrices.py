@@ -8,7 +8,7 @@ import numpy as np
 
 from molbatch.errors import MolbatchError
 from molbatch.io.records import BadRecord, Records
-from molbatch.keys import Key
+from molbatch.keys import NUMBERS, POSITIONS, Key
 from molbatch.ragged.meta import MATRICES, Meta
 
 _HESSIAN_NAMES = ("hessian", "hessians", "force_constants")
@@ -47,6 +47,8 @@ def _pop_values(chunk: Records, name: str) -> Iterator[tuple[int, np.ndarray]]:
     for part in chunk.parts.pop((name,), ()):
         if not part.missing:
             yield from zip(part.frames.tolist(), map(np.asarray, part.values), strict=True)
+    if ("atoms", name) in (NUMBERS, POSITIONS):  # They have a matrix's shape for 1 or 3 atoms.
+        return
     for part in chunk.parts.pop(("atoms", name), ()):
         ends = np.cumsum(chunk.counts["atoms"][part.frames])
         yield from zip(part.frames.tolist(), np.split(part.values, ends[:-1]), strict=True)

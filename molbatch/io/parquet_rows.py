@@ -126,6 +126,14 @@ class _Table:
                 f"ColabFit marks some of {self.options.stress_key!r} as volume-normalized, and "
                 "they were read as a plain stress. If they hold the volume, give virial_key."
             )
+        for name in [name for name in columns if name.endswith("energy")]:
+            # ColabFit marks the energies that it has divided by the number of atoms.
+            flags = columns.get(f"{name}_per_atom")
+            if flags is not None and pa.types.is_boolean(flags.type):
+                divided = np.asarray(columns.pop(f"{name}_per_atom").fill_null(False))
+                if divided.any():
+                    columns[name] = pc.multiply(columns[name], np.where(divided, atoms, 1))
+                    chunk.notes.add(f"{name!r} is marked as per atom, and was made a total.")
         flat = _depth(columns[self.positions].type) == 1
         good = (atoms > 0) & (_lengths(columns[self.positions]) == atoms * (3 if flat else 1))
         for frame in np.flatnonzero(~good).tolist():

@@ -31,6 +31,7 @@ from molbatch.io.formats import (
     look_up_format,
     owner_of,
 )
+from molbatch.io.formats.ase_files import LOG_SUFFIXES, is_known_log
 from molbatch.io.formats.smiles import SMILES, Listed, cut_listed, listed_smiles, read_listed
 from molbatch.io.labels import LabelSurvey
 from molbatch.io.named_matrices import move_matrices
@@ -187,10 +188,18 @@ def find_pieces(source: object, options: ReadOptions, report: ReadReport, cut: b
 
 def _find_files(source: object, options: ReadOptions, report: ReadReport) -> list[Path]:
     """List the files and stores to read. A side file gives way to the one that it goes with."""
-    paths = []
-    for path, named in streams.expand_paths(source):
-        paths += [path] if named and not path.is_dir() else _find_under(path, options, report)
+    paths: list[Path] = []
+    others: list[Path] = []
+    for matches, named in streams.expand_paths(source):
+        found = [file for path in matches for file in _find_under(path, named)]
+        data = [x for x in found if (named and x in matches) or _is_data(x, options) or x.is_dir()]
+        # Beside other data, a log most often repeats it.
+        data = data or [path for path in found if not options.format and is_known_log(path)]
+        paths, others = paths + data, others + sorted(set(found) - set(data))
     listed = set(paths)
+    for path in others:
+        if path not in listed and owner_of(path) not in listed:
+            _leave_out(str(path), report)
     paths = [path for path in paths if owner_of(path) not in listed]
     if repeats := [name for name, n in Counter(map(os.path.abspath, paths)).items() if n > 1]:
         report.caution(f"Named more than once, and read each time: {_describe(repeats)}.")
@@ -206,40 +215,41 @@ def _find_files(source: object, options: ReadOptions, report: ReadReport) -> lis
     return paths
 
 
-def _find_under(path: Path, options: ReadOptions, report: ReadReport) -> list[Path]:
+def _find_under(path: Path, is_named: bool = False) -> list[Path]:
+    """List the files, and the folders that are one source, at or under a path."""
     if not path.is_dir():
         if not path.exists():
             raise MolbatchError(f"{path} is a link to a file that is missing. Mend or remove it.")
-        return [path] if path.is_file() and _is_data(str(path), options, report) else []
+        return [path] if is_named or path.is_file() else []
     if format_of_folder(path):
         return [path]
     try:
         names = sorted(os.listdir(path), key=streams.natural_order)
     except OSError as error:
         raise MolbatchError(f"Cannot list {path}: {error.strerror}.") from error
-    children = (path / name for name in names if not streams.is_hidden(name))
-    return [found for child in children for found in _find_under(child, options, report)]
+    return [x for name in names if not streams.is_hidden(name) for x in _find_under(path / name)]
 
 
-def _is_data(name: str, options: ReadOptions, report: ReadReport) -> bool:
+def _is_data(path: Path | str, options: ReadOptions) -> bool:
     """Return whether to read a file that was found in a folder or an archive, or by a glob."""
+    name = str(path)
     if streams.is_archive(name) or streams.is_label_table(name):
         return True
-    format = format_of_filename(name)
-    if options.format is None and format is not None:
-        return True
-    if format is None and _NOT_DATA.search(name):
-        return False
-    if options.format:
-        wanted = look_up_format(options.format)
-        if format is None or format is wanted or format.delegates:
-            return True
-    # One line for each kind, as there may be a million such files.
-    has_suffix = "." in os.path.basename(name)
-    kind = f"*{os.path.splitext(name)[1]}" if has_suffix else "files without a suffix"
-    reason = f"not read as data, starting with {name}; to read them, give format="
-    report.left_out.setdefault(kind, reason)
-    return False
+    if (format := format_of_filename(name)) is None:
+        return bool(options.format) and not _NOT_DATA.search(name)
+    return not options.format or format is look_up_format(options.format) or bool(format.delegates)
+
+
+def _leave_out(name: str, report: ReadReport) -> None:
+    """Report a file that is not read, in one line for its kind, as there may be a million."""
+    if _NOT_DATA.search(name) and format_of_filename(name) is None:
+        return
+    suffix = os.path.splitext(name)[1]
+    advice = "to read them, give format="
+    if suffix.lower() in LOG_SUFFIXES:
+        advice = f'to read logs that lie beside other data, name them, as in "*{suffix}"'
+    kind = f"*{suffix}" if suffix else "files without a suffix"
+    report.left_out.setdefault(kind, f"not read as data, starting with {name}; {advice}")
 
 
 def _describe(source: object) -> str:
@@ -354,12 +364,15 @@ def _list_entries(
         for member in streams.list_members(Entry.of(path)):
             if streams.is_archive(member.name):
                 report.left_out[member.name] = "it is an archive inside an archive; unpack it"
-            elif not streams.is_label_table(member.name) and _is_data(member.name, options, report):
+            elif not _is_data(member.name, options):
+                _leave_out(member.name, report)
+            elif not streams.is_label_table(member.name):
                 found = True
                 yield member
         if not found:
             raise MolbatchError(
-                f"There is no file of a known format in {path}. Give format= (--format)."
+                f"There is no file of a known format in {path}. Give format= (--format), which "
+                'for the logs of any programs is "ase".'
             )
 
 

@@ -24,6 +24,8 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import IO, Any, TypeAlias
 
+import numpy as np
+
 from molbatch.errors import MolbatchError
 from molbatch.io.decoding import decode
 from molbatch.io.report import Place, ReadReport
@@ -137,7 +139,8 @@ class Entry:
             while stream.peek(1):
                 block, encoding = _read_characters(stream, min(size, 8 * self.size + 4)), "utf-8"
                 # ASCII is UTF-8 already, and a copy of it would slow extended xyz by a tenth.
-                if settled or not block.isascii():
+                # numpy finds it faster than bytes.isascii does.
+                if settled or np.frombuffer(block, np.uint8).max(initial=0) > 127:
                     text, encoding, is_marked = decode(block, settled)
                     block = text.encode()
                     if is_marked and only_cr is None:
@@ -286,8 +289,8 @@ def natural_order(name: object) -> list[Any]:
     return [[int(word) if n % 2 else word for n, word in enumerate(words)], str(name)]
 
 
-def expand_paths(source: object) -> list[tuple[Path, bool]]:
-    """Return a source's paths, each with whether the user named it and no glob matched it."""
+def expand_paths(source: object) -> list[tuple[list[Path], bool]]:
+    """Return the paths of each item of a source, and whether it is one name and not a glob."""
     if isinstance(source, list | tuple):
         if not source:
             raise MolbatchError("The list of sources is empty. Name at least one file.")
@@ -299,13 +302,13 @@ def expand_paths(source: object) -> list[tuple[Path, bool]]:
         )
     name = os.path.expanduser(source)
     if os.path.exists(name):
-        return [(Path(name), True)]
+        return [([Path(name)], True)]
     matches = sorted(glob.glob(name, recursive=True), key=natural_order)
     if "**" in name:  # It matches folders and their files both.
         matches = [match for match in matches if os.path.isfile(match)] or matches
     if not matches:
         raise MolbatchError(f"There is no file or folder {name!r}. Check the path.")
-    return [(Path(match), False) for match in matches]
+    return [(list(map(Path, matches)), False)]
 
 
 def list_members(archive: Entry) -> Iterator[Entry]:

@@ -101,15 +101,17 @@ def encode_text(key: Key, column: np.ndarray, kind: Kind) -> pa.Array:
     try:
         if kind.dtype == JSON:
             entries = [None if e is None else json.dumps(e, default=_as_list) for e in entries]
-        encoded = [b"" if entry is None else entry.encode() for entry in entries]
+        texts = ["" if entry is None else entry for entry in entries]
+        data = (joined := "".join(texts)).encode()
     except (TypeError, ValueError) as error:
         raise MolbatchError(
             f"The field {show_key(key)} cannot be stored: {error}. A field must hold numbers, "
             "text or JSON values; convert it or drop it."
         ) from error
-    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-    held = np.array([entry is not None for entry in entries], dtype=np.bool_)
-    buffers = [_bitmap(held), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded))]
+    sizes = map(len, texts) if joined.isascii() else map(len, map(str.encode, texts))
+    offsets = np.append(0, np.fromiter(sizes, np.int64, len(texts)).cumsum())
+    held = np.array([entry is not None for entry in entries]) if None in entries else None
+    buffers = [_bitmap(held), pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_string(), len(entries), buffers)
 
 

@@ -183,3 +183,17 @@ def test_parquet_with_a_structure_a_row(tmp_path):
         batch.present(("atoms", "forces")).tolist() == batch["pbc"].all(1).tolist() == [True, False]
     )
     assert batch["about.on"] == ["2020-01-02"] * 2
+
+
+def test_the_elements_of_one_atom_are_no_matrix(tmp_path):
+    pq.write_table(pa.table({"numbers": [[1]], "positions": [[[0.0] * 3]]}), tmp_path / "a.parquet")
+    with pytest.raises(mb.MolbatchError, match="numbers"):
+        mb.read(tmp_path / "a.parquet", matrices=["numbers"])
+
+
+def test_an_energy_that_colabfit_marks_as_per_atom_becomes_a_total(tmp_path):
+    rows = {"numbers": [[1, 1]] * 3, "positions": [[[0, 0, 0], [0, 0, 0.7]]] * 3}
+    rows |= {"potential_energy": [-1.5] * 3, "potential_energy_per_atom": [True, False, None]}
+    pq.write_table(pa.table(rows), tmp_path / "a.parquet")
+    found = mb.read(tmp_path / "a.parquet", energy_unit="eV")
+    assert [molecule["energy"] for molecule in found] == [-3, -1.5, -1.5]

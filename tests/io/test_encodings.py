@@ -63,3 +63,13 @@ def test_an_accent_may_come_late_in_a_large_file(tmp_path):
     text = "name,smiles,pad\n" + f"a,C,{'x' * 100_000}\n" * 11 + "é,O,x\n"
     batch, report = reported(saved(tmp_path, text.encode("cp1252"), "a.csv"), conformers=0)
     assert batch["name"][-1] == "é" and "cp1252" in report.cautions[0]
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+@pytest.mark.parametrize("file", TEXTS)
+def test_each_line_keeps_its_own_encoding(tmp_path, file, mark):
+    again = TEXTS[file].removeprefix("name,smiles\n").replace("café", "Á€")
+    data = mark + TEXTS[file].encode() + again.encode("cp1252") + again.encode()
+    batch, report = reported(saved(tmp_path, data, file), conformers=0)
+    assert batch["name"] == [NAME, *[NAME.replace("café", "Á€")] * 2]
+    assert "is not UTF-8" in report.cautions[0]

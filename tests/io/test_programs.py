@@ -404,3 +404,99 @@ def test_xsf_forces_are_in_hartree_except_from_aenet(read):
 def test_lengths_that_ase_converts_are_not_converted_again(tmp_path):
     ase.io.write(tmp_path / "a.gro", ase.Atoms("OH2", WATER, cell=[9, 9, 9], pbc=True))
     assert_close(mb.read(tmp_path / "a.gro", length_unit="nm")[0]["atoms", "positions"], WATER)
+
+
+def test_a_folder_of_logs_needs_no_format(tmp_path):
+    for name, text in {**CATIONS, "slurm-1.out": "Job 1 ended\n", "job.com": "# hf\n"}.items():
+        saved(tmp_path, text, name)
+    data = mb.Dataset(tmp_path)
+    assert len(data) == len(CATIONS) and "slurm-1.out" in data.report.left_out["*.out"]
+    saved(tmp_path, "1\n\nH 0 0 0\n", "job.xyz")
+    data = mb.Dataset(tmp_path)
+    assert len(data) == 1 and '"*.log"' in data.report.left_out["*.log"]
+    globs = [tmp_path / name for name in ("*.xyz", "*.log", "*.out")]
+    assert len(mb.read(globs)) == 1 + len(CATIONS)
+
+
+def test_cp2k_side_files_are_not_listed_as_left_out(tmp_path):
+    saved(tmp_path, files.cp2k_frame(0, WATER), "w-pos-1.xyz")
+    saved(tmp_path, files.cp2k_log(kind="MD"), "run.out")
+    saved(tmp_path, "0 0.0 6 0 0 0 6 0 0 0 6 216\n", "w-1.cell")
+    assert mb.Dataset(tmp_path).report.left_out == {}
+
+
+@pytest.mark.parametrize(
+    "origin",
+    [
+        "The origin for moment calculation is the CENTER OF MASS  = ( 1.0,  0.0 -2.0)",
+        "Position of electric origin             ...     1.000000     0.000000    -2.000000",
+    ],
+)
+def test_orca_dipole_of_an_ion_is_about_the_origin(read, origin):
+    dipole = f"{origin}\nTotal Dipole Moment    :  0.0  0.5  0.0\n"
+    (cation,), _ = read(files.orca(files.orca_step(WATER, -76, gradient=dipole)), "a.out")
+    assert_close(cation["dipole"], np.array([1, 0.5, -2]) * Bohr)
+
+
+def test_mmcif_keeps_long_names(read):
+    text = files.MMCIF.replace(". FE B .", ". A1LU6 BA 12345").replace('O "O5\'"', "D D1")
+    (first, _), _ = read(text, "a.cif")
+    assert list(first["atoms", "chains"]) == ["A", "BA"]
+    assert list(first["atoms", "residue_names"]) == ["HOH", "A1LU6"]
+    assert first["atoms", "residue_numbers"].tolist() == [1, 12345]
+    assert first["atoms", "numbers"][0] == 1 and first["atoms", "isotopes"][0] == 2
+
+
+def test_gro_elements_come_from_names_residues_and_distances(read):
+    def gro(*atoms):
+        rows = [f"    1{r:5}{name:>5}    1{x:8.3f}   0.000   0.000\n" for r, name, x in atoms]
+        return f"title\n{len(atoms)}\n{''.join(rows)} 9 9 9\n"
+
+    ions = [("NA", "NA", 1), ("CL", "CL", 2), ("CA", "CA", 3), ("MOL", "Pt", 4)]
+    ligand = [("LIG", "Ca1", 5), ("LIG", "O2", 5.12), ("LIG", "CL3", 4.82)]
+    (found,), report = read(gro(("ALA", "CA", 0), *ions, *ligand), "a.gro")
+    assert found["atoms", "numbers"].tolist() == [6, 11, 17, 20, 78, 6, 8, 17]
+    assert "atoms' names" in report
+    with pytest.raises(mb.MolbatchError, match="'MW' shows no element"):
+        read(gro(("SOL", "OW", 0), ("SOL", "MW", 0.015)), "a.gro")
+
+
+def test_dl_poly_elements_come_from_names_and_distances(read):
+    atoms = {"NA": 0, "CL": 2.8, "OW": 6, "HO": 7}
+    text = "title\n 0 0 4\n" + "".join(f"{name} 1\n{x} 0 0\n" for name, x in atoms.items())
+    assert read(text, "CONFIG")[0][0]["atoms", "numbers"].tolist() == [11, 17, 8, 1]
+
+
+@pytest.mark.parametrize("energy", [-76.0, 0.0])
+def test_gamess_atoms_are_known_by_their_charge(read, energy):
+    atoms = zip(("OXYGEN  8.0", "HE  1.0", "H2  1.0"), WATER / Bohr, strict=True)
+    text = (
+        " ATOM      ATOMIC          COORDINATES (BOHR)\n  CHARGE  X  Y  Z\n"
+        + "".join(f" {name} {x:.10f} {y:.10f} {z:.10f}\n" for name, (x, y, z) in atoms)
+        + f"\n FINAL RHF ENERGY IS {energy:.10f} AFTER 30 ITERATIONS\n"
+    )
+    (water,), _ = read(text, "a.log", format="gamess-us-out")
+    assert water["atoms", "numbers"].tolist() == [8, 1, 1]
+    assert_close(water["atoms", "positions"], WATER)
+    assert water.get("energy", None) == (pytest.approx(energy * Hartree) if energy else None)
+
+
+def test_psi4_prints_one_geometry_for_its_energy_and_again_for_its_gradient(read):
+    geometry = (
+        "  ==> Geometry <==\n\n    Molecular point group: c1\n    Full point group: C2v\n\n"
+        "    Geometry (in Angstrom), charge = 0, multiplicity = 1:\n\n  Center X Y Z\n    ------\n"
+        f"{files.rows(WATER, (' O', ' H', ' H'))}\n"
+    )
+    text = (
+        " Psi4: An Open-Source Ab Initio Electronic Structure Package\n Psi4 1.11 release\n\n"
+        f" Git: Rev {{}} zzzzzzz\n\n{geometry}  ==> Post-Iterations <==\n\n"
+        f"  @RHF Final Energy:   -76.0\n\n{geometry}  -Total Gradient:\n Atom X Y Z\n ------\n"
+        f"{files.rows(-FORCES, (' 1', ' 2', ' 3'))}\n*** Psi4 exiting successfully.\n"
+    )
+    (water,), _ = read(text, "output.dat")
+    assert_water(water, -76)
+
+
+def test_runner_data_may_have_fortran_exponents(read):
+    (water,), _ = read(files.runner(WATER, FORCES, "-7.6D+01"), "input.data")
+    assert_close(water["energy"], -76 * Hartree)

@@ -124,3 +124,12 @@ def test_disordered_structures_are_no_input_for_a_model(tmp_path):
     require_complete(packed(saved(tmp_path, frame("disordered=slightly"))))
     with pytest.raises(mb.MolbatchError, match=r"partly occupied.*ordered cell"):
         require_complete(packed(saved(tmp_path, frame("disordered=T"))))
+
+
+def test_a_formula_without_a_saved_value_is_named(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["smiles", "y"], ["C", 1.5], ["O", "=2*B2"]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    with pytest.warns(mb.MolbatchWarning, match="from B3 on, have no saved value"):
+        assert "y" not in mb.read(tmp_path / "a.xlsx", conformers=0)[1].keys()

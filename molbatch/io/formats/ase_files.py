@@ -18,18 +18,19 @@ import numpy as np
 from molbatch.errors import MolbatchError
 from molbatch.io.formats import Format, normalize_name
 from molbatch.io.records import ASE_UNITS, Dialect, Record, Records
-from molbatch.io.streams import Entry
+from molbatch.io.streams import Entry, bare_name
 from molbatch.options import ReadOptions
 
 if TYPE_CHECKING:
     from molbatch.io.formats.programs.output import Frame, Output
 
-_CIF_SUFFIXES = (".cif", ".mmcif")
-_LOG_SUFFIXES = (".out", ".log", ".output", ".qout", ".qcout", ".fchk")
+_CIF_SUFFIXES = (".cif", ".mmcif", ".pdbx")
+LOG_SUFFIXES = (".out", ".log", ".output", ".qout", ".qcout", ".nwo", ".gms")
 # What ASE does not recognise, or only by a file's name.
 _SIGNATURES = {
     "abinit-out": rb"\.Version \S+ of ABINIT",
     "aims-output": rb"Invoking FHI-aims|Reading geometry description geometry\.in",
+    "cclib": rb"Psi4: An Open-Source Ab Initio",
     "cp2k-out": rb"\n CP2K\| version string",
     "espresso-out": rb"\n +Program PWSCF",
     "gaussian-out": rb"Entering Gaussian System|Entering Link 1 =|(?:Input|Standard) orientation:",
@@ -84,14 +85,30 @@ def _read(
             yield from output.gather(readers.get(format, codes.read_with_ase)(output))
 
 
+def is_known_log(path: Path) -> bool:
+    """Return whether a file has a log's suffix, and starts as some program's output does."""
+    if not bare_name(path.name).lower().endswith(LOG_SUFFIXES):
+        return False
+    from molbatch.io.formats.programs.cclib_logs import find_parser
+
+    entry = Entry.of(path)
+    try:
+        if _recognize(Path(bare_name(str(path))), entry) != "cclib":
+            return True
+        return find_parser(next(entry.blocks(1 << 20)).decode(), entry.name) is not None
+    except MolbatchError:
+        return False
+
+
 def _recognize(path: Path, entry: Entry) -> str:
     """Return the name of a file's format."""
     from ase.io.formats import PEEK_BYTES, UnknownFileTypeError, filetype, match_magic
 
-    is_log = path.suffix.lower() in _LOG_SUFFIXES and not re.search("OUTCAR|GEOMETRY", path.name)
+    is_log = path.suffix.lower() in (*LOG_SUFFIXES, ".fchk")
+    is_log &= not re.search("OUTCAR|GEOMETRY", path.name)
     if path.suffix.lower() in _CIF_SUFFIXES:  # Their free text may look like any other format.
         return "cif"
-    with path.open("rb") as file:
+    with entry.open() as file:
         # A shell on Windows saves a log as UTF-16.
         start = next(entry.blocks(1 << 20), b"") if is_log else file.read(PEEK_BYTES)
     for format, signature in _SIGNATURES.items():
@@ -180,7 +197,8 @@ ASE_LMDB = Format(
 ASE_IO = Format(
     names=("ase",),
     suffixes=(
-        "traj", "cif", "mmcif", "vasp", "poscar", "pwo", "gen", "xsf", "castep", "gro", "lammpstrj",
+        "traj", "cif", "mmcif", "pdbx", "vasp", "poscar", "pwo", "gen", "xsf", "castep", "gro",
+        "lammpstrj",
     ),
     prefixes=("OUTCAR", "POSCAR", "CONTCAR", "XDATCAR", "vasprun", "input.data"),
     delegates=_can_read,

@@ -13,6 +13,7 @@ from molbatch.io.streams import Entry
 from molbatch.options import ReadOptions
 
 _NAME = re.compile(r"(.+)-(pos|frc|vel)-(\d+\.xyz(?:\.\w+)?)")
+_CELLS = re.compile(r"(.+)-(\d+)\.cell")
 
 
 def _is_trajectory(entry: Entry) -> bool:
@@ -21,7 +22,14 @@ def _is_trajectory(entry: Entry) -> bool:
 
 
 def _find_trajectory(path: Path) -> Path | None:
-    """Return the file of positions that a file of forces or velocities belongs to."""
+    """Return the file of positions that a file of forces, velocities or cells, or a log, is of."""
+    if path.suffix in (".out", ".log", ".output"):
+        from molbatch.io.formats.programs.cp2k import find_project
+
+        project = find_project(path)[0]
+        return path.parent / f"{project}-pos-1.xyz" if project else None
+    if match := _CELLS.fullmatch(path.name):
+        return path.with_name(f"{match[1]}-pos-{match[2]}.xyz")
     match = _NAME.fullmatch(path.name)
     return path.with_name(f"{match[1]}-pos-{match[3]}") if match and match[2] != "pos" else None
 

@@ -12,16 +12,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from ase.cell import Cell
-from ase.data import atomic_numbers, chemical_symbols
+from ase.data import chemical_symbols
 
-from molbatch.io.atom_names import (
-    IONS,
-    TWO_LETTERS,
-    choose_element,
-    element_of_first_letter,
-    element_of_ion,
-    find_nearest,
-)
+from molbatch.io.atom_names import choose_elements, elements_of_name
 from molbatch.io.formats import Format
 from molbatch.io.parsing import atomic_number, parse_float
 from molbatch.io.records import (
@@ -44,20 +37,25 @@ if TYPE_CHECKING:
     from rdkit import Chem
 
 _ATOM = ("ATOM", "HETATM")
-# Amino acids and nucleotides, also as Amber and CHARMM name them. Each element has one letter.
-_POLYMER_RESIDUE = re.compile(
-    "[NC]?(ALA|ARG|AS[NPH]|CY[SXM]|GL[NUYH]|HI[SDEP]|HS[DEP]|ILE|LEU|LY[SN]|MET|PHE|PRO|SER|THR|TRP"
-    "|TYR|VAL)|D[ACGT][35]?|[ACG][35]?"
-)
+_DEUTERIUM = " D"
+COLUMNS = {
+    "names": slice(12, 16),
+    "residue_names": slice(17, 21),
+    "chains": slice(21, 22),
+    "residue_numbers": slice(22, 26),
+    "occupancies": slice(54, 60),
+    "b_factors": slice(60, 66),
+}
 _INDENTED_ATOM = re.compile(r"[^\w#].{0,15}?(?:ATOM|HETATM) *[0-9]")
 
 
 def _read(entry: Entry, options: ReadOptions, span: None) -> Iterator[Records]:
     with entry.reopenable() as entry:
-        yield from in_chunks(entry.name, _read_models(entry, options))
+        yield from in_chunks(entry.name, read_models(entry, options, COLUMNS))
 
 
-def _read_models(entry: Entry, options: ReadOptions) -> Iterator[Placed]:
+def read_models(entry: Entry, options: ReadOptions, columns: dict[str, slice]) -> Iterator[Placed]:
+    """Yield each model. `columns` says where an atom's line has each field of `COLUMNS`."""
     # CONECT lines follow the last model of their entry, and hold for all of its models.
     bonds: list[list[str]] = [[]]
     for line in entry.lines():
@@ -72,7 +70,7 @@ def _read_models(entry: Entry, options: ReadOptions) -> Iterator[Placed]:
         try:
             if not whole:
                 raise BadRecord("no END or ENDMDL follows its atoms, so the file is cut off")
-            record = _parse_model(atoms, bonds[entries], options, entry.report)
+            record = _parse_model(atoms, bonds[entries], columns, options, entry.report)
             _parse_crystal(crystal, record)
             return Placed(record, count, atoms[0][0])
         except BadRecord as error:
@@ -102,15 +100,20 @@ def _read_models(entry: Entry, options: ReadOptions) -> Iterator[Placed]:
 
 
 def _parse_model(
-    atoms: list[tuple[int, str]], bonds: list[str], options: ReadOptions, report: ReadReport
+    atoms: list[tuple[int, str]],
+    bonds: list[str],
+    columns: dict[str, slice],
+    options: ReadOptions,
+    report: ReadReport,
 ) -> Record:
     from molbatch.io.rdkit import from_mol
 
     for number, line in atoms:
         if not line.startswith(_ATOM):
             raise BadRecord("ATOM and HETATM must start in column 1", number)
-    firsts = {line[21:27]: line[16] for _, line in reversed(atoms) if line[16:17].strip()}
-    kept = [(n, line) for n, line in atoms if line[16:17].strip() in ("", firsts.get(line[21:27]))]
+    chain = columns["chains"]
+    firsts = {x[chain] + x[22:27]: x[16] for _, x in reversed(atoms) if x[16:17].strip()}
+    kept = [(n, x) for n, x in atoms if x[16:17].strip() in ("", firsts.get(x[chain] + x[22:27]))]
     if len(kept) < len(atoms):
         report.caution("Where a residue has alternate locations, only the first is read.")
     positions = np.array(
@@ -122,11 +125,10 @@ def _parse_model(
     lines, numbers = [], _find_elements([line for _, line in kept], positions, report)
     for (number, line), element in zip(kept, numbers, strict=True):
         if not element:
-            raise BadRecord(
-                "there is no element in columns 77 and 78 or in the atom's name", number
-            )
+            name = " ".join(line[12:27].split())
+            raise BadRecord(f"there is no element in the symbol or name of {name!r}", number)
         line = line.encode("ascii", "replace").decode().ljust(80)
-        symbol = chemical_symbols[element].upper()
+        symbol = _DEUTERIUM if line[76:78] == _DEUTERIUM else chemical_symbols[element].upper()
         lines.append(f"{line[:16]} {line[17:76]}{symbol:>2}{line[78:80]}")
     mol = _build_graph([*lines, *bonds], len(lines))
     if mol is None and not options.bonds:
@@ -147,64 +149,29 @@ def _parse_model(
         fields[HYDROGENS] = np.zeros(len(lines), dtype=np.int64)
     elif any(line.startswith("HETATM") and line[76:78] == " C" for line in lines):
         del fields[HYDROGENS]
-    for name, start, stop in (("names", 12, 16), ("residue_names", 17, 21), ("chains", 21, 22)):
-        fields["atoms", name] = np.array([line[start:stop].strip() for line in lines], dtype=object)
-    for name, start, stop in (
-        ("residue_numbers", 22, 26),
-        ("occupancies", 54, 60),
-        ("b_factors", 60, 66),
-    ):
-        values = np.array([parse_float(line[start:stop]) for line in lines], dtype=np.float64)
-        if np.isfinite(values).all():
-            fields["atoms", name] = values.astype(np.int64) if stop == 26 else values
+    for name, place in columns.items():
+        texts = [line[place].strip() for _, line in kept]
+        if name in ("names", "residue_names", "chains"):
+            fields["atoms", name] = np.array(texts, dtype=object)
+        elif np.isfinite(values := np.array(list(map(parse_float, texts)), np.float64)).all():
+            fields["atoms", name] = values.astype(np.int64) if name == "residue_numbers" else values
     return record
 
 
 def _find_elements(lines: list[str], positions: np.ndarray, report: ReadReport) -> list[int]:
     """Return each atom's element, from its columns or else its name, or 0 if there is none."""
     unstated = [n for n, line in enumerate(lines) if not line[76:78].strip().isalpha()]
-    numbers = [atomic_number(line[76:78]) or 0 for line in lines]
+    numbers = [atomic_number(line[76:78]) or int(line[76:78] == _DEUTERIUM) for line in lines]
     if not unstated:
         return numbers
     report.note("Where a PDB file has no elements, they are taken from the atoms' names.")
-    choices = {n: _elements_of_name(lines[n]) for n in unstated}
-    for n, elements in choices.items():
-        numbers[n] = elements[0] if elements else 0
-    if doubtful := {n: elements for n, elements in choices.items() if len(elements) == 2}:
-        distances, nearest = find_nearest(positions)
-        for n, (light, heavy) in doubtful.items():
-            numbers[n] = choose_element(light, heavy, distances[n], numbers[nearest[n]])
-    return numbers
-
-
-def _elements_of_name(line: str) -> list[int]:
-    """Return the elements that an atom's name could stand for: one, or a light and a heavy one."""
-    name, residue = line[12:16].strip(), line[17:21].strip().upper()
-    letters = re.sub("^[0-9]*([A-Za-z]*).*", r"\1", name)
-    light, symbol = element_of_first_letter(letters), letters[:2].capitalize()
-    if light and _POLYMER_RESIDUE.fullmatch(residue):
-        return [light]
-    if (ion := element_of_ion(name)) and ion == element_of_ion(residue):
-        return [ion]
-    heavy = element_of_ion(name) if letters.upper() in IONS else atomic_numbers.get(symbol)
-    # The format puts a symbol of two letters in column 13, but programs align names as they like.
-    is_placed = line[12].isalpha() and (light != 1 or line[15] == " ")
-    is_placed &= name != "CA" or line.startswith("HETATM")  # A trace of a protein has no bonds.
-    if not light:
-        return [number] if (number := _element_of_rare_name(letters, line)) else []
-    if heavy and (symbol == "Si" or (is_placed and letters[1:2].islower() and light != 1)):
-        return [heavy]
-    is_likely = is_placed or symbol in (*TWO_LETTERS, "Na", "Cu", "Ni")
-    if heavy and heavy != light and (is_likely or residue.startswith(letters.upper())):
-        return [light, heavy]
-    return [light]
-
-
-def _element_of_rare_name(letters: str, line: str) -> int | None:
-    """Return the element of a name that starts with no organic element, such as "ZN" or "B1"."""
-    one, two = atomic_number(letters[:1]), element_of_ion(letters[:2])
-    is_whole = line[12].isalpha() or letters[:2].capitalize() in TWO_LETTERS
-    return (two or one) if is_whole or not one else one
+    choices = [[number] for number in numbers]
+    for n in unstated:
+        line = lines[n]
+        # A trace of a protein has no bonds, so its CA would pass for an ion.
+        name = " CA " if line[12:16] == "CA  " and line.startswith("ATOM") else line[12:16]
+        choices[n] = elements_of_name(name, line[17:21])
+    return choose_elements(choices, positions)
 
 
 def _build_graph(lines: list[str], size: int) -> Chem.Mol | None:

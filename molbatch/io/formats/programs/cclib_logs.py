@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -20,25 +21,36 @@ _UNITS = Dialect(stated=(("energy", "hartree"), ("length", "Å"), ("forces", "ha
 # in the axes of the positions.
 _GRADIENTS = ("QChem", "Psi4")
 _ENERGIES = {"ccenergies": "coupled-cluster", "mpenergies": "Møller-Plesset", "scfenergies": "SCF"}
+# These start parts of Psi4's log that are not kept, and at which cclib may fail.
+_UNUSED = re.compile(r"Git: Rev .*|==> Harmonic Vibrational Analysis <==|==> Thermochemistry .*")
+
+
+def find_parser(text: str, name: str) -> type | None:
+    """Return cclib's parser for a log, if it has one."""
+    cclib = import_extra("cclib", f"{name}, if it is a quantum-chemistry log,")
+    # cclib is given streams, since it would fetch a name that looks like a URL.
+    kind = cclib.io.ccio.guess_filetype(io.StringIO(text))
+    # Any line that counts atoms passes for the start of a checkpoint file.
+    return None if kind and kind.__name__ == "FChk" and "\nAtomic numbers " not in text else kind
+
+
+def _without_repeats(values: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the values that differ from the one before them."""
+    pairs = pairwise(values)
+    return values[:1] + [b for a, b in pairs if a.shape != b.shape or abs(a - b).max() > 1e-8]
 
 
 def read_with_cclib(output: Output) -> Iterator[Frame]:
     """Yield each geometry. It has an energy only if cclib finds one for every geometry."""
     name = output.entry.name
-    cclib = import_extra("cclib", f"{name}, if it is a quantum-chemistry log,")
-    # cclib is given a stream, since it would fetch a name that looks like a URL.
-    text = "".join(output.log_lines())
-    stream = io.StringIO(text)
-    kind = cclib.io.ccio.guess_filetype(stream)
-    # Any line that counts atoms passes for the start of a checkpoint file.
-    if kind is None or (kind.__name__ == "FChk" and "\nAtomic numbers " not in text):
+    text = _UNUSED.sub("", "".join(output.log_lines()))
+    if (kind := find_parser(text, name)) is None:
         raise MolbatchError(
             f"{name} is not the output of a program that ASE or cclib recognises. If it is in one "
             "of ASE's formats, give that with format= (--format)."
         )
     output.format = f"{kind.__name__} output"
-    stream.seek(0)
-    data = kind(stream, loglevel=logging.CRITICAL).parse()
+    data = kind(io.StringIO(text), loglevel=logging.CRITICAL).parse()
     if not hasattr(data, "atomcoords"):
         output.leave_out("all", f"cclib finds no geometry in this {output.format}")
         return
@@ -47,15 +59,21 @@ def read_with_cclib(output: Output) -> Iterator[Frame]:
     positions = list(data.atomcoords)
     source = next((source for source in _ENERGIES if len(getattr(data, source, ()))), "")
     energies = [np.ravel(value)[-1] for value in getattr(data, source, ())]
-    # An optimisation may print its last geometry twice, and a job that stopped lacks an energy.
+    if len(positions) > len(energies):
+        # Several modules may print one geometry, and an optimisation its last twice.
+        positions = _without_repeats(positions)
+    if len(energies) > len(positions):  # A Hessian starts with the same SCF again.
+        energies = _without_repeats(energies)
     if len(positions) == len(energies) + 1 > 1 and (
         not data.metadata.get("success") or np.allclose(positions[-2], positions[-1], 0, 1e-5)
     ):
-        positions.pop()
+        positions.pop()  # A job that stopped lacks its last energy.
     labels = {}
     if len(energies) == len(positions):
+        from cclib.parser.utils import convertor
+
         # cclib's hartree is an older one than ASE's.
-        labels[ENERGY] = np.divide(energies, cclib.parser.utils.convertor(1.0, "hartree", "eV"))
+        labels[ENERGY] = np.divide(energies, convertor(1.0, "hartree", "eV"))
         if source != "scfenergies":
             output.caution(f"The energy of {name} is its {_ENERGIES[source]} energy.")
     else:

@@ -12,14 +12,20 @@ from ase.io.cif import CIFBlock, parse_cif
 
 from molbatch.errors import MolbatchError
 from molbatch.io.ase import from_atoms
-from molbatch.io.formats.pdb import PDB
+from molbatch.io.formats.pdb import COLUMNS, read_models
 from molbatch.io.formats.programs.output import Frame, Output
-from molbatch.io.records import ASE_UNITS, LACKS_HYDROGENS, BadRecord, Record, Records
+from molbatch.io.records import ASE_UNITS, LACKS_HYDROGENS, BadRecord, Record, Records, in_chunks
 from molbatch.io.streams import Entry
 
 _SYMBOLS = "_atom_site_type_symbol"
 _MMCIF_ATOMS = re.compile(r"^loop_\s+((?:_atom_site\.\S+\s+)+)((?:(?!#|_|loop_|data_).*\n)*)", re.M)
 _MMCIF_VALUE = re.compile(r"""'(.*?)'(?!\S)|"(.*?)"(?!\S)|(\S+)""")
+# These may be too wide for a PDB file's columns, so they follow its last.
+_COLUMNS = COLUMNS | {
+    "residue_names": slice(80, 90),
+    "residue_numbers": slice(90, 100),
+    "chains": slice(100, None),
+}
 
 
 def read_cif(output: Output) -> Iterator[Frame]:
@@ -82,8 +88,8 @@ def read_mmcif(output: Output) -> Iterator[Records]:
             "Download it again."
         ) from error
     data = "\n".join(lines).encode()
-    for chunk in PDB.read(Entry(name, len(data), partial(io.BytesIO, data)), output.options, None):
-        assert isinstance(chunk, Records)
+    entry = Entry(name, len(data), partial(io.BytesIO, data), report=output.entry.report)
+    for chunk in in_chunks(name, read_models(entry, output.options, _COLUMNS)):
         chunk.lines = [0] * len(chunk)  # They count the lines of another text.
         chunk.bad = {frame: (reason, None) for frame, (reason, _) in chunk.bad.items()}
         yield chunk
@@ -126,5 +132,6 @@ def _as_atom_line(site: dict[str, str], serial: int) -> str:
         f"{site.get('label_alt_id', ''):1.1}{residue:>3.3} {chain:1.1}{number[-4:] or 1:>4}"
         f"{site.get('pdbx_pdb_ins_code', ''):1.1}   {position}{site.get('occupancy', ''):>6.6}"
         f"{site.get('b_iso_or_equiv', ''):>6.6}{element:>12}"
-        + (f"{abs(charge)}{'+' if charge > 0 else '-'}" if charge else "")
+        + (f"{abs(charge)}{'+' if charge > 0 else '-'}" if charge else "  ")
+        + f"{residue:10.10}{number or 1:>10}{chain}"
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -12,9 +12,11 @@ from typing import NamedTuple
 import ase.io
 import numpy as np
 from ase import Atoms, units
+from ase.data import chemical_symbols
 from ase.io.formats import ioformats
 
 from molbatch.io.ase import from_atoms
+from molbatch.io.atom_names import choose_elements, elements_of_name
 from molbatch.io.formats.programs.cclib_logs import read_with_cclib
 from molbatch.io.formats.programs.output import (
     Frame,
@@ -25,7 +27,7 @@ from molbatch.io.formats.programs.output import (
     parse_with_ase,
 )
 from molbatch.io.records import ASE_UNITS, BadRecord, Dialect, Record
-from molbatch.keys import CELL, CHARGE, ENERGY, FORCES, MULTIPLICITY, STRESS
+from molbatch.keys import CELL, CHARGE, ENERGY, FORCES, MULTIPLICITY, PBC, STRESS
 
 _MOMENTA = ("atoms", "momenta")
 _OPENED_AS_TEXT = ("aims", "aims-output", "res")
@@ -90,6 +92,31 @@ def _scale_abinit_cell(record: Record, text: str) -> None:
     record.fields[CELL] = scale[:, None] * rows.reshape(3, 3) * units.Bohr
 
 
+def _name_gamess_atoms(text: str) -> str:
+    """Name each atom by its nuclear charge, as a label is free text that ASE takes for a symbol."""
+    row = re.compile(r"^ \S+(?= +([1-9]\d?)\.0(?: +-?\d+\.\d{10}){3} *$)", re.MULTILINE)
+    text = row.sub(lambda match: f" {chemical_symbols[int(match[1])]}", text)
+    return text.replace("FINAL ENERGY IS", "FINAL SCF ENERGY IS")
+
+
+def _drop_zero_energy(record: Record, text: str) -> None:
+    """Drop the 0 that GAMESS prints for an SCF that failed."""
+    if record.fields.get(ENERGY) == 0:
+        del record.fields[ENERGY]
+
+
+def _has_several_geometries(text: str) -> bool:
+    """Return whether a run of GAMESS moves the atoms, as in a search, a scan or dynamics."""
+    is_repeated = len(re.findall(r"FINAL .*ENERGY IS", text)) > 1
+    is_fixed = re.search(r"RUNTYP=(ENERGY|GRADIENT)", text)
+    return "BEGINNING GEOMETRY SEARCH" in text or (is_repeated and not is_fixed)
+
+
+def _make_nwchem_periodic(record: Record, text: str) -> None:
+    if re.search(r"boundary conditions += +periodic", text) and np.any(record.fields.get(CELL, 0)):
+        record.fields[PBC] = np.ones(3, dtype=bool)
+
+
 def _take_electronic_stress(text: str) -> str:
     """Leave out the kinetic and external parts of Qbox's stress."""
     if "<sigma_eks_xx>" not in text:
@@ -144,8 +171,10 @@ _CODES = {
     ),
     "gamess-us-out": Code(
         _HARTREE,
+        _name_gamess_atoms,
+        _drop_zero_energy,
         charge=r"^ CHARGE OF MOLECULE += +(-?\d+)",
-        multiplicity=r"^ SPIN MULTIPLICITY += +(\d+)",
+        multiplicity=r"^ (?:SPIN|STATE) MULTIPLICITY += +(\d+)",
         failure="SCF IS UNCONVERGED",
     ),
     "gamess-us-punch": Code(_HARTREE),
@@ -157,6 +186,7 @@ _CODES = {
         _HARTREE,
         # ASE fails at some tables of orbitals, which are not kept.
         lambda text: text.replace("Molecular Orbital Analysis", ""),
+        _make_nwchem_periodic,
         charge=r"^ +(?:Charge +:|charge +=) +(-?[\d.]+)$",
         multiplicity=r"^ +(?:Spin multiplicity:|open shells +=) +(\d+)$",
         failure="Calculation failed to converge",
@@ -183,7 +213,7 @@ def read_with_ase(output: Output) -> Iterator[Frame]:
     """Yield the frames of a file in any of ASE's formats."""
     code = _CODES.get(output.format, Code(ASE_UNITS))
     text = output.text() if any(code[1:]) else ""
-    if output.format == "gamess-us-out" and "BEGINNING GEOMETRY SEARCH" in text:
+    if output.format == "gamess-us-out" and _has_several_geometries(text):
         # ASE would pair the first geometry with the last energy.
         yield from read_with_cclib(output)
         return
@@ -201,6 +231,8 @@ def read_with_ase(output: Output) -> Iterator[Frame]:
     }
 
     def build(atoms: Atoms) -> Record:
+        if output.format in ("gromacs", "dlp4", "dlp-history"):
+            _find_elements(atoms, output)
         record = from_atoms(atoms, code.units)
         if code.mend:
             code.mend(record, text)
@@ -215,6 +247,38 @@ def read_with_ase(output: Output) -> Iterator[Frame]:
     for atoms in found:
         if atoms is not None:  # NWChem's reader gives None for a module without a geometry.
             yield partial(build, atoms)
+
+
+def _find_elements(atoms: Atoms, output: Output) -> None:
+    """Set the elements of atoms that have only names. ASE takes CL for carbon, MW for tungsten."""
+    if atoms.has("atomtypes"):
+        names, residues = atoms.arrays["atomtypes"].tolist(), atoms.arrays["residuenames"].tolist()
+        # GROMACS's force fields write capitals, where most names start with a one-letter symbol.
+        names = [f" {name}" if name.isupper() else name for name in names]
+    else:
+        names = [a + b for a, b in zip(atoms.symbols, atoms.arrays["dlp4_labels"], strict=True)]
+        residues = [""] * len(atoms)
+    # A numbered name such as Ca13 may be a type of carbon, so the distances must decide.
+    names = [name.upper() if name[-1:].isdigit() else name for name in names]
+    kinds = list(zip(names, residues, strict=True))
+    choices = {kind: elements_of_name(*kind) for kind in dict.fromkeys(kinds)}
+    if unknown := [name.strip() for (name, _), elements in choices.items() if not elements]:
+        raise BadRecord(f"the name {unknown[0]!r} shows no element, and may be a virtual site's")
+    # Atoms of one name vote, since some have their bonds across the cell's faces.
+    found = choose_elements([choices[kind] for kind in kinds], atoms.positions)
+    votes = Counter(zip(kinds, found, strict=True))
+    elected = dict(vote for vote, _ in reversed(votes.most_common()))
+    velocities = atoms.get_velocities()
+    atoms.numbers = [elected[kind] for kind in kinds]
+    if atoms.has("momenta"):
+        atoms.set_velocities(velocities)
+    if atoms.calc:
+        atoms.calc.atoms = atoms
+    if any(name.strip() != chemical_symbols[z] for (name, _), z in elected.items()):
+        output.caution(
+            f"Files in the format {output.format} state no elements, so they were taken from the "
+            "atoms' names. That is wrong for united atoms and coarse-grained beads."
+        )
 
 
 def _read_file(output: Output) -> Iterator[Atoms]:
@@ -254,7 +318,7 @@ def read_runner(output: Output) -> Iterator[Frame]:
     dialect = Dialect("hartree", "bohr")
 
     def build(lines: list[str]) -> Record:
-        text = "\n".join([*lines, "end\n"])
+        text = re.sub(r"(?<=\d)[dD](?=[-+]?\d)", "e", "\n".join([*lines, "end\n"]))
         (atoms,) = parse_with_ase(text, "runnerdata", input_units=Units.ASE)
         return from_atoms(atoms, dialect)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -208,13 +209,21 @@ def _read_cells(path: Path) -> dict[int, np.ndarray]:
         ) from error
 
 
+def find_project(path: Path) -> tuple[str | None, str]:
+    """Return the project that a CP2K log names, or None for any other file, and its first text."""
+    start = ""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(1 << 17).decode("ascii", "replace")
+    match = re.search(r"GLOBAL\| Project name +(\S+)", start)
+    return match[1] if match else None, start
+
+
 def _find_log(folder: Path, project: str) -> str:
     """Return the start of the project's log, or nothing unless all its logs agree."""
     starts = []
     for path in sorted(folder.iterdir()):
         if path.suffix in (".out", ".log", ".output", "") and path.is_file():
-            with path.open("rb") as file:
-                start = file.read(1 << 17).decode("ascii", "replace")
-            if project in re.findall(r"GLOBAL\| Project name +(\S+)", start):
+            named, start = find_project(path)
+            if named == project:
                 starts.append(start)
     return starts[0] if len({repr(_read_header(start)) for start in starts}) == 1 else ""

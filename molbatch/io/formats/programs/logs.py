@@ -139,6 +139,9 @@ def _parse_orca(step: str, charge: str | None, multiplicity: str | None, output:
     rest = re.sub(r"(CARTESIAN GRADIENT.*\n)(?:[- ]*\n)*", r"\1\n\n", rest)
     lines = [_ORCA_GEOMETRY, "", *rows, rest, f"Number of atoms ... {len(rows)}"]
     lines += [f"Sum of atomic charges {charge or 0}", _ORCA_END]
+    # ASE moves an ion's dipole to the origin, but knows only the words of versions before 6.
+    if origin := find_last(r"Position of electric origin *\.+ +([-\d. ]+)$", rest):
+        lines.insert(-1, f"The origin for moment calculation is the CENTER OF MASS = {origin}")
     (atoms,) = parse_with_ase("\n".join(lines), "orca-output")
     record = from_atoms(atoms, _UNITS)
     if charge and multiplicity:

@@ -257,12 +257,10 @@ def read_pairs(
                 if ahead < end:
                     start, stop, after = _word_end(text, ahead, end, False)
                     # In `a= b=1`, a is empty.
-                    following = _word_end(text, ahead, end, True)[2]
-                    if (
-                        spaced
-                        or ahead == at
-                        or not (0 <= following < end and text[following] == 61)
-                    ):
+                    following = (
+                        -1 if spaced or ahead == at else _word_end(text, ahead, end, True)[2]
+                    )
+                    if not (0 <= following < end and text[following] == 61):
                         spaced |= ahead > at
                         value_start, value_end, at = start, stop, after
                 loose[line] |= spaced
