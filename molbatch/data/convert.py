@@ -22,7 +22,7 @@ from molbatch.io.formats.sdf import SDF
 from molbatch.io.formats.smiles import listed_smiles
 from molbatch.io.read import Piece, conclude, find_pieces, plan_pieces, read_piece
 from molbatch.io.report import ReadReport
-from molbatch.io.streams import table_names
+from molbatch.io.streams import list_column, table_names
 from molbatch.io.write import write_chunks
 from molbatch.options import ConvertOptions, ReadKeywords, ReadOptions
 from molbatch.paths import TEMPORARY_PREFIX, PathLike, paths_in, replacing
@@ -86,7 +86,7 @@ def convert(
         progress: Show a progress bar.
         **options: The reading options of `mb.read`.
     """
-    reading, sources = ReadOptions.of(**options), paths_in(source)
+    reading, sources = ReadOptions.of(**options), paths_in(list_column(source))
     target = Path(destination).expanduser()
     if sources is None:
         raise MolbatchError("convert reads files. For molecules in memory, use mb.write.")

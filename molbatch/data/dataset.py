@@ -43,6 +43,7 @@ from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.formats import format_of_filename
 from molbatch.io.read import read_chunks, read_packed
 from molbatch.io.report import ReadReport, list_readings, merge_reports
+from molbatch.io.streams import list_column
 from molbatch.keys import DATASET_INDEX, Key
 from molbatch.options import ReadKeywords, ReadOptions
 from molbatch.paths import PathLike, paths_in
@@ -413,7 +414,7 @@ def numbered_chunks(
 
 def _open_source(source: Data | Source, options: ReadKeywords) -> Source:
     """Return a store mapped, other files read into memory, or molecules copied."""
-    paths = paths_in(source)
+    paths = paths_in(list_column(source))
     if paths is None:
         _refuse_options(options)
         if isinstance(source, Dataset):
@@ -429,7 +430,7 @@ def _open_source(source: Data | Source, options: ReadKeywords) -> Source:
             warnings.warn(message, MolbatchWarning, stacklevel=3)
         return OnDisk(paths[0]) if len(paths) == 1 else Concatenated(list(map(OnDisk, paths)))
     report = ReadReport()
-    batch = read_packed(source, reading, report)
+    batch = read_packed(paths, reading, report)
     return InMemory(batch, {**provenance, "report": report.to_dict()})
 
 

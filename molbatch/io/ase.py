@@ -155,7 +155,7 @@ def to_atoms(record: Record) -> Atoms:
     stress = results.get("stress")
     if stress is not None and np.shape(stress) == (3, 3) and np.array_equal(stress, stress.T):
         results["stress"] = full_3x3_to_voigt_6_stress(stress)
-    if saved := encode_extras(record, rest):
+    if saved := encode_extras(record, rest, may_change=True):
         atoms.info[EXTRAS_KEY] = saved
     if results:
         atoms.calc = SinglePointCalculator(atoms, **results)

@@ -89,7 +89,7 @@ def read(source: Paths, **options: Unpack[ReadKeywords]) -> LazyStackedTensorDic
             The others are format, on_error ("raise" or "skip"), repair, bonds, and for SMILES
             smiles_key, conformers and embed_seed.
     """
-    return as_layout(read_packed(source, ReadOptions.of(**options)), "lazy")
+    return as_layout(read_packed(streams.list_column(source), ReadOptions.of(**options)), "lazy")
 
 
 def read_packed(source: object, options: ReadOptions, report: ReadReport | None = None) -> Batch:

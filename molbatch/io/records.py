@@ -324,7 +324,10 @@ def require_positions(record: Record) -> None:
 
 
 def encode_extras(
-    record: Record, fields: Mapping[Key, object], native: tuple[str, ...] = ()
+    record: Record,
+    fields: Mapping[Key, object],
+    native: tuple[str, ...] = (),
+    may_change: bool = False,
 ) -> str | None:
     """Return the JSON for `EXTRAS_KEY`, or None if there is nothing to keep.
 
@@ -332,6 +335,7 @@ def encode_extras(
         record: The molecule, whose levels are kept too.
         fields: Those of its fields that the format has no place for.
         native: The levels, besides the atoms, that the format holds itself.
+        may_change: Whether the user can reorder the atoms, so that indices must be checked.
     """
     held = {key[0] for key in fields}
     levels = {
@@ -352,6 +356,8 @@ def encode_extras(
     saved = {"version": 1, "levels": levels, "indices": sorted(meta.indices), "fields": entries}
     if meta.needs_version_2:
         saved |= {"version": 2, "index_of": sorted(meta.row_indices), "square": meta.square}
+    if may_change and (meta.square or any(map(record.is_index, fields))):
+        saved["numbers"] = record.fields[NUMBERS].tolist()
     return to_json(saved)
 
 
@@ -360,6 +366,13 @@ def restore_extras(text: str, record: Record) -> None:
     try:
         saved = json.loads(text)
         check_version(f"The key {EXTRAS_KEY}", saved["version"], _EXTRAS_VERSION)
+        before, numbers = saved.get("numbers"), record.fields.get(NUMBERS)
+        if before is not None and numbers is not None and not np.array_equal(before, numbers):
+            raise BadRecord(
+                "its atoms were reordered, added, removed or changed after mb.to_ase, so its bonds "
+                "and other fields that point to atoms do not fit. To go on without those, "
+                f"del atoms.info[{EXTRAS_KEY!r}]"
+            )
         atoms = record.counts["atoms"]
         counts = {str(level): int(rows) for level, rows in saved["levels"].items()}
         counts["atoms"] = atoms

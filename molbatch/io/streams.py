@@ -22,7 +22,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from types import ModuleType
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -34,6 +34,7 @@ from molbatch.paths import PathLike
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 """A file, archive, folder, glob or store, or a list of them."""
+_Source = TypeVar("_Source")
 
 # These limits are far above real use. Past them, a file is refused before it exhausts the memory.
 MAX_LINE_BYTES = 16 << 20
@@ -287,6 +288,20 @@ def natural_order(name: object) -> list[Any]:
     """Return a sort key that puts frame_2 before frame_10."""
     words = re.split(r"([0-9]{1,100})", str(name))
     return [[int(word) if n % 2 else word for n, word in enumerate(words)], str(name)]
+
+
+def list_column(source: _Source) -> _Source | list[str]:
+    """Return a numpy array or pandas Series of text as a list, and any other source as it is."""
+    is_text = getattr(getattr(source, "dtype", None), "kind", "") in ("U", "O", "T")
+    if not is_text or getattr(source, "ndim", 0) != 1:
+        return source
+    items = np.asarray(source).tolist()
+    if not any(isinstance(item, str) for item in items):
+        return source
+    for n, item in enumerate(items):
+        if not isinstance(item, str):
+            raise MolbatchError(f"Item {n} of the source is {item!r}, and not text. Remove it.")
+    return items
 
 
 def expand_paths(source: object) -> list[tuple[list[Path], bool]]:

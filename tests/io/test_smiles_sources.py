@@ -4,6 +4,7 @@ import csv
 import gzip
 from pathlib import Path
 
+import numpy as np
 import openpyxl
 import pytest
 import torch
@@ -133,3 +134,17 @@ def test_a_formula_without_a_saved_value_is_named(tmp_path):
     book.save(tmp_path / "a.xlsx")
     with pytest.warns(mb.MolbatchWarning, match="from B3 on, have no saved value"):
         assert "y" not in mb.read(tmp_path / "a.xlsx", conformers=0)[1].keys()
+
+
+@pytest.mark.parametrize("dtype", [str, object])
+def test_an_array_of_smiles_reads_as_a_list_does(tmp_path, dtype):
+    column, options = np.array(["CO", "N"], dtype=dtype), {"format": "smiles", "conformers": 0}
+    mb.convert(column, tmp_path / "a.store", **options)
+    for found in (
+        mb.read(column, **options),
+        mb.Dataset(column, **options),
+        mb.read(tmp_path / "a.store"),
+    ):
+        assert [molecule["smiles"] for molecule in found] == ["CO", "N"]
+    with pytest.raises(mb.MolbatchError, match="Item 1 of the source is nan"):
+        mb.read(np.array(["C", np.nan], dtype=object), **options)
