@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import warnings
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from molbatch.checks import check_version
-from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.errors import MolbatchError, MolbatchWarning, MolbatchWarning
 from molbatch.io.parsing import Spelled, plain_value, to_json
 from molbatch.io.report import Place
 from molbatch.keys import NUMBERS, POSITIONS, Key
@@ -361,6 +362,22 @@ def encode_extras(
     return to_json(saved)
 
 
+def _drop_levels(saved: dict[str, Any]) -> dict[str, Any]:
+    """Return extras without what followed the atoms' order, and warn of it."""
+    levels = {"atoms", *saved["levels"]}
+    lost = {
+        key[0] if key[0] != "atoms" else key[-1] for key, *_ in saved["fields"] if key[0] in levels
+    }
+    warnings.warn(
+        f"Atoms were reordered, added, removed or changed after mb.to_ase, so these no longer fit "
+        f"and are left out: {', '.join(sorted(lost))}.",
+        MolbatchWarning,
+        stacklevel=2,
+    )
+    kept = [entry for entry in saved["fields"] if entry[0][0] not in levels]
+    return {"levels": {}, "indices": [], "fields": kept}
+
+
 def restore_extras(text: str, record: Record) -> None:
     """Add the fields in the JSON of `encode_extras` to a record whose own levels are counted."""
     try:
@@ -368,11 +385,7 @@ def restore_extras(text: str, record: Record) -> None:
         check_version(f"The key {EXTRAS_KEY}", saved["version"], _EXTRAS_VERSION)
         before, numbers = saved.get("numbers"), record.fields.get(NUMBERS)
         if before is not None and numbers is not None and not np.array_equal(before, numbers):
-            raise BadRecord(
-                "its atoms were reordered, added, removed or changed after mb.to_ase, so its bonds "
-                "and other fields that point to atoms do not fit. To go on without those, "
-                f"del atoms.info[{EXTRAS_KEY!r}]"
-            )
+            saved = _drop_levels(saved)
         atoms = record.counts["atoms"]
         counts = {str(level): int(rows) for level, rows in saved["levels"].items()}
         counts["atoms"] = atoms

@@ -154,6 +154,11 @@ class Wrapped(Potential):
             if isinstance(column, Tensor) and column.is_floating_point()
         }
         batch = batch.with_fields(floats, presence=batch.presence).without([DATASET_INDEX])
+        # A module may return its batch, with its results added.
+        echoed = {
+            *batch.fields,
+            *((level, n) for level in batch.offsets for n in ("mask", "batch")),
+        }
         result = self.module(as_layout(batch, self.layout))  # type: ignore[arg-type]
         if isinstance(result, Tensor):
             return {OUTPUT: result}
@@ -163,11 +168,6 @@ class Wrapped(Potential):
                 "tensor, or a dict of them such as {'energy': energies}."
             )
         leaves = result.fields if isinstance(result, Batch) else leaves_of(result)
-        # A module may return its batch, with its results added.
-        echoed = {
-            *batch.fields,
-            *((level, n) for level in batch.offsets for n in ("mask", "batch")),
-        }
         is_echo = POSITIONS in leaves or ("atoms", "numbers") in leaves
         return {
             key: value

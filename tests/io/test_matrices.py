@@ -210,8 +210,8 @@ def test_the_extras_are_version_2_only_where_needed_and_are_checked(tmp_path):
     for dropped, version in ((["angles", "matrices"], 1), ([], 2)):
         (atoms,) = mb.to_ase(batch.exclude(*dropped))
         assert json.loads(atoms.info["molbatch_fields"])["version"] == version
-    with pytest.raises(mb.MolbatchError, match="reordered, added, removed"):
-        mb.stack(atoms[:1])
+    with pytest.warns(mb.MolbatchWarning, match="reordered, added, removed"):
+        assert "matrices" not in mb.pack(mb.stack(atoms[:1]))
     extras = {
         "version": 2,
         "levels": {"matrices": 4, "a": 1, "b": 3},

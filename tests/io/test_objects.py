@@ -172,12 +172,10 @@ def test_graphs_survive_files(tmp_path, name):
         assert list(map(smiles_of, Chem.SDMolSupplier(str(tmp_path / name)))) == expected
 
 
-def test_bonds_are_refused_for_atoms_that_were_reordered_or_joined():
+def test_bonds_are_left_out_for_atoms_that_were_reordered_or_joined():
     (atoms,) = mb.to_ase(mb.read(["CC=O"], format="smiles"))
     for changed in (atoms[::-1], atoms + atoms, atoms[:3]):
-        with pytest.raises(mb.MolbatchError, match="reordered, added"):
-            mb.stack([changed])
-        del changed.info["molbatch_fields"]
-        assert "bonds" not in mb.stack([changed])[0].keys()
+        with pytest.warns(mb.MolbatchWarning, match=r"reordered, added.*bonds"):
+            assert "bonds" not in mb.stack([changed])[0].keys()
     atoms.translate([1, 0, 0])
     assert len(mb.stack([atoms])[0]["bonds", "i"]) == 6

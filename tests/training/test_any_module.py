@@ -218,7 +218,7 @@ def test_test_data_terms_and_waiting_are_reported(tmp_path, monkeypatch):
 def test_gaps_in_whole_numbers_are_never_zeros_and_a_missing_charge_is():
     class Reads(nn.Module):
         def forward(self, batch):
-            return {"seen": batch["few"] + batch["charge"]}
+            return batch.set("seen", batch["few"] + batch["charge"])
 
     data = mb.cat([labelled()[:2], labelled()[2:3].exclude("few")])
     seen = mb.predict(Reads(), data)["predicted_seen"]
