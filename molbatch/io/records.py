@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import warnings
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor
 
 from molbatch.checks import check_version
-from molbatch.errors import MolbatchError, MolbatchWarning, MolbatchWarning
+from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.parsing import Spelled, plain_value, to_json
 from molbatch.io.report import Place
 from molbatch.keys import NUMBERS, POSITIONS, Key
