@@ -424,6 +424,7 @@ def train(data, out="run", **settings):
     summary = json.loads(Path(out, "summary.json").read_text())
     for record in (*lines, summary):
         del record["seconds"]
+        record.pop("waiting_seconds", None)
     return {
         "split": data.load_split(Path(out, "split.npz")).positions,
         "settings": tomllib.loads(Path(out, "settings.toml").read_text()),

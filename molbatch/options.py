@@ -148,7 +148,7 @@ class ReadKeywords(TypedDict, total=False):
     conformers: int | None
     embed_seed: int | None
     matrices: Sequence[str] | None
-    elements: Sequence[str | int] | None
+    elements: Sequence[str] | None
     positions_key: str | None
     numbers_key: str | None
     cell_key: str | None

@@ -26,7 +26,7 @@ class CompiledStep:
         fills: Whether the loss allows for filler molecules.
     """
 
-    def __init__(self, model: Potential, load: Callable[..., Loader], fills: bool) -> None:
+    def __init__(self, model: Potential, load: Callable[..., Loader], fills: bool = True) -> None:
         self._model = model
         # The padded form's widths follow the batch however it is filled, and so do derived levels.
         has_levels = any(key[0] in ("bonds", "triplets") for key in as_keys(model.requires))

@@ -213,6 +213,8 @@ _ALTERNATIVES = (("batch_size", "max_atoms"), ("references", "reference_energies
 _CONFIG_BYTES = 2**24
 # tomllib's memory grows as the square of the parts in a dotted key.
 _ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32}""")
+# Python's own limit on recursion is no guard, since torch.compile raises it.
+_ENDLESS_VALUE = re.compile(r"(?:\[\s*|\{[^{}=]{1,80}=\s*){32}")
 FREE_ON_RESUME = {f.name for f in dataclasses.fields(TrainSettings) if f.metadata.get("free")}
 
 
@@ -239,7 +241,7 @@ def read_config(path: PathLike) -> dict[str, Any]:
         if Path(path).stat().st_size > _CONFIG_BYTES:
             raise MolbatchError("A file of settings can hold at most 16 MiB. Check the name.")
         text = Path(path).read_text(encoding="utf-8-sig")
-        if _ENDLESS_KEY.search(text):
+        if _ENDLESS_KEY.search(text) or _ENDLESS_VALUE.search(text):
             raise RecursionError
         table = tomllib.loads(text)
         values = {name.replace("-", "_"): value for name, value in table.items()}

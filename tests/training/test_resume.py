@@ -46,7 +46,8 @@ def crash():
 def assert_same_run(first, second):
     a, b = (Checkpoint.read(out / "checkpoint.safetensors").tensors for out in (first, second))
     assert a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
-    timeless = [[{**line, "seconds": 0} for line in history(out)] for out in (first, second)]
+    times = {"seconds": 0, "waiting_seconds": 0}
+    timeless = [[line | times for line in history(out)] for out in (first, second)]
     assert timeless[0] == timeless[1]
 
 

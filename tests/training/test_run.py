@@ -292,5 +292,5 @@ def test_each_frame_is_read_once_before_the_first_step(tmp_path, monkeypatch):
     monkeypatch.setattr(mb.Dataset, "gather", counting)
     with pytest.raises(InterruptedError):
         train(frames(100), tmp_path, test_size=10, group_by="config_type")
-    # Besides the survey, the scale and the mean number of neighbours each take a sample.
-    assert 100 <= read["frames"] <= 100 + 2 * 5
+    # Besides the survey, a sample each gives the scale, the neighbours and any gap in the energies.
+    assert 100 <= read["frames"] <= 100 + 3 * 5
