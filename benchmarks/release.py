@@ -30,6 +30,9 @@ PARTS = ("surface", "files", "training", "speed")
 SMALLEST_SCALE = 1e-3
 LINES_SHOWN = 12
 
+# Differences that no program can notice. The models of the release still get no averaging.
+HARMLESS = {"train / --averaging / default was '0.0', is 'None'"}
+
 
 class CaseError(Exception):
     """A case raised an exception in one version's process."""
@@ -139,6 +142,7 @@ def check_answers(report: Report, versions, part: str, name: str) -> list[str]:
     shutil.copytree(old.folder / folder, new.folder / folder)
     (was, tolerance), (now, _) = ask(versions, "answer", part, name, folder)
     faults, largest = compare(was, now, tolerance)
+    faults = [fault for fault in faults if fault not in HARMLESS]
     if part == "surface":
         report.figure(f"{part}, {name}", len(faults), f"of {len(was):,} facts differ")
     else:

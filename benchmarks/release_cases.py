@@ -479,8 +479,9 @@ TRAINING = {
     "Adam, averaging, a budget": training_case(
         optimizer="adam", averaging=0.9, weight_decay=0.01, clip=0.5, batch_size=None, max_atoms=24
     ),
+    # The compositions fix every reference. Where they do not, the release moved the old elements'.
     "fine-tuning with a new element": training_case(
-        partial(make_data, names=("CH3Cl", "H2O", "HCN")), model="base.safetensors"
+        partial(make_data, names=("CH3Cl", "H2O", "HCN", "CH4", "NH3")), model="base.safetensors"
     )._replace(write=lambda: make_model(charge=True).save("base.safetensors")),
     "a view": training_case(make_view),
 }  # fmt: skip

@@ -160,7 +160,7 @@ class Potential(nn.Module):
         """
         return {}
 
-    def per_atom(self, *arguments: Any, **named: Any) -> dict[str, Tensor]:
+    def per_atom(self, inputs: Any, *fields: Any, **named: Any) -> dict[str, Tensor]:
         """Return each target for each atom: [n] for `PackedInputs`, [B, N] for `PaddedInputs`.
 
         Define it as `per_atom(self, inputs)`, or with `requires` as `per_atom(self, inputs,
