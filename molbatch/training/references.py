@@ -68,6 +68,9 @@ def calibrate(
     ]
     origins = set()
     for fidelity, frames, isolated in _split_by_source(model, parts, targets):
+        if len(model.fidelities) > 1:
+            places = [model.elements.index(z) for z in frames.elements if z in model.elements]
+            model.scaling.fitted[model._source_index(fidelity), places] = True
         origin, given = None, dict[int, float]()
         if "energy" in model.targets:
             origin, given = _choose_references(frames, isolated, new.elements, settings)
@@ -164,8 +167,6 @@ def _split_by_source(
                     MolbatchWarning,
                     stacklevel=2,
                 )
-            places = [model.elements.index(z) for z in frames.elements if z in model.elements]
-            model.scaling.fitted[model.fidelities.index(fidelity), places] = True
             yield fidelity, frames, isolated
 
 

@@ -262,6 +262,8 @@ def test_a_source_refuses_an_element_that_it_never_saw():
         model = train(data, None, fidelity_key="source", validation_size=0)
     with pytest.raises(mb.MolbatchError, match="has O, which no training frame of the source 'b'"):
         mb.predict(model, mb.stack(frames(2, elements=(8,))), fidelity="b")
+    tuned = train(frames(8), None, model.at_fidelity("b"), validation_size=0)
+    assert mb.evaluate(tuned, mb.stack(frames(8)))["energy_per_atom"]["mae"] < 2000
 
 
 @pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
