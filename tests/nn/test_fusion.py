@@ -16,6 +16,7 @@ CHANNELS = 11  # One whole vector of float64, and a rest.
 def formula(w, u, x):
     at_i, at_j = x
     bent = (w[0] * u[0]).sin() - (1 + w[1] * w[1]).rsqrt() * u[1].relu() + at_i[1].cos()
+    bent = bent * (1 + w[0].exp()).reciprocal()
     return [[[bent * at_j[0], 2.0], [at_i[0] * w[1], at_j[1] * bent]], [bent * bent]]
 
 

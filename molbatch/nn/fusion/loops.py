@@ -195,6 +195,8 @@ class _Writer:
             return builder.fmul(a, b, flags=_FLAGS)
         if name == "rsqrt":
             return builder.fdiv(self._constant(1.0), self._call("sqrt", self.vector, a))
+        if name == "reciprocal":
+            return builder.fdiv(self._constant(1.0), a)
         if name == "is_positive":
             return builder.uitofp(builder.fcmp_ordered(">", a, self._constant(0.0)), self.vector)
         return self._call(name, self.vector, a)

@@ -18,6 +18,8 @@ _TORCH: dict[str, Any] = {
     "add": torch.add,
     "multiply": torch.mul,
     "rsqrt": torch.rsqrt,
+    "reciprocal": torch.reciprocal,
+    "exp": torch.exp,
     "sin": torch.sin,
     "cos": torch.cos,
     "is_positive": lambda a: (a > 0).to(a.dtype),

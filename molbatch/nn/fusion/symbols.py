@@ -68,6 +68,12 @@ class Symbol:
     def rsqrt(self) -> Symbol:
         return self.graph.symbol("rsqrt", self.number)
 
+    def reciprocal(self) -> Symbol:
+        return self.graph.symbol("reciprocal", self.number)
+
+    def exp(self) -> Symbol:
+        return self.graph.symbol("exp", self.number)
+
     def sin(self) -> Symbol:
         return self.graph.symbol("sin", self.number)
 
@@ -88,6 +94,8 @@ _SLOPES: dict[str, Callable[..., tuple[Symbol | float, ...]]] = {
     "add": lambda _, a, b: (1, 1),
     "multiply": lambda _, a, b: (b, a),
     "rsqrt": lambda result, _: (result * result * result * -0.5,),
+    "reciprocal": lambda result, _: (-(result * result),),
+    "exp": lambda result, _: (result,),
     "sin": lambda _, a: (a.cos(),),
     "cos": lambda _, a: (-a.sin(),),
     "is_positive": lambda _, a: (),
