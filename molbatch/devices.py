@@ -15,6 +15,11 @@ def check_device(name: torch.device | str | int) -> torch.device:
         device = torch.device(name)
     except (RuntimeError, TypeError) as error:
         raise MolbatchError(f"{name!r} is not a device. Use one such as 'cuda:0'.") from error
+    if device.type == "mps":
+        raise MolbatchError(
+            "Apple's MPS is not supported: it has no float64, in which energies are kept. Use "
+            "device='cpu' (--device cpu)."
+        )
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise MolbatchError(
             f"There is no GPU number {device.index or 0}: torch sees {torch.cuda.device_count()} "
@@ -33,6 +38,7 @@ def choose_device(name: torch.device | str | None) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if str(name) == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
-    if not isinstance(name, int) and str(name).partition(":")[0] not in ("cpu", "cuda"):
+    # Torch has a module for each kind of device that can compute.
+    if not isinstance(name, int) and not hasattr(torch, str(name).partition(":")[0]):
         raise MolbatchError(f"The device must be cpu, cuda or cuda:N, not {str(name)!r}.")
     return check_device(name)

@@ -86,7 +86,8 @@ def _most_rows(offsets: Any, wait: bool = False) -> int | None:
     """Return the largest row count, or None if that means waiting for a GPU and `wait` is false."""
     if torch.compiler.is_compiling():
         return None
-    if not hasattr(offsets, "most_rows") and (_is_readable(offsets) or (wait and offsets.is_cuda)):
+    waits = wait and not (offsets.is_cpu or offsets.is_meta)
+    if not hasattr(offsets, "most_rows") and (_is_readable(offsets) or waits):
         offsets.most_rows = int(offsets.diff().max()) if len(offsets) > 1 else 0
     return getattr(offsets, "most_rows", None)
 

@@ -164,7 +164,7 @@ def _add_default_schedule(
         frames = 64 * len(part) / max(part.atoms, 1) if per_atom else 16
         if "batch_size" in own:  # A small set still wants some 32 steps an epoch.
             frames = min(own["batch_size"], max(len(part) / 32, 16))
-        on_gpu = model.device.type == "cuda"
+        on_gpu = model.device.type != "cpu"
         frames *= min(max((len(part) / 2000) ** 0.33, 1), 8) * (4 if on_gpu else 1)
         defaults["batch_size"] = max(1, min(round(frames), len(part)))
     return dataclasses.replace(settings, **defaults)
