@@ -15,6 +15,7 @@ from molbatch.devices import check_device
 from molbatch.errors import MolbatchError
 from molbatch.io.repair import require_complete
 from molbatch.nn.loading import load_model
+from molbatch.nn.lookout import Lookout
 from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import ignored_marks, input_keys
 from molbatch.nn.targets import Class, targets_of
@@ -64,7 +65,7 @@ class Committee:
                     f"but model 0 has {first.targets} {first.units} and model {place} has "
                     f"{member.targets} {member.units}."
                 )
-        self.targets = first.targets
+        self.targets, self.lookout = first.targets, Lookout()
         self.cutoff = max(reach_of(member) for member in self.members)
         self._logits = [t.logit_key for t in targets_of(first) if isinstance(t, Class)]
         self.needs_positions = any(member._needs_positions for member in self.members)
@@ -85,7 +86,7 @@ class Committee:
         results = []
         for member in self.members:
             moved = batch if batch.device == member.device else batch.to(member.device)
-            with torch.no_grad(), eval_mode(member):
+            with torch.no_grad(), eval_mode(member), self.lookout.watching():
                 result = member(moved, forces=forces, stress=stress, reuse_pairs=True)
             result = result.without(self._logits) if self._logits else result
             results.append(result if moved is batch else result.to(batch.device))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from molbatch import __version__
 from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
+from molbatch.nn.domain import domain_of, set_domain
 from molbatch.nn.terms import Term
 from molbatch.paths import PathLike, as_path, replacing
 from molbatch.ragged import as_keys
@@ -43,8 +44,9 @@ def describe_model(model: Potential) -> dict[str, Any]:
     identity = identify_model(model)
     is_plain = set(model.targets.values()) <= _KINDS_OF_VERSION_1 and model.cutoff is not None
     is_plain = is_plain and not (model.requires or model.fidelities or "module" in identity)
+    has_domain = domain_of(model) is not None
     return {
-        "version": 1 if is_plain else VERSION,
+        "version": 1 if is_plain and not has_domain else VERSION,
         "molbatch": __version__,
         "architecture": built_in or type(model).__name__,
         "built_in": built_in is not None,
@@ -54,6 +56,7 @@ def describe_model(model: Potential) -> dict[str, Any]:
         **identity,
         **({"positions": True} if model.cutoff is None and model._needs_positions else {}),
         **({"shapes": list(map(list, model._field_shapes.items()))} if model._field_shapes else {}),
+        **({"domain": True} if has_domain else {}),
         **({} if model.fidelity is None else {"fidelity": model.fidelity}),
     }
 
@@ -63,6 +66,7 @@ def restore_choices(model: Potential, description: Mapping[str, Any]) -> None:
     picked = description.get("fidelity")
     model.fidelity = None if picked is None else model.fidelities[model.fidelities.index(picked)]
     model._field_shapes = {tuple(key): shape for key, shape in description.get("shapes", ())}
+    set_domain(model, description.get("domain", False))
 
 
 def save_model(model: Potential, path: PathLike) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.keys import ENERGIES, FORCES, POSITIONS, STRESS, Key
+from molbatch.nn.domain import domain_of
 from molbatch.nn.fields import Fields
 from molbatch.nn.inputs import PackedInputs, PaddedInputs, Structures, pad_inputs
 from molbatch.nn.targets import KINDS
@@ -53,6 +54,9 @@ def compute(
         scale = model.scaling.scale[index]
         values = _add_corrections(model, name, raw, structures.sources) * scale
         if name == "energy":
+            if (domain := domain_of(model)) is not None:
+                shifts = model.scaling.shifts(index, structures.sources)
+                values = domain.confine(values, shifts, own, own.charge[own.batch])
             for term in model.terms:
                 # Users may append any module of the architecture's inputs.
                 values = values + (

@@ -19,6 +19,7 @@ from molbatch.checks import check_choice, check_finite
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.neighbors import check_cutoff
 from molbatch.keys import BOND_I, CELL, ENERGY, POSITIONS, UNITS, Key
+from molbatch.nn.domain import DOMAIN, set_domain
 from molbatch.nn.elements import References, as_elements, as_references, list_symbols, symbol_of
 from molbatch.nn.fields import check_requires, direct_bonds, stored_keys
 from molbatch.nn.files import save_model
@@ -406,6 +407,14 @@ class Potential(nn.Module):
         # Weights that were cast in inference mode could give no forces.
         with torch.inference_mode(False):
             return super()._apply(fn, recurse)
+
+    def _load_from_state_dict(
+        self, state_dict: Mapping[str, Tensor], prefix: str, *rest: Any, **named: Any
+    ) -> None:
+        # No constructor makes a domain, so it comes and goes with the weights.
+        if any(key.startswith(f"{prefix}scaling.") for key in state_dict):
+            set_domain(self, f"{prefix}{DOMAIN}.starts" in state_dict)
+        super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _check_declarations(self) -> None:
         """Refuse an unknown form, and requirements that cannot be met, once a model is built."""

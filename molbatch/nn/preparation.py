@@ -36,6 +36,7 @@ from molbatch.keys import (
 from molbatch.nn.elements import list_symbols, symbol_of
 from molbatch.nn.fields import add_triplets, pack_fields, pad_fields, select_fields
 from molbatch.nn.inputs import PackedInputs, Structures, plan_padding, select_pairs
+from molbatch.nn.lookout import notify_lookout
 from molbatch.nn.targets import has_element_references, targets_of
 from molbatch.nn.terms import reach_of
 from molbatch.ragged import (
@@ -129,6 +130,7 @@ def prepare(
     structures = prepare_atoms(model, batch, with_sources)
     if model.cutoff is not None:
         structures = _add_pairs(model, batch, structures, trust_pairs)
+        notify_lookout(model, batch, structures)
     return _add_fields(model, batch, structures, spare) if model.requires else structures
 
 

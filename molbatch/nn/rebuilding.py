@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from molbatch.checks import check_sizes
 from molbatch.errors import MolbatchError
+from molbatch.nn.domain import domain_of, set_domain
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
@@ -110,6 +111,7 @@ def grow(model: Model, **changes: object) -> Model:
     grown.to(model.device, model.dtype).train(model.training)
     grown.form, grown.fidelity = model.form, model.fidelity
     grown._field_shapes = dict(model._field_shapes)
+    set_domain(grown, domain_of(model) is not None)
     old, new = model.state_dict(), grown.state_dict()
     growth = (len(model.elements), len(grown.elements))
     for key in (old.keys() | new.keys()) if only_elements else old:

@@ -71,3 +71,9 @@ class Scaling(ExactBuffers):
             return first.index_select(0, species)
         further = self.further_references[:, target] + self.further_shift[:, target, None]
         return torch.cat([first.unsqueeze(0), further])[sources, species]
+
+    def shifts(self, target: int, sources: Tensor | None) -> Tensor:
+        """Return the shift of a target, or for [n] sources the [n] shift of each."""
+        if sources is None:
+            return self.shift[target]
+        return torch.cat([self.shift[target, None], self.further_shift[:, target]])[sources]

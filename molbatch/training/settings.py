@@ -54,6 +54,11 @@ class TrainSettings:
     layers: int | None = option(None, "Layers; for moments 2, or 3 from 15 minutes up.")
     radial: int | None = option(None, "Radial basis functions; for moments 8.")
     zbl: bool = option(False, "Add ZBL repulsion at short range.")
+    wall: bool | None = option(
+        None,
+        "Let a repulsive wall take over below the distances in the training data. By default on "
+        "for a new built-in model without ZBL.",
+    )
     targets: tuple[str, ...] = option(
         (),
         "A further field to learn: NAME:KIND, with sum, mean, class, dipole, vector or tensor; or "
@@ -171,6 +176,7 @@ class TrainKeywords(ReadKeywords, total=False):
     layers: int | None
     radial: int | None
     zbl: bool | None
+    wall: bool | None
     targets: str | Sequence[str] | Kinds | None
     references: str | None
     reference_energies: References | Sequence[str] | None

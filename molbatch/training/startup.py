@@ -23,6 +23,7 @@ from molbatch.nn.wrapped import Wrapped
 from molbatch.ragged import Layout, show_key
 from molbatch.training import building, references, resuming
 from molbatch.training.checkpoints import Checkpoint
+from molbatch.training.coverage import record_domain
 from molbatch.training.frames import predict_targets, take_sample
 from molbatch.training.loss import Loss, LossFunction, OwnLoss, RowWeights
 from molbatch.training.settings import TrainSettings
@@ -87,6 +88,7 @@ def plan_new_run(
     loss = _build_loss(model, parts, settings, code)
     new = references.Untrained(elements, model.targets.keys() - old_targets, states)
     origin = references.calibrate(model, parts, new, settings)
+    record_domain(model, parts.training, settings, origin, trained)
     # Further targets come in any unit, so their errors count against their own spread.
     loss.spreads = {
         target.name: references.measure_spread(
@@ -138,7 +140,8 @@ def fit_model(
         raise building.nothing_to_learn_error(part)
     with eval_mode(model):
         new = (set[int](), []) if trained else (part.elements, list(model.targets))
-        references.calibrate(model, parts, references.Untrained(*new), settings)
+        origin = references.calibrate(model, parts, references.Untrained(*new), settings)
+    record_domain(model, part, settings, origin, trained)
 
 
 def _add_default_schedule(

@@ -1,0 +1,116 @@
+"""The notices for structures that are unlike any that a model was trained on."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from molbatch.errors import MolbatchWarning
+from molbatch.geometry.structures import structure_error
+from molbatch.nn.domain import Domain, domain_of
+from molbatch.nn.elements import symbol_of
+from molbatch.nn.inputs import Structures
+from molbatch.ragged import Batch
+
+if TYPE_CHECKING:
+    from molbatch.nn.potential import Potential
+
+_ON_WATCH: ContextVar[Lookout | None] = ContextVar("lookout", default=None)
+_WAY_OUT = "Check the structure, or train on some like it."
+
+
+class Lookout:
+    """Gives each kind of notice once, for one prediction, calculator or simulation.
+
+    Training, and a model that is called directly, have no lookout and spare its work.
+    """
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Have all structures that are prepared in this block checked."""
+        token = _ON_WATCH.set(self)
+        try:
+            yield
+        finally:
+            _ON_WATCH.reset(token)
+
+    @torch.no_grad()
+    def check(self, model: Potential, batch: Batch, structures: Structures) -> None:
+        """Name the first structure that lies outside a model's domain. This reads values."""
+        if (domain := domain_of(model)) is None:
+            return
+        for kind, find in (("geometry", _find_crowding), ("formula", _find_new_formula)):
+            if kind not in self._said and (found := find(model, domain, batch, structures)):
+                self._say(kind, str(structure_error(batch, *found)))
+
+    def check_moving_cell(self, model: Potential) -> None:
+        """Say so if the model that moves a cell was trained without stress."""
+        if (domain := domain_of(model)) is not None and not domain.saw_stress:
+            self._say(
+                "cell",
+                "A cell moves under a model that was trained without stress, so its volume and "
+                "shape may go far wrong. Keep the cell fixed, or train on frames with stress.",
+            )
+
+    def _say(self, kind: str, notice: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            warnings.warn(notice, MolbatchWarning, stacklevel=2)
+
+
+def notify_lookout(model: Potential, batch: Batch, structures: Structures) -> None:
+    """Show prepared structures to the lookout that is watching, if one is."""
+    if (lookout := _ON_WATCH.get()) is not None:
+        lookout.check(model, batch, structures)
+
+
+def _find_crowding(
+    model: Potential, domain: Domain, batch: Batch, structures: Structures
+) -> tuple[int, str] | None:
+    inputs = structures.inputs
+    repulsion, packing, _ = domain.surroundings(inputs)
+    if (atom := _first((repulsion > 0) | (packing > domain.packing_start))) is None:
+        return None
+    effect = "a repulsive wall stands in for it" if domain.has_wall else "it may be far off"
+    effect = f"The model extrapolates there, and {effect}. {_WAY_OUT}"
+    molecule = int(inputs.batch[atom])
+    if not repulsion[atom] > 0:
+        return molecule, f"is packed more densely than any training frame. {effect}"
+    others, distances = inputs.j[inputs.i == atom], inputs.vectors[inputs.i == atom].norm(dim=1)
+    pair = (distances / domain.starts[inputs.species[atom], inputs.species[others]]).argmin()
+    species = inputs.species[[atom, int(others[pair])]].tolist()
+    first, second = (symbol_of(model.elements[place]) for place in species)
+    start, shortest = int(batch.level_offsets("atoms")[molecule]), domain.shortest[*species]
+    seen = f"no closer than {shortest:.2f} Å" if domain.has_met()[*species] else "far apart"
+    return molecule, (
+        f"has atoms {atom - start} and {int(others[pair]) - start} at {distances[pair]:.2f} Å, and "
+        f"in training {first} and {second} were {seen}. {effect}"
+    )
+
+
+def _find_new_formula(
+    model: Potential, domain: Domain, batch: Batch, structures: Structures
+) -> tuple[int, str] | None:
+    undetermined = structures.sum(domain.open_compositions[structures.inputs.species])
+    is_new = undetermined.norm(dim=1) > 1e-2 + 1e-5 * structures.counts()
+    if (molecule := _first(is_new if structures.real is None else is_new & structures.real)) is None:
+        return None
+    return molecule, (
+        "has a formula that is no combination of those in training, so its energy is off by an "
+        "unknown constant. Forces, and differences within one formula, are not affected. To fix "
+        "the constant, train with isolated atoms or reference_energies."
+    )
+
+
+def _first(flags: Tensor) -> int | None:
+    places = flags.nonzero()
+    return int(places[0, 0]) if len(places) else None

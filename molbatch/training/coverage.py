@@ -1,0 +1,99 @@
+"""Measures which geometries the training frames cover, and so where a model's wall starts."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from molbatch.data.dataset import numbered_chunks, numbered_view
+from molbatch.errors import MolbatchError
+from molbatch.keys import STRESS
+from molbatch.nn import Potential
+from molbatch.nn.architectures import ARCHITECTURES
+from molbatch.nn.domain import UNSEEN_START, Domain, domain_of, set_domain
+from molbatch.nn.preparation import prepare
+from molbatch.training.frames import frame_keys
+from molbatch.training.settings import TrainSettings
+from molbatch.training.survey import Survey
+
+# Larger sets are sampled evenly, to keep this pass to a few seconds.
+_MOST_PAIRS, _PAIRS_A_CHUNK = 30_000_000, 200_000
+# The frames are cut into runs, and the shortest distances of the closest runs are compared.
+_RUNS, _CLOSEST_RUNS = 32, 8
+_LEAST_MARGIN = 0.1
+# Any two atoms repel at this many Å beyond their covalent radii, so no wall starts further out.
+_CONTACT = 0.9
+_PACKING_MARGIN = 1.2
+
+
+def record_domain(
+    model: Potential, part: Survey, settings: TrainSettings, origin: str | None, trained: bool
+) -> None:
+    """Let a model that has its references keep what it is about to be trained on.
+
+    Args:
+        origin: Where its reference energies are from.
+        trained: Whether it was trained before. If it has no record of that, it starts none
+            unless a wall is asked for, since the new frames may cover far less than the old.
+    """
+    if "energy" not in model.targets or model.cutoff is None or model._holds_module:
+        if settings.wall:
+            raise MolbatchError(
+                "A wall needs a model with an energy and a cutoff, which derives from "
+                "mb.nn.Potential. Leave that setting out."
+            )
+        return
+    is_new = domain_of(model) is None
+    set_domain(model, not (is_new and trained) or bool(settings.wall))
+    if (domain := domain_of(model)) is None:
+        return
+    # A user's architecture may have physics of its own at short range and for lone atoms.
+    is_built_in = isinstance(model, tuple(ARCHITECTURES.values()))
+    if settings.wall is not None:
+        domain.has_wall.fill_(settings.wall)
+    elif is_new:
+        domain.has_wall.fill_(is_built_in and not model.settings.get("zbl"))
+    domain.has_lone_atoms |= is_built_in and origin in ("isolated", "given")
+    domain.saw_stress |= part.totals.get(STRESS, 0) > 0
+    _widen(model, domain, part)
+
+
+@torch.no_grad()
+def _widen(model: Potential, domain: Domain, part: Survey) -> None:
+    """Make a model's domain take in the frames of a part, besides all that it held."""
+    elements, neighbors = len(model.elements), float(model.average_neighbors)
+    stride = math.ceil(part.atoms * neighbors / _MOST_PAIRS)
+    frames = numbered_view(part.frames, torch.arange(0, len(part), max(stride, 1)))
+    by_run = domain.shortest.new_full((_RUNS * elements**2,), torch.inf)
+    keys, done = frame_keys(model, part.frames), 0
+    for batch in numbered_chunks(frames, keys, math.ceil(_PAIRS_A_CHUNK / neighbors)):
+        inputs = prepare(model, batch.to(model.device), False, with_sources=False).inputs
+        species, distances = inputs.species, inputs.vectors.norm(dim=1)
+        runs = (done + inputs.batch) * _RUNS // len(frames)
+        slots = ((runs * elements + species) * elements)[inputs.i] + species[inputs.j]
+        by_run.scatter_reduce_(0, slots, distances, "amin")
+        # An atom without neighbours keeps a zero here, which changes no maximum.
+        nearest = distances.new_zeros(len(species))
+        nearest.scatter_reduce_(0, inputs.i, distances, "amin", include_self=False)
+        domain.loneliest.scatter_reduce_(0, species, nearest, "amax")
+        packing = _PACKING_MARGIN * domain.surroundings(inputs).packing
+        domain.packing_start.copy_(torch.cat([packing, domain.packing_start.view(1)]).max())
+        done += batch.size
+    closest = by_run.view(_RUNS, elements, elements).sort(0).values
+    starts = _choose_starts(domain, closest[0], closest[_CLOSEST_RUNS - 1])
+    starts = torch.where(domain.has_met(), starts.minimum(domain.starts), starts)
+    domain.starts.copy_(torch.where(closest[0].isfinite(), starts, domain.starts))
+    domain.shortest.copy_(domain.shortest.minimum(closest[0]))
+
+
+def _choose_starts(domain: Domain, shortest: Tensor, nearly_shortest: Tensor) -> Tensor:
+    """Return where each wall starts, which is where frames like those seen are unlikely to go.
+
+    The fewer frames come near the shortest distance, the further below it the next may be.
+    """
+    bond = domain.radii + domain.radii.unsqueeze(1)
+    likely = torch.maximum(shortest - 2 * (nearly_shortest - shortest), UNSEEN_START * bond)
+    furthest = (bond + _CONTACT).clamp(max=0.9 * domain.cutoff)
+    return likely.minimum((1 - _LEAST_MARGIN) * shortest).minimum(furthest)
