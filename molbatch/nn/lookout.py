@@ -102,7 +102,9 @@ def _find_new_formula(
 ) -> tuple[int, str] | None:
     undetermined = structures.sum(domain.open_compositions[structures.inputs.species])
     is_new = undetermined.norm(dim=1) > 1e-2 + 1e-5 * structures.counts()
-    if (molecule := _first(is_new if structures.real is None else is_new & structures.real)) is None:
+    if (
+        molecule := _first(is_new if structures.real is None else is_new & structures.real)
+    ) is None:
         return None
     return molecule, (
         "has a formula that is no combination of those in training, so its energy is off by an "

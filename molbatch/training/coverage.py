@@ -21,8 +21,10 @@ from molbatch.training.survey import Survey
 # Larger sets are sampled evenly, to keep this pass to a few seconds.
 _MOST_PAIRS, _PAIRS_A_CHUNK = 30_000_000, 200_000
 # The frames are cut into runs, and the shortest distances of the closest runs are compared.
-_RUNS, _CLOSEST_RUNS = 32, 8
-_LEAST_MARGIN = 0.1
+_RUNS, _CLOSEST_RUNS, _MOST_RUNS = 32, 8, 24
+# A wall starts below the shortest distance by at least the first share of it, and for elements
+# that meet in most runs by at most the second.
+_LEAST_MARGIN, _WIDEST_MARGIN = 0.1, 0.15
 # Any two atoms repel at this many Å beyond their covalent radii, so no wall starts further out.
 _CONTACT = 0.9
 _PACKING_MARGIN = 1.2
@@ -82,18 +84,21 @@ def _widen(model: Potential, domain: Domain, part: Survey) -> None:
         domain.packing_start.copy_(torch.cat([packing, domain.packing_start.view(1)]).max())
         done += batch.size
     closest = by_run.view(_RUNS, elements, elements).sort(0).values
-    starts = _choose_starts(domain, closest[0], closest[_CLOSEST_RUNS - 1])
+    starts = _choose_starts(domain, closest)
     starts = torch.where(domain.has_met(), starts.minimum(domain.starts), starts)
     domain.starts.copy_(torch.where(closest[0].isfinite(), starts, domain.starts))
     domain.shortest.copy_(domain.shortest.minimum(closest[0]))
 
 
-def _choose_starts(domain: Domain, shortest: Tensor, nearly_shortest: Tensor) -> Tensor:
-    """Return where each wall starts, which is where frames like those seen are unlikely to go.
+def _choose_starts(domain: Domain, closest: Tensor) -> Tensor:
+    """Return the [E, E] starts of the walls, from the sorted [runs, E, E] shortest distances.
 
-    The fewer frames come near the shortest distance, the further below it the next may be.
+    A wall starts where more frames like these are unlikely to go. The fewer runs come near the
+    shortest distance, the further below it the next frame may be.
     """
-    bond = domain.radii + domain.radii.unsqueeze(1)
-    likely = torch.maximum(shortest - 2 * (nearly_shortest - shortest), UNSEEN_START * bond)
+    shortest, bond = closest[0], domain.radii + domain.radii.unsqueeze(1)
+    is_common = closest[_MOST_RUNS - 1].isfinite()
+    lowest = torch.where(is_common, (1 - _WIDEST_MARGIN) * shortest, UNSEEN_START * bond)
+    likely = (shortest - 2 * (closest[_CLOSEST_RUNS - 1] - shortest)).fmax(lowest)
     furthest = (bond + _CONTACT).clamp(max=0.9 * domain.cutoff)
     return likely.minimum((1 - _LEAST_MARGIN) * shortest).minimum(furthest)

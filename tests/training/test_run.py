@@ -288,9 +288,10 @@ def test_each_frame_is_read_once_before_the_first_step(tmp_path, monkeypatch):
         raise InterruptedError
 
     monkeypatch.setattr("molbatch.training.references._SAMPLED_FRAMES", 5)
+    monkeypatch.setattr("molbatch.training.coverage._MOST_PAIRS", 1)
     monkeypatch.setattr("molbatch.training.train._run_to_end", stop)
     monkeypatch.setattr(mb.Dataset, "gather", counting)
     with pytest.raises(InterruptedError):
         train(frames(100), tmp_path, test_size=10, group_by="config_type")
-    # Besides the survey, a sample each gives the scale, the neighbours and any gap in the energies.
-    assert 100 <= read["frames"] <= 100 + 3 * 5
+    # Besides the survey, samples give the scale, neighbours, gaps in the energies and the domain.
+    assert 100 <= read["frames"] <= 100 + 3 * 5 + 1
