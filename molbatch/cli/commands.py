@@ -170,7 +170,10 @@ def predict(
     *,
     reading: Given,
 ) -> None:
-    """Write a source's structures, in order, with predictions beside their labels."""
+    """Write a source's structures, in order, with predictions beside their labels.
+
+    With --on-error skip, a structure that the model cannot take gets the reason in their place.
+    """
     from molbatch.io.read import read_chunks
     from molbatch.io.report import ReadReport
     from molbatch.io.write import write_chunks
@@ -181,14 +184,14 @@ def predict(
     committee = _load_committee(models, device, fidelity)
     if options.get("forces"):
         del options["forces"]  # --forces is the default, which a model without energies accepts.
-    report = ReadReport()
+    report, skips = ReadReport(), reading.get("on_error") == "skip"
     reading = spare_conformers(source, reading, committee.needs_positions)
     chunks = read_chunks(source, ReadOptions.of(**reading), report)
     with Progress(True, transient=True, counted=True) as bar:
         bar.start("Structures", None)
 
         def predict_and_count() -> Iterator["Batch"]:
-            for chunk in predict_chunks(committee, chunks, **options):
+            for chunk in predict_chunks(committee, chunks, skips=skips, **options):
                 bar.advance(chunk.size)
                 yield chunk
 

@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack, overload
 
+import numpy as np
 import torch
 from ase import Atoms
 from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor, nn
 
-from molbatch.checks import check_whole
+from molbatch.checks import check_choice
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data, open_molecules
-from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.errors import MolbatchError, MolbatchWarning, StructureError
 from molbatch.io.formats import format_of_filename, look_up_format
 from molbatch.io.formats.smiles import CSV, SMILES
 from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.committee import Committee, Models
+from molbatch.nn.memory_budget import MemoryBudget, end_of_fit
 from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import require_atoms
 from molbatch.nn.targets import Kinds, parse_targets
 from molbatch.nn.wrapped import linked_model, wrap_module
 from molbatch.options import PredictOptions, ReadKeywords
 from molbatch.paths import PathLike, paths_in
-from molbatch.ragged import Batch, Molecules, SameLayout, join, reduce, show_key
+from molbatch.ragged import Batch, Molecules, SameLayout, join, offsets_of, reduce, show_key
+from molbatch.ragged.columns import blank_rows
 
 PREFIX = PredictOptions.prefix
-# A CPU is fastest on what fits its cache; a GPU, or a bond graph, needs more to be busy.
-_ATOMS_ON_CPU, _ATOMS_ON_GPU = 1000, 10_000
+ERROR: Key = ("error",)
 
 
 class ModuleKeywords(ReadKeywords, total=False):
@@ -85,17 +88,24 @@ def predict(
         forces: Whether to compute forces. By default, if the model has an energy.
         stress: Whether to compute stress. By default, with forces, for what is periodic.
         prefix: Starts each new field's name. A name that the data already has is an error.
-        max_atoms: The most atoms to compute at once. A larger structure goes alone.
+        max_atoms: The most atoms to compute at once; by default, what suits their pairs and the
+            free memory. A larger structure goes alone.
         fidelity: The source of labels to answer as, for a model trained with `fidelity_key`.
         layout: The layout that a module takes, if molbatch has not trained it; by default packed.
         cutoff: Such a module's batch has the pairs within this many Å.
         targets: What such a module returns, if it is not an energy, as for `mb.train`.
-        **reading: Options as for `mb.read`, when `data` is a source.
+        **reading: Options as for `mb.read`, when `data` is a source. For any data,
+            `on_error="skip"` goes on past a structure that the model cannot take: it keeps its
+            place, its predictions are absent, and "predicted_error" says why.
     """
+    on_error = check_choice("on_error", reading.get("on_error") or "raise", ("raise", "skip"))
+    if not paths_in(data):
+        reading.pop("on_error", None)
     committee, batch, give_back = open_for(model, data, reading, layout, cutoff, targets, fidelity)
     [result] = predict_chunks(
-        committee, [batch], forces=forces, stress=stress, prefix=prefix, max_atoms=max_atoms
-    )
+        committee, [batch], forces=forces, stress=stress, prefix=prefix, max_atoms=max_atoms,
+        skips=on_error == "skip",
+    )  # fmt: skip
     return give_back(result)
 
 
@@ -163,9 +173,11 @@ def predict_chunks(
     stress: bool | None = None,
     prefix: str = PREFIX,
     max_atoms: int | None = None,
+    skips: bool = False,
 ) -> Iterator[Batch]:
     """Yield each chunk with its predictions added, as `predict` does."""
-    return add_results(committee, chunks, lambda x: committee(x, forces, stress), prefix, max_atoms)
+    compute = functools.partial(committee, forces=forces, stress=stress)
+    return add_results(committee, chunks, compute, prefix, max_atoms, skips)
 
 
 def add_results(
@@ -174,23 +186,61 @@ def add_results(
     compute: Callable[[Batch], Batch],
     prefix: str,
     max_atoms: int | None,
+    skips: bool = False,
 ) -> Iterator[Batch]:
-    """Yield each chunk with what `compute` gives for its checked inputs, a few atoms at a time."""
-    max_atoms = atom_budget(committee, max_atoms)
+    """Yield each chunk with what `compute` gives for its checked inputs, a few atoms at a time.
+
+    If it `skips`, a structure that is refused gets the reason in place of results.
+    """
+    budget = MemoryBudget(committee.members, max_atoms)
     if not isinstance(prefix, str):
         raise MolbatchError(f"The prefix must be text, such as {PREFIX!r}, not {prefix!r}.")
-    done = 0
+    done, skipped, first_fault = 0, 0, ""
     for chunk in chunks:
         if chunk.size:
             require_atoms(chunk.fields, committee.needs_positions)
         numbers = torch.arange(done, done + chunk.size, device=chunk.device)
-        numbered, done = chunk.with_fields({DATASET_INDEX: numbers}), done + chunk.size
-        inputs, results = committee.select_inputs(numbered), []
+        numbered, results = chunk.with_fields({DATASET_INDEX: numbers}), []
+        faults: list[StructureError] = []
+        if skips:
+            parts = budget.run(lambda x: compute(committee.select_inputs(x)), numbered, faults)
+        else:
+            parts = budget.run(compute, committee.select_inputs(numbered))
         warn_of_unread_state(chunk)
-        for part in split_by_atoms(inputs, max_atoms) if chunk.size else [inputs]:
-            results.append(compute(part))
-            _require_new(chunk, results[-1], prefix)
-        yield _add_predictions(chunk, join(results), prefix)
+        for _, result in parts:
+            _require_new(chunk, result, prefix)
+            results.append(result)
+        result = join(results)
+        if faults:
+            result = _insert_faults(result, chunk, faults, done)
+            _require_new(chunk, result, prefix)
+            skipped, first_fault = skipped + len(faults), first_fault or str(faults[0])
+        done += chunk.size
+        yield _add_predictions(chunk, result, prefix)
+    if skipped:
+        warnings.warn(
+            f"{skipped:,} of {done:,} structures have no predictions, and "
+            f"{show_key(_add_prefix(ERROR, prefix))} says why. {first_fault}",
+            MolbatchWarning,
+            stacklevel=3,
+        )
+
+
+def _insert_faults(result: Batch, chunk: Batch, faults: list[StructureError], first: int) -> Batch:
+    """Return results for a whole chunk, whose first structure has the number `first`."""
+    places = torch.tensor([fault.number - first for fault in faults], device=chunk.device)
+    is_good = torch.ones_like(chunk.counts(), dtype=torch.bool).index_fill(0, places, False)
+    counts, absent = chunk.counts()[places], torch.zeros_like(places, dtype=torch.bool)
+    # The fields are there even if every structure failed.
+    blanks = {
+        key: blank_rows(key, column, int(counts.sum()) if key[0] == "atoms" else len(faults))
+        for key, column in result.fields.items()
+    }
+    failed = Batch(
+        len(faults), {**blanks, ERROR: np.array(list(map(str, faults)), object)},
+        {"atoms": offsets_of(counts)}, dict.fromkeys(blanks, absent), result.meta,
+    )  # fmt: skip
+    return join([result, failed]).take(torch.cat([is_good.nonzero()[:, 0], places]).argsort())
 
 
 def warn_of_unread_state(batch: Batch) -> None:
@@ -219,15 +269,7 @@ def _holds_numbers(batch: Batch, key: Key) -> bool:
 
 def atom_budget(committee: Committee, max_atoms: int | None) -> int:
     """Return the most atoms to compute at once: `max_atoms`, or what suits the device."""
-    if max_atoms is None:
-        on_cpu = committee.members[0].device.type == "cpu" and committee.needs_positions
-        return _ATOMS_ON_CPU if on_cpu else _ATOMS_ON_GPU
-    return check_whole("max_atoms", max_atoms)
-
-
-def end_of_fit(offsets: Tensor, start: int, room: int) -> int:
-    """Return where the molecules from `start` on that fit in `room` atoms end."""
-    return max(int(torch.searchsorted(offsets, offsets[start] + room, right=True)) - 1, start)
+    return MemoryBudget(committee.members, max_atoms).room
 
 
 def split_by_atoms(batch: Batch, max_atoms: int) -> Iterator[Batch]:

@@ -18,6 +18,7 @@ from molbatch.devices import choose_device
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.nn import Potential, load_model
 from molbatch.nn.committee import eval_mode
+from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.prediction import require_as_trained, spare_conformers
 from molbatch.nn.preparation import UnseenElementWarning, warn_of_unseen_elements
 from molbatch.nn.targets import Kinds, Metric, Target, parse_targets, targets_of
@@ -168,9 +169,10 @@ class Evaluation:
         available = as_keys(part.frames.keys())
         keys = [*frame_keys(model, part.frames), *(target.key for target in targets)]
         keys += ([(group_by,)] if group_by else []) + (loss.keys(available) if loss else [])
-        atoms = max_atoms or (
-            400 if model.device.type == "cpu" and model._needs_positions else 4000
-        )
+        # All ranks must cut the same chunks. Each then fits its own into the memory that it has.
+        on_cpu = 400 if model._needs_positions else 4000
+        atoms = max_atoms or (on_cpu if model.device.type == "cpu" else 16_000)
+        budget = MemoryBudget([model], max_atoms and 2 * max_atoms)  # A chunk may overshoot.
         chunks = numbered_chunks(part.frames, keys, atoms, slice(ranks.rank, None, ranks.size))
         stride = max(1, part.atoms // (PLOTTED_ATOMS * ranks.size))
         # Whoever made the survey has named any such elements once.
@@ -178,17 +180,21 @@ class Evaluation:
         quiet = named_once if part.elements - set(model.elements) else nullcontext()
         # A user's loss may read forces that this part has no labels for.
         computed = loss.targets if isinstance(loss, OwnLoss) else targets
+
+        def predict(batch: Batch) -> tuple[Batch, Batch]:
+            moved = batch.to(model.device)
+            return moved, predict_targets(model, moved, computed)
+
         with torch.no_grad(), eval_mode(model), quiet:
-            for number, batch in enumerate(chunks):
-                names = group_names(batch, group_by) if group_by else []
-                ids = torch.tensor([numbers[name] for name in names] or [0] * batch.size)
-                batch = batch.to(model.device)
-                predicted = predict_targets(model, batch, computed)
-                _require_finite(predicted, batch, targets)
-                sums.add(predicted, batch, ids.to(model.device))
-                self._keep_points(predicted, batch, with_atoms=number % stride == 0)
-                if loss is not None:
-                    terms += loss.sums(predicted, batch)
+            for number, chunk in enumerate(chunks):
+                for on_host, (batch, predicted) in budget.run(predict, chunk):
+                    names = group_names(on_host, group_by) if group_by else []
+                    ids = torch.tensor([numbers[name] for name in names] or [0] * batch.size)
+                    _require_finite(predicted, batch, targets)
+                    sums.add(predicted, batch, ids.to(model.device))
+                    self._keep_points(predicted, batch, with_atoms=number % stride == 0)
+                    if loss is not None:
+                        terms += loss.sums(predicted, batch)
         sums.join(ranks)
         self.metrics = sums.metrics()
         totals = zip(loss.names if loss else (), ranks.sum_(terms).tolist(), strict=True)

@@ -134,3 +134,34 @@ def test_the_worked_example_trains_saves_and_loads(tmp_path, capsys):
     example.main([str(source), "--out", str(tmp_path / "run"), "--minutes", "0.05"])
     assert "First structure" in capsys.readouterr().out
     assert mb.load_model(tmp_path / "run", architecture=example.DenseAttention).is_calibrated
+
+
+@pytest.mark.parametrize("max_atoms", [None, 4])
+def test_bad_structures_can_be_marked_while_the_rest_are_predicted(max_atoms):
+    fused, good = molecule("H2O"), [molecule("CH4"), mixed_atoms()[1]]
+    fused.positions[1] = fused.positions[0]
+    drawing = as_dict(molecule("H2O"), is_2d=torch.tensor(True))
+    batch = mb.pack([*map(as_dict, [molecule("NH3"), good[0], fused, good[1]]), drawing])
+    with pytest.warns(mb.MolbatchWarning, match="3 of 5 structures have no predictions"):
+        out = mb.predict(seeded(), batch, on_error="skip", max_atoms=max_atoms)
+    held, expected = out.present("predicted_energy"), mb.predict(seeded(), packed(*good))
+    assert held.tolist() == out.present(PREDICTED).tolist() == [False, True, False, True, False]
+    for key in ("predicted_energy", "predicted_stress", PREDICTED):
+        assert_close(out[held][key], expected[key], equal_nan=True)
+        assert out[~held][key].isnan().all()
+    assert torch.equal(out.present("predicted_error"), ~held)
+    words = ["0 has the element N", "2 has atoms 0 and 1", "4 is a 2D drawing"]
+    assert all(w in reason for w, reason in zip(words, out[~held]["predicted_error"], strict=True))
+    with pytest.warns(mb.MolbatchWarning, match="1 of 1"):
+        assert mb.predict(seeded(), batch[:1], on_error="skip")["predicted_energy"].isnan().all()
+
+
+@pytest.mark.parametrize("name", ["out.xyz", "out.store"])
+def test_the_command_can_mark_a_bad_structure(tmp_path, name):
+    seeded().save(tmp_path / "model.safetensors")
+    source = write_labelled(tmp_path / "in.xyz", [molecule("H2O"), molecule("NH3")])
+    with pytest.warns(mb.MolbatchWarning, match="1 of 2"):
+        run(tmp_path / "model.safetensors", source, tmp_path / name, "--on-error", "skip")
+    out = mb.pack(mb.read(tmp_path / name))
+    assert out.present("predicted_energy").tolist() == [True, False]
+    assert "element N" in out["predicted_error"][1]
