@@ -52,6 +52,11 @@ class Lookout:
             if kind not in self._said and (found := find(model, domain, batch, structures)):
                 self._say(kind, str(structure_error(batch, *found)))
 
+    def limits(self, model: Potential) -> Tensor | None:
+        """Return the [E, E] distances in Å below which a pair would still draw a notice, if any."""
+        domain = domain_of(model)
+        return None if domain is None or "geometry" in self._said else domain.starts
+
     def check_moving_cell(self, model: Potential) -> None:
         """Say so if the model that moves a cell was trained without stress."""
         if (domain := domain_of(model)) is not None and not domain.saw_stress:

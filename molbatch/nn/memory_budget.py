@@ -93,7 +93,7 @@ class MemoryBudget:
                 is_kept = torch.isin(numbers, numbers.new_tensor(left_out), invert=True)
                 part = part.take(is_kept.nonzero()[:, 0])
             try:
-                results = self._try(compute, part)
+                results = self.attempt(compute, part)
             except StructureError as error:
                 if faults is None or error.number in left_out:
                     raise
@@ -101,14 +101,13 @@ class MemoryBudget:
                 left_out.append(error.number)
                 continue
             if not results:
-                self.room = max(int(offsets[stop] - offsets[start]) // 2, 1)
                 continue
             yield part, results.pop()
             if (start := stop) == batch.size:
                 return
 
-    def _try(self, compute: Callable[[Batch], Result], part: Batch) -> list[Result]:
-        """Return a list of the result, which is empty if fewer structures might fit."""
+    def attempt(self, compute: Callable[[Batch], Result], part: Batch) -> list[Result]:
+        """Return a list of the result; or halve `room` and return [], if a part might fit."""
         try:
             return [compute(part)]
         except (MemoryError, RuntimeError) as error:
@@ -116,6 +115,7 @@ class MemoryBudget:
                 raise
         # Only out here has the traceback let go of the tensors.
         if part.size > 1:
+            self.room = max(min(self.room, int(self.loads(part).sum())) // 2, 1)
             return []
         way_out = "a machine with more" if self._device.type == "cpu" else "the CPU (--device cpu)"
         pairs = int(estimate_pairs(part, self._reach))

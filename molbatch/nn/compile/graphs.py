@@ -45,7 +45,7 @@ class Compiled:
             torch.compile(lambda: None, **options)
         except (RuntimeError, TypeError) as error:
             raise MolbatchError(
-                f"Cannot compile with {options} ({_first_line(error)}). The options are those of "
+                f"Cannot compile with {options} ({first_line(error)}). The options are those of "
                 "torch.compile."
             ) from error
         self._dynamic, self._options = dynamic, options
@@ -99,7 +99,7 @@ class Compiled:
             self._failed.add(kind)
             _warn(
                 call.model,
-                f"{type(error).__name__}: {_first_line(error)}. Compiling needs a C++ compiler, "
+                f"{type(error).__name__}: {first_line(error)}. Compiling needs a C++ compiler, "
                 "and Triton for a GPU; and an architecture that draws no random numbers and "
                 "does not branch on values",
             )
@@ -225,7 +225,8 @@ def _further_inputs(model: Potential, structures: Structures, stress: bool) -> d
     return further | {name: tensor for name, tensor in optional.items() if tensor is not None}
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
+    """Return the cause of one of torch's errors, without its advice and its full stop."""
     lines = [line for line in str(error).splitlines() if line.strip()]
     # Torch names the backend on one line, and the cause on the next.
     return " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1]).rstrip(".")[:300]
