@@ -12,6 +12,8 @@ from ase.data import chemical_symbols
 
 from molbatch.data.audit import Finding, find_faults
 from molbatch.data.audit.contacts import has_numeric_field
+from molbatch.data.audit.finding import report_frames
+from molbatch.data.audit.outliers import describe_outliers, find_outliers
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data
 from molbatch.geometry.structures import is_periodic
@@ -19,7 +21,7 @@ from molbatch.io.report import ReadReport
 from molbatch.keys import NUMBERS
 from molbatch.options import ReadKeywords
 from molbatch.paths import paths_in
-from molbatch.ragged import Batch
+from molbatch.ragged import Batch, as_keys
 from molbatch.ragged.schema import Kind
 from molbatch.ragged.summary import (
     FieldSummary,
@@ -30,6 +32,8 @@ from molbatch.ragged.summary import (
     tabulate_fields,
 )
 from molbatch.store import is_store
+
+_CHECKS_OF_LABELS = ("energy_unit", "huge_forces", "huge_stress")
 
 
 @dataclass(repr=False)
@@ -93,7 +97,7 @@ class Inspection:
 
 
 def inspect(data: Data, against: Data | None = None, **options: Unpack[ReadKeywords]) -> Inspection:
-    """Describe and audit molecules in one pass.
+    """Describe and audit molecules.
 
     Args:
         data: Anything that `mb.Dataset` takes.
@@ -108,6 +112,11 @@ def inspect(data: Data, against: Data | None = None, **options: Unpack[ReadKeywo
         others = (Dataset(against) if read_already else Dataset(against, **options)).chunks()
     result = Inspection(dataset, dataset.report)
     result.findings = find_faults(_summarize_chunks(dataset.chunks(), result), others)
+    # A check that names the very same frames, such as that of units, has said more already.
+    named = [finding.frames for finding in result.findings if finding.check in _CHECKS_OF_LABELS]
+    for key, found in find_outliers(dataset, as_keys(dataset.keys())).items():
+        if found.wrong.tolist() not in named:
+            result.findings += report_frames("outlier", found.wrong.numpy(), describe_outliers(key))
     return result
 
 

@@ -15,6 +15,7 @@ from molbatch.data.audit.contacts import (
     has_bad_cell,
     has_numeric_field,
     has_overlap,
+    has_unknown_element,
 )
 from molbatch.data.audit.duplicates import first_equal, signatures, species_ids
 from molbatch.data.audit.energies import all_electron_estimate, find_other_units
@@ -136,8 +137,7 @@ def _look_at_forces(chunk: Batch, finite: Tensor, seen: Evidence) -> None:
 
 
 def _look_at_geometry(chunk: Batch, finite: dict[Key, Tensor], seen: Evidence) -> Contacts:
-    numbers = chunk.column(NUMBERS).long()
-    strange = sum_by_molecule(chunk, ((numbers < 1) | (numbers > 118)).long()) > 0
+    strange = has_unknown_element(chunk)
     seen.mark("element", strange & finite[NUMBERS])
     usable = ~strange & finite[NUMBERS] & finite[POSITIONS] & (chunk.counts() > 0)
     if CELL in finite:

@@ -11,7 +11,7 @@ from torch import Tensor
 from molbatch.errors import StructureError
 from molbatch.geometry.neighbors import neighbors, pair_vectors
 from molbatch.geometry.structures import is_periodic, periodic_axes
-from molbatch.keys import CELL, GEOMETRY_KEYS, NUMBERS, PAIR_I, PAIR_J, Key
+from molbatch.keys import CELL, GEOMETRY_KEYS, NUMBERS, PAIR_I, PAIR_J, POSITIONS, Key
 from molbatch.ragged import Batch, max_by_molecule, sum_by_molecule
 
 LEAST_REACH = 3.0  # Contacts are complete up to this many Å at least.
@@ -61,6 +61,22 @@ def has_bad_cell(batch: Batch) -> Tensor:
     return (measure < 1e-3) | (periodic.all(1) & (measure < 0.05 * batch.counts()))
 
 
+def has_unknown_element(batch: Batch) -> Tensor:
+    """Return [B] whether some atomic number is not an element's."""
+    numbers = batch.column(NUMBERS).long()
+    return sum_by_molecule(batch, ((numbers < 1) | (numbers > 118)).long()) > 0
+
+
+def has_usable_geometry(batch: Batch) -> Tensor:
+    """Return [B] whether a structure has atoms of known elements, finite positions and a cell."""
+    if not has_numeric_field(batch, POSITIONS, (3,)):
+        return torch.zeros(batch.size, dtype=torch.bool)
+    finite = sum_by_molecule(batch, batch.column(POSITIONS).double()).isfinite().all(1)
+    finite &= periodic_vectors(batch).isfinite().all(2).all(1)
+    held = batch.present(NUMBERS) & batch.present(POSITIONS) & (batch.counts() > 0)
+    return held & finite & ~has_unknown_element(batch) & ~has_bad_cell(batch)
+
+
 def find_contacts(batch: Batch, usable: Tensor) -> Contacts:
     """Return the contacts of the [B] usable structures, less those that the search refuses."""
     kept = usable.nonzero().squeeze(1)
@@ -83,6 +99,15 @@ def has_overlap(contacts: Contacts) -> Tensor:
     batch, _, i, j, distances, radii = contacts
     close = distances < (0.5 * (radii[i] + radii[j])).clamp(0.5, 1.5)
     return torch.bincount(batch.batch_ids()[i[close]], minlength=batch.size) > 0
+
+
+def measure_crowding(contacts: Contacts) -> Tensor:
+    """Return [B, 2] the shortest distance over the sum of covalent radii, and bonds an atom."""
+    batch, _, i, j, distances, radii = contacts
+    ratios, owners = distances / (radii[i] + radii[j]), batch.batch_ids()[i]
+    shortest = radii.new_full((batch.size,), 3.0).scatter_reduce_(0, owners, ratios, "amin")
+    bonds = radii.new_zeros(batch.size).index_add_(0, owners, 1 / (1 + (ratios / 1.3) ** 12))
+    return torch.stack([shortest, bonds / batch.counts()], 1)
 
 
 def bohr_evidence(contacts: Contacts) -> tuple[Tensor, Tensor, Tensor]:
