@@ -28,7 +28,7 @@ from molbatch.paths import as_path
 from molbatch.training.frames import NO_GROUP, group_names, name_frames, take_sample
 from molbatch.training.loss import RowWeights
 from molbatch.training.settings import OWN_LOSS, TrainSettings
-from molbatch.training.split import ISOLATED, Parts
+from molbatch.training.split import TEST, TRAINING, VALIDATION, Parts
 from molbatch.training.survey import Survey
 
 DEFAULT_ARCHITECTURE, DEFAULT_WITHOUT_POSITIONS = "moments", "mpnn"
@@ -206,7 +206,7 @@ def require_accepted(model: Potential, parts: Parts, trained: bool) -> None:
     """Refuse now what the model would refuse in the middle of the run. Name untried elements."""
     seen = parts.training.elements
     for name, part in parts.by_name().items():
-        if name == ISOLATED:
+        if name not in (TRAINING, VALIDATION, TEST):
             continue
         if (unknown := part.elements - set(model.elements)) and not model._takes_any_element:
             raise MolbatchError(
@@ -234,6 +234,15 @@ def require_accepted(model: Potential, parts: Parts, trained: bool) -> None:
             MolbatchWarning,
             stacklevel=2,
         )
+
+
+def record_field_shapes(model: Potential, part: Survey) -> None:
+    """Let a model that requires fields learn the shapes of their rows, to check inputs against."""
+    if model.requires and not model._field_shapes:
+        sample, keys = take_sample(part.frames), model._further_keys(())
+        model._field_shapes = {
+            key: sample.column(key).shape[1:] for key in keys if key in sample.fields
+        }
 
 
 def nothing_to_learn_error(part: Survey) -> MolbatchError:

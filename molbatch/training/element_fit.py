@@ -12,6 +12,8 @@ from molbatch.keys import NUMBERS
 from molbatch.nn.targets import Target
 from molbatch.ragged import Batch
 
+_RANK_TOLERANCE = 1e-9
+
 
 class ElementFit:
     """Fits rows of `values ≈ shares @ references`, where the shares are those of the elements.
@@ -41,10 +43,9 @@ class ElementFit:
         self._system = system.new_zeros(len(triangle), system.shape[1])
         self._system[:, used] = triangle
 
-    def add_frames(self, target: Target, batch: Batch, rows: Tensor) -> None:
-        """Add the labelled ones among a target's [rows, components] values."""
+    def add_frames(self, target: Target, batch: Batch, rows: Tensor, held: Tensor) -> None:
+        """Add those of a target's [rows, components] values that a [rows] mask picks."""
         numbers, shares = element_shares(target, batch)
-        held = target.to_rows(batch, target.is_labelled(batch))
         self.add(numbers, shares[held], target.to_scalars(target.intensive(rows, batch))[held])
 
     def solve(
@@ -59,15 +60,22 @@ class ElementFit:
         shares, values = system[:, list(numbers)], system[:, -1]
         values = values if start is None else values - shares @ start
         shares = shares.sum(1, keepdim=True) if common else shares
-        solution = torch.linalg.lstsq(shares, values.unsqueeze(1), rcond=1e-9, driver="gelsd")[0]
-        return solution.flatten().tolist()
+        solution = torch.linalg.lstsq(shares, values.unsqueeze(1), _RANK_TOLERANCE, driver="gelsd")
+        return solution[0].flatten().tolist()
+
+    def open_directions(self, numbers: Sequence[int]) -> Tensor:
+        """Return the [E, E] projector onto the changes of references that no row would notice."""
+        shares = self._system[:, list(numbers)]
+        fixed = torch.linalg.pinv(shares, rtol=_RANK_TOLERANCE) @ shares
+        return torch.eye(len(numbers), dtype=torch.float64) - fixed
 
 
 def element_shares(target: Target, batch: Batch) -> tuple[Tensor, Tensor]:
     """Return a batch's [E] atomic numbers, and their [rows, E] shares of each frame or atom."""
     # A number that is no element is refused when the model is built.
     atoms = batch.column(NUMBERS).long().clamp(0, len(chemical_symbols) - 1)
-    numbers, species = atoms.unique(return_inverse=True)
+    occurs = torch.bincount(atoms) > 0  # Counting is several times quicker than sorting.
+    numbers, species = occurs.nonzero().flatten(), (occurs.cumsum(0) - 1)[atoms]
     rows = torch.arange(len(species)) if target.per_atom else batch.batch_ids()
     shape = len(species) if target.per_atom else batch.size, len(numbers)
     counts = torch.bincount(rows * shape[1] + species, minlength=shape[0] * shape[1]).view(shape)

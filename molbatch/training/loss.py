@@ -14,6 +14,7 @@ from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.fields import show_gaps
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, Target
 from molbatch.ragged import Batch, Layout, as_layout, show_key
+from molbatch.ragged.columns import along_rows
 from molbatch.training.frames import group_names, name_frames
 from molbatch.training.settings import TrainSettings
 
@@ -29,7 +30,15 @@ class RowWeights:
 
     def __call__(self, target: Target, batch: Batch) -> Tensor:
         """Return each row's weight. It is zero without the label, and one without a weight."""
-        settings, weights = self.settings, target.is_labelled(batch).double()
+        weights = target.to_rows(batch, target.is_labelled(batch) * self.of_frames(batch))
+        if self.settings.atom_weight_key and target.per_atom:
+            weights = weights * _read_weights(batch, ("atoms", self.settings.atom_weight_key))
+        return weights
+
+    def of_frames(self, batch: Batch) -> Tensor:
+        """Return [B] each frame's own weight times that of its group."""
+        settings = self.settings
+        weights = torch.ones(batch.size, dtype=torch.float64, device=batch.device)
         if settings.frame_weight_key:
             weights = weights * _read_weights(batch, (settings.frame_weight_key,))
         if settings.group_weights and settings.group_by:
@@ -37,9 +46,6 @@ class RowWeights:
             weights = weights * weights.new_tensor(
                 [settings.group_weights.get(n, 1) for n in names]
             )
-        weights = target.to_rows(batch, weights)
-        if settings.atom_weight_key and target.per_atom:
-            weights = weights * _read_weights(batch, ("atoms", settings.atom_weight_key))
         return weights
 
     def keys(self) -> list[Key]:
@@ -121,6 +127,11 @@ class Loss:
     def rows(self, target: Target, predicted: Batch, batch: Batch) -> Tensor:
         """Return the [rows] weighted penalty of each frame or atom."""
         squared = self.weights.settings.loss == "squared"
+        if self.weights.settings.atom_weight_key and target.per_atom:
+            # An atom of weight zero may have any label, and zero times NaN is NaN.
+            labels, counted = batch.column(target.key), self.weights(target, batch) != 0
+            labels = labels.where(along_rows(counted, labels), 0)
+            batch = batch.with_fields({target.key: labels}, presence=batch.presence)
         penalties = target.penalty(predicted, batch, self.spreads.get(target.name), squared)
         return penalties * self.weights(target, batch) if self.weights.keys() else penalties
 

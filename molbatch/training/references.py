@@ -13,7 +13,7 @@ from torch import Tensor
 from molbatch.data.dataset import Dataset, numbered_chunks, numbered_view
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.neighbors import count_pairs
-from molbatch.keys import DEFAULT_STATE, ENERGY, FORCES, NUMBERS, Key
+from molbatch.keys import ENERGY, FORCES, NUMBERS, POSITIONS, Key
 from molbatch.nn import Potential
 from molbatch.nn.elements import as_references, list_symbols
 from molbatch.nn.preparation import find_sources
@@ -26,14 +26,18 @@ from molbatch.nn.targets import (
 )
 from molbatch.ragged import Batch, sum_by_molecule
 from molbatch.training.element_fit import ElementFit
-from molbatch.training.frames import FRAME_KEYS, frame_keys, predict_targets, take_sample
+from molbatch.training.frames import FRAME_KEYS, frame_keys, predict_targets
+from molbatch.training.reference_notices import (
+    warn_of_far_references,
+    warn_of_two_levels,
+    warn_of_unlabelled,
+)
 from molbatch.training.settings import TrainSettings
 from molbatch.training.split import Parts
 from molbatch.training.survey import ATOMS_A_CHUNK, Survey, has_state
 
 _SAMPLED_FRAMES = 2000
 _ATOMS_A_PREDICTION = 500
-_GAP_BETWEEN_METHODS = 0.3  # In eV an atom.
 
 
 class Untrained(NamedTuple):
@@ -50,6 +54,14 @@ class Untrained(NamedTuple):
     states: Collection[Key] = ()
 
 
+class _Source(NamedTuple):
+    """One source of labels, with its training frames and its isolated atoms."""
+
+    fidelity: str | None
+    frames: Survey
+    isolated: Survey
+
+
 def calibrate(
     model: Potential, parts: Parts, new: Untrained, settings: TrainSettings
 ) -> str | None:
@@ -60,64 +72,36 @@ def calibrate(
     """
     trained, part = model.is_calibrated, parts.training
     targets = [t for t in targets_of(model) if t.name in model.targets]
-    # A module's energy stays in eV, so one that was trained elsewhere keeps its forces.
-    unscaled = [
-        t
-        for t in targets
-        if t.name not in new.targets or (model._holds_module and t == ENERGY_TARGET)
-    ]
     origins = set()
-    for fidelity, frames, isolated in _split_by_source(model, parts, targets):
+    for source in _split_by_source(model, parts):
         if len(model.fidelities) > 1:
-            places = [model.elements.index(z) for z in frames.elements if z in model.elements]
-            model.scaling.fitted[model._source_index(fidelity), places] = True
-        origin, given = None, dict[int, float]()
-        if "energy" in model.targets:
-            origin, given = _choose_references(frames, isolated, new.elements, settings)
-        origins.add(origin)
+            places = [
+                model.elements.index(z) for z in source.frames.elements if z in model.elements
+            ]
+            model.scaling.fitted[model._source_index(source.fidelity), places] = True
         for target in targets:
-            is_energy = target == ENERGY_TARGET
-            is_old = target.name not in new.targets and not new.elements
-            if not target.has_references or (
-                settings.references == "keep" and (is_energy or is_old)
-            ):
-                continue
-            by_element = has_element_references(model, target)
-            if is_energy and given:
-                known = {z: e for z, e in given.items() if z in model.elements}
-                model.calibrate(references=known, fidelity=fidelity)
-            elif by_element:
-                wanted = new.elements if target.name not in new.targets else frames.elements
-                _warn_of_unlabelled(wanted - frames.fits[target.key].elements, target, fidelity)
-            if not frames.holds(target.key) or (target.is_class and target in unscaled):
-                continue
-            shift_only = not by_element or (is_energy and bool(given))
-            _fit_references(
-                model, target, frames, fidelity, new if target in unscaled else None, shift_only
-            )
+            is_kept = settings.references == "keep" and target.name not in new.targets
+            if target == ENERGY_TARGET:
+                origins.add(_calibrate_energy(model, source, new, settings))
+            elif target.has_references and (new.elements or not is_kept):
+                _fit_references(model, target, source, new, has_element_references(model, target))
     for target in targets:
-        if target not in unscaled and not target.is_class:
+        if not _has_scale(model, target, new) and not target.is_class:
             model.calibrate(target.name, scale=_measure_scale(model, target, part))
     if not trained:
         neighbors = None if model.cutoff is None else _count_neighbors(part, model.cutoff)
         model.calibrate(average_neighbors=neighbors)
-    if model.requires and not model._field_shapes:
-        sample, keys = take_sample(part.frames), model._further_keys(())
-        model._field_shapes = {
-            key: sample.column(key).shape[1:] for key in keys if key in sample.fields
-        }
-    if "energy" in model.targets and part.holds(ENERGY) and not model.fidelities:
-        _warn_of_two_levels(model, part)
     return origins.pop() if len(origins) == 1 else None
 
 
 def measure_spread(model: Potential, target: Target, part: Survey, power: float = 0.0) -> float:
     """Return the RMS of what references leave of a label, each row times its atoms ** `power`."""
     rows, sample = [], _sample(part, part.holders(target.key))
-    for batch in numbered_chunks(sample, [*_keys_for_references(model), target.key], ATOMS_A_CHUNK):
+    keys = [*_keys_for_references(model), *part.label_keys(target)]
+    for batch in numbered_chunks(sample, keys, ATOMS_A_CHUNK):
         values, counts = target.rows(batch), target.to_rows(batch, batch.counts()).unsqueeze(1)
         values = values - reference_rows(model, target, batch)
-        rows.append((values * counts**power)[target.to_rows(batch, target.is_labelled(batch))])
+        rows.append((values * counts**power)[part.is_fitted(target, batch)])
     spread = float(torch.cat(rows).square().mean().sqrt())
     # Labels that the references explain entirely have no scale to offer.
     return spread if spread > 1e-8 else 1.0
@@ -127,11 +111,15 @@ def reference_rows(model: Potential, target: Target, batch: Batch, shifted: bool
     """Return the [rows, components] part of a target that references, and any shift, give."""
     if not target.has_references:
         return torch.zeros_like(target.rows(batch))
-    index, sources = list(model.targets).index(target.name), range(max(len(model.fidelities), 1))
-    tables = [model.scaling.of_source(source) for source in sources]
-    table = torch.stack([own[index] + shift[index] * shifted for own, shift in tables])
-    species = model.species_of_number.to(batch.device)[batch.column(NUMBERS).long()].clamp(min=0)
-    offsets = table.to(batch.device)[find_sources(model, batch)[batch.batch_ids()], species]
+    species = model.species_of_number[batch.column(NUMBERS).long().to(model.device)].clamp(min=0)
+    sources = None
+    if len(model.fidelities) > 1:
+        sources = find_sources(model, batch)[batch.batch_ids()].to(model.device)
+    index = model._target_index(target.name)
+    offsets = model.scaling.offsets(index, species, sources)
+    offsets = (offsets if shifted else offsets - model.scaling.shifts(index, sources)).to(
+        batch.device
+    )
     if not target.per_atom:
         offsets = sum_by_molecule(batch, offsets)
         offsets = offsets if target.extensive else offsets / batch.counts().clamp(min=1)
@@ -142,20 +130,23 @@ def _keys_for_references(model: Potential) -> list[Key]:
     return [*FRAME_KEYS, *([(model.fidelity_key,)] if model.fidelity_key else [])]
 
 
-def _split_by_source(
-    model: Potential, parts: Parts, targets: list[Target]
-) -> Iterator[tuple[str | None, Survey, Survey]]:
-    """Yield each source of labels that has training frames, with those and its isolated atoms."""
+def _has_scale(model: Potential, target: Target, new: Untrained) -> bool:
+    """Return whether the model's outputs of a target mean something already."""
+    # A module's energy stays in eV, so one that was trained elsewhere keeps its forces.
+    return target.name not in new.targets or (model._holds_module and target == ENERGY_TARGET)
+
+
+def _split_by_source(model: Potential, parts: Parts) -> Iterator[_Source]:
+    """Yield each source of labels that has training frames."""
     if len(model.fidelities) < 2 or model.fidelity is not None:
-        yield None, parts.training, parts.isolated
+        yield _Source(None, parts.training, parts.isolated)
         return
 
     def split(part: Survey) -> list[Survey]:
         chunks = numbered_chunks(part.frames, _keys_for_references(model))
         sources = torch.cat([torch.zeros(0).long(), *(find_sources(model, b) for b in chunks)])
         places = ((sources == k).nonzero().flatten() for k in range(len(model.fidelities)))
-        views = (numbered_view(part.frames, positions) for positions in places)
-        return [Survey(view, targets, fit=True, positions=False) for view in views]
+        return [part.subset(positions) for positions in places]
 
     surveys = zip(model.fidelities, split(parts.training), split(parts.isolated), strict=True)
     for fidelity, frames, isolated in surveys:
@@ -167,48 +158,32 @@ def _split_by_source(
                     MolbatchWarning,
                     stacklevel=2,
                 )
-            yield fidelity, frames, isolated
+            yield _Source(fidelity, frames, isolated)
 
 
-def _warn_of_unlabelled(elements: set[int], target: Target, fidelity: str | None) -> None:
-    if elements:
-        source = "" if fidelity is None else f" of the source {fidelity!r}"
-        warnings.warn(
-            f"No training frame{source} with {list_symbols(elements)} has a label for "
-            f"{target.name!r}, so the model's values of it are off by an unknown amount for "
-            "each such atom.",
-            MolbatchWarning,
-            stacklevel=2,
-        )
-
-
-def _warn_of_two_levels(model: Potential, part: Survey) -> None:
-    """Warn if frames of one formula fall into two groups of energies, as two methods give."""
-    sample = _sample(part, part.holders(ENERGY))
-    batch = sample.gather(torch.arange(len(sample)), [NUMBERS, ENERGY, *DEFAULT_STATE])
-    left = ENERGY_TARGET.rows(batch) - reference_rows(model, ENERGY_TARGET, batch)
-    energies, order = ENERGY_TARGET.intensive(left, batch)[:, 0].sort()
-    # Each group must be a tenth of the frames, or it is only a few outliers.
-    margin = max(len(order) // 10, 2)
-    gaps = energies[margin - 1 : len(order) - margin + 1].diff()
-    if not len(gaps) or gaps.max() < _GAP_BETWEEN_METHODS:
-        return
-    low, high = order.tensor_split([margin + int(gaps.argmax())])
-    formulas = sum_by_molecule(batch, batch.column(NUMBERS).double().add(0.1).sqrt()).round(
-        decimals=6
-    )
-    for weight, (key, default) in enumerate(DEFAULT_STATE.items(), 1):
-        # An ion's energy differs from the neutral molecule's for a good reason.
-        state = batch.column_or(key, formulas.new_full((), default)).flatten()
-        formulas = formulas + state * math.pi**weight
-    if torch.isin(formulas[low], formulas[high]).double().mean() > 0.5:
-        warnings.warn(
-            f"Frames of the same formulas fall into two groups, whose energies lie at least "
-            f"{gaps.max():.2g} eV an atom apart. If they come from different methods or settings, "
-            "name the field that tells them apart with fidelity_key (--fidelity-key).",
-            MolbatchWarning,
-            stacklevel=2,
-        )
+def _calibrate_energy(
+    model: Potential, source: _Source, new: Untrained, settings: TrainSettings
+) -> str:
+    """Set or fit one source's reference energies and shift, and return where they are from."""
+    fidelity, part, isolated = source
+    origin, given = _choose_references(part, isolated, new.elements, settings)
+    if given:
+        known = {number: energy for number, energy in given.items() if number in model.elements}
+        model.calibrate(references=known, fidelity=fidelity)
+    if origin != "keep":
+        _fit_references(model, ENERGY_TARGET, source, new, by_element=not given)
+    if part.holds(ENERGY):
+        sample = _sample(part, part.holders(ENERGY))
+        keys = [key for key in _keys_for_references(model) if key != POSITIONS]
+        batch = sample.gather(torch.arange(len(sample)), [*keys, ENERGY])
+        left = ENERGY_TARGET.rows(batch) - reference_rows(model, ENERGY_TARGET, batch, False)
+        binding = ENERGY_TARGET.intensive(left, batch)[:, 0]
+        # A module may give total energies by itself, so that its references say nothing.
+        if origin != "fit" and not model._holds_module:
+            warn_of_far_references(batch, binding, origin, fidelity)
+        if not model.fidelities:
+            warn_of_two_levels(batch, binding)
+    return origin
 
 
 def _choose_references(
@@ -253,56 +228,61 @@ def _read_isolated_energies(part: Survey) -> dict[int, float]:
 
 
 def _fit_references(
-    model: Potential,
-    target: Target,
-    part: Survey,
-    fidelity: str | None,
-    new: Untrained | None,
-    shift_only: bool,
+    model: Potential, target: Target, source: _Source, new: Untrained, by_element: bool
 ) -> None:
-    """Fit a target's references to its labels or, given what is `new`, to the model's errors."""
-    index = list(model.targets).index(target.name)
+    """Fit a target's references, or its shift alone, to its labels or a trained model's errors."""
+    (fidelity, part, _), fit = source, source.frames.fits[target.key]
+    if by_element:
+        wanted = part.elements if target.name in new.targets else new.elements
+        warn_of_unlabelled(wanted - fit.elements, target, fidelity)
+    if not part.holds(target.key):
+        return
+    if target.is_class:
+        if target.name in new.targets:
+            prior = min(max(fit.solve(model.elements, common=True)[0], 1e-3), 1 - 1e-3)
+            model.calibrate(target.name, shift=math.log(prior / (1 - prior)), fidelity=fidelity)
+        return
+    index = model._target_index(target.name)
     table, shifts = model.scaling.of_source(model._source_index(fidelity))
     references, shift = table[index].cpu(), float(shifts[index])
-    if new is not None:
-        everything, familiar = _fit_errors(model, target, part, new.states)
-        # New elements go first, or the least change would spread their energy over the old.
-        first = torch.zeros_like(references)
-        if model.is_calibrated and new.elements and not shift_only:
-            places = [model.elements.index(number) for number in sorted(new.elements)]
-            first[places] = first.new_tensor(everything.solve(sorted(new.elements)))
-        change = familiar.solve(model.elements, first, shift_only)
-        change = change if shift_only else (first + first.new_tensor(change)).tolist()
+    if _has_scale(model, target, new):
+        change = _fit_errors(model, target, part, new, by_element)
     else:
-        start = torch.zeros_like(references) if target.is_class else references + shift
-        change = part.fits[target.key].solve(model.elements, start, shift_only)
-    if target.is_class:
-        prior = min(max(change[0], 1e-3), 1 - 1e-3)
-        model.calibrate(target.name, shift=math.log(prior / (1 - prior)), fidelity=fidelity)
-    elif shift_only:
-        model.calibrate(target.name, shift=shift + change[0], fidelity=fidelity)
-    else:
+        change = fit.solve(model.elements, references + shift, not by_element)
+    if by_element:
         fitted = zip(model.elements, references.tolist(), change, strict=True)
         changed = {number: old + by for number, old, by in fitted if number in part.elements}
         model.calibrate(target.name, references=changed, fidelity=fidelity)
+    else:
+        model.calibrate(target.name, shift=shift + change[0], fidelity=fidelity)
 
 
 @torch.no_grad()
 def _fit_errors(
-    model: Potential, target: Target, part: Survey, states: Collection[Key]
-) -> tuple[ElementFit, ElementFit]:
-    """Return fits of a trained model's errors: of all frames, and of those without `states`."""
-    fit, keys = ElementFit(), [*frame_keys(model, part.frames), target.key]
-    familiar = ElementFit() if states else fit
+    model: Potential, target: Target, part: Survey, new: Untrained, by_element: bool
+) -> list[float]:
+    """Return the change of each element's reference, or of the shift, that best fits the errors.
+
+    Frames in a state that the model has yet to learn count for new elements only.
+    """
+    everything, keys = ElementFit(), [*frame_keys(model, part.frames), *part.label_keys(target)]
+    familiar = ElementFit() if new.states else everything
     for batch in numbered_chunks(part.frames, keys, _ATOMS_A_PREDICTION):
         predicted = predict_targets(model, batch.to(model.device), [target])
         errors = target.rows(batch) - target.rows(predicted).cpu()
-        fit.add_frames(target, batch, errors)
-        if states:
-            plain = ~torch.stack([has_state(batch, key) for key in states]).any(0)
-            kept = batch.take(plain.nonzero().flatten())
-            familiar.add_frames(target, kept, errors[target.to_rows(batch, plain)])
-    return fit, familiar
+        fitted = part.is_fitted(target, batch)
+        everything.add_frames(target, batch, errors, fitted)
+        if new.states:
+            plain = ~torch.stack([has_state(batch, key) for key in new.states]).any(0)
+            familiar.add_frames(target, batch, errors, fitted & target.to_rows(batch, plain))
+    if not by_element:
+        return familiar.solve(model.elements, common=True)
+    # New elements go first, or the least change would spread their energy over the old.
+    first = torch.zeros(len(model.elements), dtype=torch.float64)
+    if model.is_calibrated and new.elements:
+        places = [model.elements.index(number) for number in sorted(new.elements)]
+        first[places] = first.new_tensor(everything.solve(sorted(new.elements)))
+    return (first + first.new_tensor(familiar.solve(model.elements, first))).tolist()
 
 
 def _measure_scale(model: Potential, target: Target, part: Survey) -> float:

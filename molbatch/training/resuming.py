@@ -18,6 +18,7 @@ from molbatch.nn.rebuilding import build, grow
 from molbatch.nn.wrapped import Wrapped
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.loss import Loss
+from molbatch.training.screening import Screening
 from molbatch.training.settings import FREE_ON_RESUME, TrainSettings, overlay
 from molbatch.training.split import Parts
 
@@ -36,8 +37,14 @@ def describe_run(
         "model": describe_model(model),
         "data": parts.fingerprints(),
         "spreads": loss.spreads,
+        "screening": parts.screening,
     }
     return json.loads(json.dumps(about, default=str))
+
+
+def read_screening(checkpoint: Checkpoint) -> Screening:
+    """Return what the run left out. The first release left out nothing, and has no such entry."""
+    return checkpoint.state.get("screening") or Screening(zero_weight=False, outliers={})
 
 
 def merge_settings(checkpoint: Checkpoint, given: Mapping[str, Any]) -> TrainSettings:

@@ -107,6 +107,11 @@ class TrainSettings:
     )
     group_by: str | None = option(None, "Split the errors by this field, such as config_type.")
 
+    outliers: str = option(
+        "drop",
+        "What to do with frames whose labels lie far from all others: drop or keep.",
+        choices=("drop", "keep"),
+    )
     loss: str = option(
         "norm", "norm (the length of each error) or squared.", choices=("norm", "squared", OWN_LOSS)
     )
@@ -191,6 +196,7 @@ class TrainKeywords(ReadKeywords, total=False):
     split_by: str | None
     validate_every: int | None
     group_by: str | None
+    outliers: str | None
     loss: str | LossFunction | None
     energy_weight: float | None
     forces_weight: float | None

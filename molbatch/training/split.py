@@ -1,4 +1,4 @@
-"""The parts of a run's data: training, validation, test, and the isolated atoms."""
+"""The parts of a run's data: training, validation, test, and the frames that are set aside."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ from molbatch.paths import PathLike, as_path
 from molbatch.training.frames import FRAME_KEYS, group_names
 from molbatch.training.loss import RowWeights
 from molbatch.training.run_folder import RunFolder
+from molbatch.training.screening import NO_FRAMES, Screen, Screening, SortedFrames, without
 from molbatch.training.settings import TrainSettings
 from molbatch.training.survey import Survey, has_state
 
 # These names are stored, in this order, in a run's split.
-PART_NAMES = ("training", "validation", "test", "isolated_atoms")
-TRAINING, VALIDATION, TEST, ISOLATED = PART_NAMES
+PART_NAMES = ("training", "validation", "test", "isolated_atoms", "zero_weight", "outliers")
+TRAINING, VALIDATION, TEST, ISOLATED, WEIGHTLESS, OUTLIERS = PART_NAMES
 
 
 class Sources(NamedTuple):
@@ -48,14 +49,24 @@ class Parts:
     """
 
     sources: Sources
+    screening: Screening
     training: Survey
     validation: Survey
     test: Survey
     isolated: Survey
+    weightless: Survey
+    outliers: Survey
 
     def by_name(self, of_source: bool = False) -> dict[str, Survey]:
         """Return the parts that have frames, or just those of them that were divided."""
-        surveys = self.training, self.validation, self.test, self.isolated
+        surveys = (
+            self.training,
+            self.validation,
+            self.test,
+            self.isolated,
+            self.weightless,
+            self.outliers,
+        )
         apart = [
             n for n in (VALIDATION, TEST) if of_source and getattr(self.sources, n) is not None
         ]
@@ -95,8 +106,15 @@ def divide(
     cutoff: float | None,
     targets: Sequence[Target],
     has_positions: bool = True,
+    fidelity_key: str | None = None,
+    resumed: Screening | None = None,
 ) -> Parts:
-    """Set the isolated atoms aside, split the rest at random, and survey each part."""
+    """Set aside isolated atoms and frames that must not count, split the rest, and survey all.
+
+    Args:
+        fidelity_key: The model's own, which the settings need not repeat.
+        resumed: What the run left out, if it has begun already.
+    """
     data, replay = sources.data, sources.replay
     apart = {VALIDATION: sources.validation, TEST: sources.test}
     for name, source in apart.items():
@@ -105,19 +123,31 @@ def divide(
     if replay is None and settings.replay_size is not None:
         raise MolbatchError("replay_size needs replay, the old data to mix in.")
 
-    def survey(name: str, positions: Tensor, source: Dataset = data) -> Survey:
-        weights = RowWeights(settings) if name in (TRAINING, VALIDATION) else None
-        if name == TRAINING and replay is not None:
-            old = _draw_replay(replay, len(positions), settings, cutoff)
-            source, positions = (
-                Dataset.concat([data, replay]),
-                torch.cat([positions, len(data) + old]),
-            )
-        frames = numbered_view(source, positions)
-        return Survey(frames, targets, settings.group_by, weights, name == TRAINING, has_positions)
+    weights = RowWeights(settings)
+    screen = Screen(weights, targets, settings.fidelity_key or fidelity_key, resumed)
 
-    isolated, rest = separate_isolated_atoms(data, cutoff)
-    positions = {TRAINING: rest, VALIDATION: rest[:0], TEST: rest[:0], ISOLATED: isolated}
+    def sort(name: str, source: Dataset) -> SortedFrames:
+        return screen.sort(name, source, *separate_isolated_atoms(source, cutoff))
+
+    new, old = sort("data", data), SortedFrames() if replay is None else sort("replay data", replay)
+    if len(new.weightless) and not len(new.usable):
+        raise MolbatchError("There is nothing to learn: every frame has a weight of zero.")
+    both = data if replay is None else Dataset.concat([data, replay])
+    unfitted = {
+        key: torch.cat([own, len(data) + old.unfitted.get(key, NO_FRAMES)])
+        for key, own in new.unfitted.items()
+    }
+
+    def survey(name: str, positions: Tensor, source: Dataset = data) -> Survey:
+        if name == TRAINING and replay is not None:
+            drawn = _draw_replay(old.usable, len(positions), settings)
+            source, positions = both, torch.cat([positions, len(data) + drawn])
+        frames, fit = numbered_view(source, positions), name == TRAINING
+        labels = () if name in (WEIGHTLESS, OUTLIERS) else targets
+        return Survey(frames, labels, settings.group_by, weights, fit, has_positions, unfitted)
+
+    rest = new.usable
+    positions = {TRAINING: rest, VALIDATION: NO_FRAMES, TEST: NO_FRAMES, ISOLATED: new.isolated}
     if sizes := _held_out_sizes(settings, len(rest), sources.validation is not None):
         split = data[rest].split(training=None, **sizes, by=settings.split_by, seed=settings.seed)
         positions |= {name: rest[places] for name, places in split.positions.items()}
@@ -128,16 +158,23 @@ def divide(
         if unseen := parts[name].elements - parts[TRAINING].elements:
             moved = _find_frames_to_move(parts[name], name, unseen, settings)
             positions[TRAINING] = torch.cat([positions[TRAINING], moved]).sort().values
-            positions[name] = positions[name][~torch.isin(positions[name], moved)]
+            positions[name] = without(positions[name], moved)
             parts |= {part: survey(part, positions[part]) for part in (TRAINING, name)}
-    for name, source in apart.items():
-        if source is not None:
-            parts[name] = survey(name, separate_isolated_atoms(source, cutoff)[1], source)
+    for name, own, replayed in (
+        (WEIGHTLESS, new.weightless, old.weightless),
+        (OUTLIERS, new.outliers, old.outliers),
+    ):
+        parts[name] = survey(name, torch.cat([own, len(data) + replayed]), both)
+    if (source := sources.validation) is not None:
+        parts[VALIDATION] = survey(VALIDATION, sort("validation data", source).usable, source)
+    if (source := sources.test) is not None:  # It is a yardstick, so no frame of it is left out.
+        frames = numbered_view(source, separate_isolated_atoms(source, cutoff)[1])
+        parts[TEST] = Survey(frames, targets, settings.group_by, positions=has_positions)
     if settings.patience is not None and not len(parts[VALIDATION]):
         raise MolbatchError("patience needs frames to validate on. Give some, or leave it out.")
     if settings.max_atoms is not None:
         _require_room(parts[TRAINING].frames, settings.max_atoms)
-    return Parts(sources, *(parts[name] for name in PART_NAMES))
+    return Parts(sources, screen.record, *(parts[name] for name in PART_NAMES))
 
 
 def separate_isolated_atoms(data: Dataset, cutoff: float | None) -> tuple[Tensor, Tensor]:
@@ -157,9 +194,9 @@ def separate_isolated_atoms(data: Dataset, cutoff: float | None) -> tuple[Tensor
     return isolated.nonzero().flatten(), (~isolated).nonzero().flatten()
 
 
-def _draw_replay(old: Dataset, new: int, settings: TrainSettings, cutoff: float | None) -> Tensor:
+def _draw_replay(usable: Tensor, new: int, settings: TrainSettings) -> Tensor:
     """Return the positions of the old frames to train on, by default as many as the `new` ones."""
-    usable, size = separate_isolated_atoms(old, cutoff)[1], settings.replay_size
+    size = settings.replay_size
     count = new if size is None else _count_frames(size, len(usable), "replay_size")
     order = torch.randperm(len(usable), generator=torch.Generator().manual_seed(settings.seed))
     return usable[order[:count]].sort().values

@@ -72,7 +72,8 @@ def plan_new_run(
     own = {"energy": "sum"} if given is None else given.targets
     targets = make_targets({**own, **kinds}, {})
     cutoff = settings.cutoff if given is None else given.cutoff
-    parts = divide(sources, settings, cutoff, targets, positions)
+    fidelity_key = None if given is None else given.fidelity_key
+    parts = divide(sources, settings, cutoff, targets, positions, fidelity_key)
     is_new = given is None or wrapped is not None
     model = building.build_model(parts, kinds, settings, wrapped) if is_new else given
     assert model is not None
@@ -89,6 +90,7 @@ def plan_new_run(
     new = references.Untrained(elements, model.targets.keys() - old_targets, states)
     origin = references.calibrate(model, parts, new, settings)
     record_domain(model, parts.training, settings, origin, trained)
+    building.record_field_shapes(model, parts.training)
     # Further targets come in any unit, so their errors count against their own spread.
     loss.spreads = {
         target.name: references.measure_spread(
@@ -109,7 +111,8 @@ def plan_resumed_run(
     """Divide the data as the run did, and build a model for the checkpoint to fill."""
     model = resuming.rebuild_model(saved, code.model, device)
     require_as_trained(model, code.layout, None, None)
-    parts = divide(sources, settings, model.cutoff, targets_of(model), model._needs_positions)
+    positions, screening = model._needs_positions, resuming.read_screening(saved)
+    parts = divide(sources, settings, model.cutoff, targets_of(model), positions, resumed=screening)
     resuming.require_same_data(saved, parts)
     loss = _build_loss(model, parts, settings, code)
     loss.spreads = saved.state["spreads"]
@@ -127,7 +130,9 @@ def fit_model(
     chosen = {"references": origin, "reference_energies": energies, "validation_size": 0}
     settings, positions = TrainSettings.of(chosen), model._needs_positions
     sources = Sources(open_dataset(data, **spare_conformers(data, reading, positions)))
-    parts = divide(sources, settings, model.cutoff, targets_of(model), positions)
+    parts = divide(
+        sources, settings, model.cutoff, targets_of(model), positions, model.fidelity_key
+    )
     part, trained = parts.training, model.is_calibrated
     if lacking := part.elements - set(model.elements):
         raise MolbatchError(
@@ -142,6 +147,7 @@ def fit_model(
         new = (set[int](), []) if trained else (part.elements, list(model.targets))
         origin = references.calibrate(model, parts, references.Untrained(*new), settings)
     record_domain(model, part, settings, origin, trained)
+    building.record_field_shapes(model, part)
 
 
 def _add_default_schedule(
@@ -179,12 +185,11 @@ def _build_loss(model: Potential, parts: Parts, settings: TrainSettings, code: C
     further = [name for name in model.targets if name != "energy"]
     if unknown := [name for name in settings.target_weights or {} if name not in further]:
         raise MolbatchError(f"target_weights names {unknown}, but the targets are {further}.")
-    for key in weights.keys():
-        part.require(key)
+    surveys = parts.by_name(of_source=True).values()
+    for key in [*weights.keys(), *([(settings.group_by,)] if settings.group_by else [])]:
+        if not any(survey.holds(key) for survey in surveys):
+            part.require(key)
     if settings.group_by is not None:
-        surveys = parts.by_name(of_source=True).values()
-        if not any(survey.holds((settings.group_by,)) for survey in surveys):
-            part.require((settings.group_by,))
         groups = sorted({group for survey in surveys for group in survey.groups})
         if unknown := [name for name in settings.group_weights or {} if name not in groups]:
             raise MolbatchError(f"group_weights names {unknown}, but the groups are {groups}.")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
-from molbatch.data.dataset import Dataset, numbered_chunks
+from molbatch.data.dataset import Dataset, numbered_chunks, numbered_view
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.doubts import HUGE_STRESS_ADVICE, has_huge_stress
 from molbatch.io.repair import require_complete
@@ -47,6 +47,7 @@ class Survey:
         weights: How much each frame or atom counts, if the totals of that are needed.
         fit: Whether to prepare the fit of each target's references.
         positions: Whether the frames must have positions.
+        unfitted: For each label's key, the numbers of the frames that no fit of it should use.
 
     Attributes:
         atoms: The number of atoms in all frames.
@@ -66,8 +67,10 @@ class Survey:
         weights: RowWeights | None = None,
         fit: bool = False,
         positions: bool = True,
+        unfitted: Mapping[Key, Tensor] | None = None,
     ) -> None:
         self.frames, self.atoms = frames, 0
+        self._targets, self._weights, self._unfitted = targets, weights, unfitted or {}
         self.elements: set[int] = set()
         self.states: set[Key] = set()
         self.groups: set[str] = set()
@@ -101,7 +104,7 @@ class Survey:
             for target in targets:
                 if target.key in masks and masks[target.key][-1].any():
                     with self._defer_fault(target.key):
-                        self._read_labels(target, batch, weights)
+                        self._read_labels(target, batch)
         self._held = {key: held for key, m in masks.items() if m and (held := torch.cat(m)).any()}
 
     def __len__(self) -> int:
@@ -114,6 +117,31 @@ class Survey:
     def holders(self, key: Key) -> Tensor:
         """Return the positions of the frames that hold such a field."""
         return self._held[key].nonzero().flatten()
+
+    def subset(self, positions: Tensor) -> Survey:
+        """Return the survey, with fits, of the frames at these positions."""
+        frames = numbered_view(self.frames, positions)
+        return Survey(frames, self._targets, None, self._weights, True, False, self._unfitted)
+
+    def label_keys(self, target: Target) -> list[Key]:
+        """Return the fields that `is_counted` and `is_fitted` read, besides `FRAME_KEYS`."""
+        return [target.key, *(self._weights.keys() if self._weights else [])]
+
+    def is_counted(self, target: Target, batch: Batch) -> Tensor:
+        """Return [rows] whether each frame or atom has a label whose weight is not zero."""
+        labelled = target.to_rows(batch, target.is_labelled(batch))
+        if self._weights and self._weights.keys():
+            return labelled & (self._weights(target, batch) != 0)
+        return labelled
+
+    def is_fitted(self, target: Target, batch: Batch) -> Tensor:
+        """Return [rows] whether each label has a say in the references and scales."""
+        counted = self.is_counted(target, batch)
+        if len(unfitted := self._unfitted.get(target.key, torch.zeros(0))):
+            counted = counted & ~target.to_rows(
+                batch, torch.isin(batch.column(DATASET_INDEX), unfitted)
+            )
+        return counted
 
     def require(self, key: Key) -> None:
         """Raise an error that lists the fields, unless some frame holds this one."""
@@ -142,21 +170,20 @@ class Survey:
             if target.key in self._faults:
                 raise self._faults[target.key]
 
-    def _read_labels(self, target: Target, batch: Batch, weights: RowWeights | None) -> None:
-        rows = target.rows(batch)
+    def _read_labels(self, target: Target, batch: Batch) -> None:
+        rows, counted = target.rows(batch), self.is_counted(target, batch)
         faulty, fault, advice = target.find_fault(rows)
-        labelled = target.is_labelled(batch)
-        if (wrong := target.to_frames(batch, faulty) & labelled).any():
+        if (wrong := target.to_frames(batch, faulty & counted)).any():
             raise MolbatchError(
                 f"The label {show_key(target.key)} {fault} in {name_frames(batch, wrong)}. {advice}"
             )
         if target.key in self.binary:
-            held = rows[target.to_rows(batch, labelled)]
+            held = rows[counted]
             self.binary -= set() if ((held == 0) | (held == 1)).all() else {target.key}
         if target.key in self.fits:
-            self.fits[target.key].add_frames(target, batch, rows)
-        if weights is not None:
-            self.totals[target.key] += weights.total(target, batch)
+            self.fits[target.key].add_frames(target, batch, rows, self.is_fitted(target, batch))
+        if self._weights is not None:
+            self.totals[target.key] += self._weights.total(target, batch)
 
     @contextmanager
     def _defer_fault(self, key: Key) -> Iterator[None]:

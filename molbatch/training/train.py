@@ -33,6 +33,7 @@ from molbatch.training.loop import Callback, Trainer
 from molbatch.training.loss import OwnLoss
 from molbatch.training.metrics import format_number
 from molbatch.training.monitor import Monitor
+from molbatch.training.reference_notices import describe_open_fit
 from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import (
     OWN_LOSS,
@@ -244,7 +245,8 @@ def _describe_start(trainer: Trainer) -> str:
     ]
     if "energy" in model.targets:
         origin = settings.references or ("given" if settings.reference_energies else "by source")
-        lines.insert(1, f"Reference energies: {origin}.")
+        open_fit = describe_open_fit(parts.training) if origin == "fit" else []
+        lines[1:1] = [f"Reference energies: {origin}.", *open_fit]
     return "\n".join(lines)
 
 

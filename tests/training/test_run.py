@@ -275,7 +275,7 @@ def test_the_default_model_grows_with_the_time_limit(tmp_path, monkeypatch, give
     assert tuple(used[key] for key in ("model", "features", "layers", "learning_rate")) == expected
 
 
-def test_each_frame_is_read_once_before_the_first_step(tmp_path, monkeypatch):
+def test_each_frame_is_read_twice_before_the_first_step(tmp_path, monkeypatch):
     read, gather = collections.Counter(), mb.Dataset.gather
 
     def counting(self, positions, keys=None):
@@ -289,9 +289,11 @@ def test_each_frame_is_read_once_before_the_first_step(tmp_path, monkeypatch):
 
     monkeypatch.setattr("molbatch.training.references._SAMPLED_FRAMES", 5)
     monkeypatch.setattr("molbatch.training.coverage._MOST_PAIRS", 1)
+    monkeypatch.setattr("molbatch.data.audit.outliers._SAMPLED_FRAMES", 5)
     monkeypatch.setattr("molbatch.training.train._run_to_end", stop)
     monkeypatch.setattr(mb.Dataset, "gather", counting)
     with pytest.raises(InterruptedError):
         train(frames(100), tmp_path, test_size=10, group_by="config_type")
-    # Besides the survey, samples give the scale, neighbours, gaps in the energies and the domain.
-    assert 100 <= read["frames"] <= 100 + 3 * 5 + 1
+    # Besides the search for outliers and the survey, samples give the usual energies and forces,
+    # the scale, neighbours, gaps in the energies and the domain.
+    assert 2 * 100 <= read["frames"] <= 2 * 100 + 5 * 5 + 1

@@ -37,7 +37,7 @@ class Outliers(NamedTuple):
 
     Attributes:
         wrong: Those that nothing explains.
-        extreme: Those that atoms pressed together explain. They are true, but no measure of the rest.
+        extreme: Those that atoms pressed together explain: true, but no measure of the rest.
     """
 
     wrong: Tensor
@@ -57,16 +57,18 @@ def find_outliers(
     if not has_numeric_field(empty, NUMBERS):
         return {}
     order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0))
-    judges = {}
+    judges, counted = {}, counted or (lambda key, batch: batch.present_rows(key))
     for key in keys:
         if _is_label(empty, key):
             holders = order[data.present(key)[order]][:_SAMPLED_FRAMES]
             sample = _gather_some(data, holders, [*_STRUCTURE_KEYS, key, *needs], _SAMPLED_ATOMS)
             # Lone atoms are rightly far from all else, so they would only hide wild labels.
             if (sample := sample.take((sample.counts() > 1).nonzero().flatten())).size:
-                judges[key] = _Judge(key, sample, counted or _is_present)
+                judges[key] = _Judge(key, sample, counted)
     start = 0
-    for batch in numbered_chunks(data, [NUMBERS, *judges, *needs], _ATOMS_A_CHUNK) if judges else ():
+    for batch in (
+        numbered_chunks(data, [NUMBERS, *judges, *needs], _ATOMS_A_CHUNK) if judges else ()
+    ):
         for judge in judges.values():
             judge.watch(batch, start)
         start += batch.size
@@ -82,7 +84,7 @@ def describe_outliers(key: Key) -> str:
 
 
 class _Judge:
-    """Keeps the few frames whose label lies far beyond a sample's bulk, and then decides on them."""
+    """Keeps the few frames whose label lies far beyond a sample's bulk, and then judges them."""
 
     def __init__(self, key: Key, sample: Batch, counted: Counted) -> None:
         self._key, self._counted, self._sample = key, counted, sample
@@ -168,7 +170,7 @@ class _Judge:
 
 
 def _describe_structures(batch: Batch) -> tuple[Tensor, Tensor]:
-    """Return [B] ids of formula and charge, and [B, 2] crowding, which is NaN without a geometry."""
+    """Return [B] ids of formula and charge, and [B, 2] crowding, which is NaN without positions."""
     species = torch.zeros(batch.size, dtype=torch.long)
     crowding = torch.full((batch.size, 2), torch.nan, dtype=torch.float64)
     if (usable := has_usable_geometry(batch)).any():
@@ -193,7 +195,3 @@ def _is_label(batch: Batch, key: Key) -> bool:
         and batch.level_of(key) in (None, "atoms")
         and key not in _STRUCTURE_KEYS
     )
-
-
-def _is_present(key: Key, batch: Batch) -> Tensor:
-    return batch.present(key)[batch.batch_ids()] if batch.level_of(key) else batch.present(key)

@@ -56,7 +56,10 @@ def _fit_components(key: Key, sample: Batch, read: Callable[[Batch], Tensor]) ->
     """Measure a frame by its largest component, less the element's median if it is an atom's."""
     level, rows, centres = sample.level_of(key), read(sample), None
     if level and key != FORCES:
-        numbers, centres = _read_numbers(sample), rows.new_full((_NUMBERS, rows.shape[1]), torch.nan)
+        numbers, centres = (
+            _read_numbers(sample),
+            rows.new_full((_NUMBERS, rows.shape[1]), torch.nan),
+        )
         for number in numbers.unique():
             centres[number] = rows[numbers == number].nanmedian(0).values
 
@@ -75,18 +78,15 @@ def _fit_composition(sample: Batch, read: Callable[[Batch], Tensor]) -> Yardstic
     A deviation counts less the further the frame's composition lies from the sample's, and not at
     all if the sample does not determine it.
     """
-    elements = _read_numbers(sample).unique()
-    # One last column takes the elements that the sample lacks.
-    width, columns = len(elements) + 1, torch.full((_NUMBERS,), len(elements))
-    columns[elements] = torch.arange(len(elements))
-
-    def count_shares(batch: Batch) -> Tensor:
-        places = batch.batch_ids() * width + columns[_read_numbers(batch)]
-        counts = torch.bincount(places, minlength=batch.size * width).view(-1, width)
-        return counts.double() / batch.counts().unsqueeze(1)
-
     values = read(sample)
-    shares, values = count_shares(sample)[values.isfinite()], values[values.isfinite()]
+    shares = _element_shares(sample, torch.arange(_NUMBERS))
+    # Of two frames that alone have an element and disagree, none can say which is wrong.
+    is_common = (shares[values.isfinite()] > 0).sum(0) > 2
+    # The first column takes all other elements, and stays empty in the fit.
+    columns = is_common.cumsum(0) * is_common
+    shares = _element_shares(sample, columns)
+    held = values.isfinite() & (shares[:, 0] == 0)
+    shares, values = shares[held], values[held]
     variances, axes = torch.linalg.eigh(shares.T @ shares / max(len(shares), 1))
     spanned = variances > 1e-12
     rank, whitening = int(spanned.sum()), axes / variances.clamp(min=1e-14).sqrt()
@@ -102,7 +102,7 @@ def _fit_composition(sample: Batch, read: Callable[[Batch], Tensor]) -> Yardstic
     )
 
     def deviations(batch: Batch) -> Tensor:
-        shares = count_shares(batch)
+        shares = _element_shares(batch, columns)
         left = (read(batch) - shares @ references) / remoteness(shares)
         return left.where(left.isfinite(), torch.nan)
 
@@ -119,6 +119,14 @@ def _least_deviations(design: Tensor, values: Tensor) -> Tensor:
         weighted = design * (small / left.abs().clamp(min=small)).unsqueeze(1)
         solution += torch.linalg.solve(weighted.T @ design, weighted.T @ left)
     return solution
+
+
+def _element_shares(batch: Batch, columns: Tensor) -> Tensor:
+    """Return the [B, k] shares of each frame's atoms, given the column of each atomic number."""
+    width = int(columns.max()) + 1
+    places = batch.batch_ids() * width + columns[_read_numbers(batch)]
+    counts = torch.bincount(places, minlength=batch.size * width).view(-1, width)
+    return counts.double() / batch.counts().unsqueeze(1)
 
 
 def _read_numbers(batch: Batch) -> Tensor:
