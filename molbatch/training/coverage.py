@@ -9,7 +9,7 @@ from torch import Tensor
 
 from molbatch.data.dataset import numbered_chunks, numbered_view
 from molbatch.errors import MolbatchError
-from molbatch.keys import STRESS
+from molbatch.keys import ENERGY, STRESS
 from molbatch.nn import Potential
 from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.domain import UNSEEN_START, Domain, domain_of, set_domain
@@ -60,6 +60,21 @@ def record_domain(
     domain.has_lone_atoms |= is_built_in and origin in ("isolated", "given")
     domain.saw_stress |= part.totals.get(STRESS, 0) > 0
     _widen(model, domain, part)
+    _record_open_fit(model, domain, part, origin, trained)
+
+
+def _record_open_fit(
+    model: Potential, domain: Domain, part: Survey, origin: str | None, trained: bool
+) -> None:
+    """Keep the compositions whose reference energy no training frame has fixed, if that is sure."""
+    old = domain.open_compositions
+    new = part.fits[ENERGY].open_directions(model.elements).to(old)
+    if origin not in ("fit", "keep") or len(model.fidelities) > 1:
+        old.zero_()
+    elif not trained:
+        old.copy_(new * part.holds(ENERGY))
+    elif not torch.allclose(new @ old, old, atol=1e-5):  # The new frames have fixed some of them.
+        old.zero_()
 
 
 @torch.no_grad()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -167,7 +167,7 @@ class Evaluation:
             if (metric.divided or not metric.target.extensive) and not metric.target.is_class
         }
         available = as_keys(part.frames.keys())
-        keys = [*frame_keys(model, part.frames), *(target.key for target in targets)]
+        keys = [*frame_keys(model, part.frames), *(k for t in targets for k in part.label_keys(t))]
         keys += ([(group_by,)] if group_by else []) + (loss.keys(available) if loss else [])
         # All ranks must cut the same chunks. Each then fits its own into the memory that it has.
         on_cpu = 400 if model._needs_positions else 4000
@@ -190,9 +190,10 @@ class Evaluation:
                 for on_host, (batch, predicted) in budget.run(predict, chunk):
                     names = group_names(on_host, group_by) if group_by else []
                     ids = torch.tensor([numbers[name] for name in names] or [0] * batch.size)
-                    _require_finite(predicted, batch, targets)
-                    sums.add(predicted, batch, ids.to(model.device))
-                    self._keep_points(predicted, batch, with_atoms=number % stride == 0)
+                    counted = {target: part.is_counted(target, batch) for target in targets}
+                    _require_finite(predicted, batch, counted)
+                    sums.add(predicted, batch, ids.to(model.device), counted)
+                    self._keep_points(predicted, batch, counted, with_atoms=number % stride == 0)
                     if loss is not None:
                         terms += loss.sums(predicted, batch)
         sums.join(ranks)
@@ -227,7 +228,9 @@ class Evaluation:
             )
         return parity_plot(values, units, notes) if values else None
 
-    def _keep_points(self, predicted: Batch, batch: Batch, with_atoms: bool) -> None:
+    def _keep_points(
+        self, predicted: Batch, batch: Batch, counted: Mapping[Target, Tensor], with_atoms: bool
+    ) -> None:
         model = self._model
         for (target, divided), points in self._points.items():
             if target.per_atom and points and not with_atoms:
@@ -236,8 +239,7 @@ class Evaluation:
             if divided:
                 # Beside the differences between elements, no error would show.
                 both = target.intensive(both - reference_rows(model, target, batch, False), batch)
-            held = target.to_rows(batch, target.is_labelled(batch))
-            if held.any():
+            if (held := counted[target]).any():
                 points.append(both[:, held].flatten(1).cpu())
 
 
@@ -247,9 +249,9 @@ def save_figure(figure: Figure | None, path: Path) -> None:
             figure.savefig(temporary)
 
 
-def _require_finite(predicted: Batch, batch: Batch, targets: Sequence[Target]) -> None:
-    for target in targets:
-        wrong = target.to_frames(batch, ~target.errors(predicted, batch).isfinite().all(1))
+def _require_finite(predicted: Batch, batch: Batch, counted: Mapping[Target, Tensor]) -> None:
+    for target, held in counted.items():
+        wrong = target.to_frames(batch, held & ~target.errors(predicted, batch).isfinite().all(1))
         if wrong.any():
             raise MolbatchError(
                 f"The predicted {target.name} is not finite in "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -94,8 +94,10 @@ class ErrorSums:
         self.sums = torch.zeros(shape, dtype=torch.float64, device=device)
         self.scores = {t: [self.sums.new_zeros(0, 3)] for t in targets if isinstance(t, Class)}
 
-    def add(self, predicted: Batch, batch: Batch, group_ids: Tensor) -> None:
-        """Count a batch whose frames are in the [B] groups of these numbers."""
+    def add(
+        self, predicted: Batch, batch: Batch, group_ids: Tensor, counted: Mapping[Target, Tensor]
+    ) -> None:
+        """Count the [rows] of each target that `counted` picks, in the frames' [B] groups."""
         self.sums[:, -1, 0].index_add_(0, group_ids, self.sums.new_ones(batch.size))
         for place, metric in enumerate(self.lines):
             target, sums = metric.target, self.sums[:, place]
@@ -104,11 +106,11 @@ class ErrorSums:
             if isinstance(target, Class):
                 columns = target.rows(batch)[:, 0], predicted.column(target.logit_key), groups
                 rows = torch.stack([column.double() for column in columns], 1)
-                self.scores[target].append(rows[target.to_rows(batch, held)])
+                self.scores[target].append(rows[counted[target]])
                 continue
-            errors = target.errors(predicted, batch)
+            errors = target.errors(predicted, batch).where(counted[target].unsqueeze(1), 0.0)
             errors = target.intensive(errors, batch) if metric.divided else errors
-            components = target.to_rows(batch, held.double()) * errors.shape[1]
+            components = counted[target].double() * errors.shape[1]
             rows = torch.stack([components, errors.abs().sum(1), errors.square().sum(1)], 1)
             sums[:, 1:].index_add_(0, groups, rows)
 

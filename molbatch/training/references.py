@@ -117,9 +117,8 @@ def reference_rows(model: Potential, target: Target, batch: Batch, shifted: bool
         sources = find_sources(model, batch)[batch.batch_ids()].to(model.device)
     index = model._target_index(target.name)
     offsets = model.scaling.offsets(index, species, sources)
-    offsets = (offsets if shifted else offsets - model.scaling.shifts(index, sources)).to(
-        batch.device
-    )
+    offsets = offsets if shifted else offsets - model.scaling.shifts(index, sources)
+    offsets = offsets.to(batch.device)
     if not target.per_atom:
         offsets = sum_by_molecule(batch, offsets)
         offsets = offsets if target.extensive else offsets / batch.counts().clamp(min=1)

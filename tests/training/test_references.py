@@ -1,7 +1,9 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
-from training_support import REFERENCES, frames, lone_atom, train
+from training_support import REFERENCES, frame, frames, lone_atom, train
 
 import molbatch as mb
 from molbatch.training.element_fit import ElementFit
@@ -97,3 +99,33 @@ def test_fine_tuning_adds_elements_and_moves_the_references(tmp_path):
         train(molecules, tmp_path / "kept", file, references="keep")
     with pytest.raises(mb.MolbatchError, match="cutoff cannot change"):
         train(molecules, tmp_path / "kept", file, cutoff=4.0)
+
+
+@pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
+def test_references_far_from_the_data_get_a_notice():
+    train(frames(), None, reference_energies={z: e + 8.5 for z, e in REFERENCES.items()})
+    with pytest.warns(mb.MolbatchWarning, match="with H, C, O lie up to .* below the given"):
+        train(frames(), None, reference_energies={z: e / 27.2 for z, e in REFERENCES.items()})
+    atoms = [lone_atom(z, energy - 5) for z, energy in REFERENCES.items()]
+    with pytest.warns(mb.MolbatchWarning, match="above the isolated reference energies"):
+        train([*atoms, *frames()], None)
+
+
+@pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
+def test_one_formula_leaves_the_references_open(capsys):
+    def shaken(numbers, count):
+        molecules = [frame(np.random.default_rng(n), len(numbers)) for n in range(count)]
+        for n, molecule in enumerate(molecules):
+            molecule["atoms"]["numbers"], molecule["energy"] = np.array(numbers), -50 + 0.01 * n
+        return mb.stack(molecules)
+
+    train(frames(), None, progress=True)
+    assert "fix only" not in capsys.readouterr().err
+    model = train(shaken([8, 1, 1], 12), None, progress=True, wall=False)
+    assert "fix only 1 of the 2 reference energies" in capsys.readouterr().err
+    tuned = train(shaken([8, 1, 1], 12), None, copy.deepcopy(model))
+    mb.predict(model, shaken([8, 1, 1], 1))
+    for open_model in (model, tuned):
+        with pytest.warns(mb.MolbatchWarning, match="off by an unknown constant"):
+            mb.predict(open_model, shaken([8, 1], 1))
+    mb.predict(train(shaken([8, 1], 12), None, tuned), shaken([8, 1], 1))

@@ -139,8 +139,9 @@ class _Judge:
         allowed, shortest = self._find_allowances(numbered_view(data, positions), self._possible)
         beyond = deviations.abs() > allowed
         explained = (deviations > 0) & (deviations <= allowed * (_SQUEEZED / shortest) ** 12)
-        # Atoms that are apart have no binding energy.
-        wrong = torch.where(deviations.isinf(), shortest < _BONDED, beyond & ~explained)
+        # Among binding energies, that of atoms which are apart is rightly zero.
+        is_unbound = (shortest > _BONDED) & (self._yardstick.typical < self._possible[-1])
+        wrong = torch.where(deviations.isinf(), ~is_unbound, beyond & ~explained)
         return Outliers(numbers[wrong], numbers[explained & (deviations > self._possible[-1])])
 
     def _is_false_zero(self, batch: Batch) -> Tensor:
