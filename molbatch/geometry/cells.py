@@ -94,7 +94,8 @@ def _check_spacing(batch: Batch, lattices: Lattices, pbc: np.ndarray, cutoff: fl
     with np.errstate(over="ignore", invalid="ignore"):
         planes_per_length = np.sqrt(np.square(lattices.dual).sum(2))
         images = np.maximum(2 * cutoff * planes_per_length, 1).prod(1)
-        crowded = (images > 1000) & (images * batch.counts().cpu().numpy() > MOST_NEIGHBORS)
+        if (crowded := images > 1000).any():
+            crowded &= images * batch.counts().cpu().numpy() > MOST_NEIGHBORS
     collapsed = ~(planes_per_length <= 1 / THINNEST_CELL).all(1)
     for structure in np.flatnonzero(collapsed | crowded)[:1].tolist():
         cell = f"{lattices.cell[structure].tolist()} with pbc {pbc[structure].tolist()}"

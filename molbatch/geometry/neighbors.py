@@ -160,8 +160,6 @@ def _read_positions(batch: Batch) -> Tensor:
             f"{POSITIONS} must hold three floats an atom, not {positions.dtype} rows of shape "
             f"{list(positions.shape[1:])}."
         )
-    if positions.device.type == "mps":  # It has no float64.
-        positions = positions.cpu()
     positions = positions.double().contiguous()
     finite = np.isfinite(positions.numpy()) if positions.is_cpu else positions.isfinite()
     if not finite.all():
