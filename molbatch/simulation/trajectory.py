@@ -24,7 +24,7 @@ from molbatch.options import ReadOptions
 from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError, sole_writer
 from molbatch.ragged import Batch, join
 from molbatch.simulation.constraints import fixed_atoms
-from molbatch.simulation.integrators import REPLICA, STEP, Integrator, all_state_fields
+from molbatch.simulation.integrators import REPLICA, SEED, STEP, Integrator, all_state_fields
 from molbatch.simulation.systems import electronic_states, masses_of
 from molbatch.store import is_store, write_store
 
@@ -147,6 +147,9 @@ def _scan_frames(frames_at: Path, path: Path, start: Batch) -> Batch:
                 "resume. Choose another name."
             )
         chunk = chunk.only(["atoms", CELL, PBC, *DEFAULT_STATE, ENERGY, *all_state_fields()])
+        # The xyz reader takes a whole number beyond 2⁵³ for a name.
+        seeds = torch.tensor([int(seed) for seed in chunk.fields[SEED].tolist()], dtype=torch.long)
+        chunk = chunk.with_fields({SEED: seeds})
         labels = zip(chunk.column(REPLICA).tolist(), chunk.column(STEP).tolist(), strict=True)
         first = join([first, chunk[[label in wanted for label in labels]]])
         latest = join([latest, chunk])
