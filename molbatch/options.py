@@ -228,6 +228,7 @@ class RelaxOptions:
         None, "Rank and sort the conformers that share this field, such as smiles."
     )
     max_atoms: int | None = option(None, _MAX_ATOMS_HELP)
+    compile: bool = option(False, "Compile the model, for a GPU.", switch=True)
 
 
 @dataclass(frozen=True)
@@ -252,6 +253,7 @@ class DynamicsOptions:
     )
     overwrite: bool = option(False, "Replace DESTINATION.", switch=True)
     max_atoms: int | None = option(None, _MAX_ATOMS_HELP)
+    compile: bool = option(False, "Compile a whole step, for a GPU.", switch=True)
 
 
 def spell_option(name: str, value: str = "...") -> str:

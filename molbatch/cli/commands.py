@@ -153,6 +153,10 @@ def md(
         f"Wrote {last.size:,} runs up to {float(last['time'].max()) / 1000:g} ps to {destination}: "
         f"{last.size - failed:,} finished and {failed:,} failed."
     )
+    if "intact" in last:
+        judged = last.present("intact") & ~last["failed"]
+        intact = int((last["intact"] & judged).sum())
+        print(f"Of the {int(judged.sum()):,} finished runs that list bonds, {intact:,} are intact.")
     if failed == last.size:
         raise MolbatchError("Every run failed. Check that the model suits the structures.")
 

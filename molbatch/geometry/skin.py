@@ -1,68 +1,91 @@
-"""A neighbour list with a skin, which one moving structure can reuse for many steps."""
+"""A neighbour list with a skin, which moving structures can reuse for many steps."""
 
 from __future__ import annotations
 
-import math
+import functools
 from dataclasses import replace
-from typing import NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from molbatch.geometry.neighbors import neighbors
-from molbatch.keys import CELL, PBC, POSITIONS
+from molbatch.geometry.structures import periodic_axes
+from molbatch.keys import CELL, PAIR_I, PAIR_J, PAIR_KEYS, PAIR_SHIFT, POSITIONS
 from molbatch.ragged import Batch
 
-
-class _Geometry(NamedTuple):
-    """A geometry is [n, 3] positions and, if any axis is periodic, a [3, 3] cell and [3] axes."""
-
-    positions: np.ndarray
-    cell: np.ndarray | None
-    pbc: list[bool] | None
+# A skin does not outlast this strain, and so neither does what was planned for the old cell.
+_MOST_STRAIN = 0.1
 
 
 class NeighborSkin:
-    """Pairs are found out to `cutoff + skin` Å, and found again only if some may be missing."""
+    """These are a batch's pairs out to `cutoff + width` Å, on its device.
 
-    def __init__(self, cutoff: float, skin: float) -> None:
-        self.cutoff, self.skin = cutoff, skin
-        self._last_search: tuple[_Geometry, Batch] | None = None
+    They include all pairs within `cutoff` for as long as `wear` is at most `width`. That presumes
+    the same numbers of atoms and the same periodic axes. The batch's tensors are kept, and must
+    not be changed.
 
-    def add_pairs(self, structure: Batch, device: torch.device) -> Batch:
-        """Return a batch of one structure on `device`, with at least the pairs within the cutoff.
+    Args:
+        ordered: Whether to sort the pairs by i, j and shift. Sums over those within the cutoff
+            then round alike, whenever the search took place.
 
-        `structure` is on the CPU, so that a GPU never waits for the decision to search. Its
-        tensors are kept, and must not be changed afterwards.
+    Attributes:
+        batch: The structures at the time of the search, with the pairs.
+    """
+
+    def __init__(self, batch: Batch, cutoff: float, width: float, ordered: bool = False) -> None:
+        self.cutoff, self.width = cutoff, width
+        self.batch = neighbors(batch, cutoff + width)
+        if ordered:
+            order = _sort_pairs(self.batch)
+            self.batch = self.batch.with_fields({k: self.batch.column(k)[order] for k in PAIR_KEYS})
+
+    def covers(self, batch: Batch) -> bool:
+        """Return whether no pair is missing, now that the structures have moved to `batch`."""
+        cell = batch.column(CELL) if CELL in batch.fields else None
+        return float(self.wear(batch.column(POSITIONS), cell)) <= self.width
+
+    def wear(self, positions: Tensor, cell: Tensor | None = None) -> Tensor:
+        """Return a [...] bound in Å on how far any pair has come into the skin from outside.
+
+        Args:
+            positions: [..., n, 3] one geometry of the structures, or several.
+            cell: [B, 3, 3], if it may have changed.
         """
-        now = _geometry_of(structure)
-        if structure.device != device:
-            structure = structure.to(device)
-        if self._last_search is None or not self._is_complete(self._last_search[0], now):
-            pairs = neighbors(structure, self.cutoff + self.skin).only(["pairs"])
-            # Any cutoff above a model's makes it drop the pairs that are too long.
-            meta = replace(pairs.meta, cutoff=math.nextafter(self.cutoff, math.inf))
-            self._last_search = now, pairs.with_fields({}, meta=meta)
-        return self._last_search[1].with_fields(structure.fields, offsets=structure.offsets)
+        then = self.batch.column(POSITIONS)
+        if not len(then):
+            return positions.new_zeros(positions.shape[:-2])
+        if cell is None or cell is self.batch.fields.get(CELL):
+            return 2 * (positions - then).norm(dim=-1).amax(-1)
+        strain, ids = self._dual @ (cell - self.batch.column(CELL)), self.batch.batch_ids()
+        # A strain carries the atoms along, and by Gershgorin's theorem shortens no pair by more.
+        length = max(self.cutoff + self.width, self.width / _MOST_STRAIN)
+        shrinkage = (strain + strain.mT).abs().sum(2).amax(1) * (length / 2)
+        carried = then + (then.unsqueeze(2) * strain[ids]).sum(1)
+        return (2 * (positions - carried).norm(dim=-1) + shrinkage[ids]).amax(-1)
 
-    def _is_complete(self, then: _Geometry, now: _Geometry) -> bool:
-        """Return whether each pair within the cutoff `now` was within cutoff + skin `then`."""
-        if not 0 < len(now.positions) == len(then.positions) or now.pbc != then.pbc:
-            return False
-        reach, expected = self.cutoff + self.skin, then.positions
-        if now.cell is not None and then.cell is not None and (now.cell != then.cell).any():
-            if not np.isfinite([now.cell, then.cell]).all() or not np.linalg.det(then.cell):
-                return False
-            # A strained cell carries the atoms along, and shortens no pair by more than this.
-            deformation = np.linalg.solve(then.cell, now.cell)
-            reach *= np.linalg.svd(deformation, compute_uv=False).min()
-            expected = expected @ deformation
-        furthest = math.sqrt(np.square(now.positions - expected).sum(1).max())
-        return 2 * furthest <= reach - self.cutoff
+    def add_pairs(self, batch: Batch, places: Tensor | None = None) -> Batch:
+        """Return `batch` with all the pairs, or with those within the cutoff, at `places`."""
+        pairs = {key: self.batch.column(key) for key in PAIR_KEYS}
+        # A cutoff above a model's makes it drop the pairs that are too long.
+        offsets, cutoff = self.batch.offsets["pairs"], self.cutoff + self.width
+        if places is not None:
+            pairs = {key: column.index_select(0, places) for key, column in pairs.items()}
+            offsets, cutoff = torch.searchsorted(places, offsets), self.cutoff
+        meta = replace(batch.meta, cutoff=cutoff)
+        return batch.with_fields(pairs, offsets={"pairs": offsets}, meta=meta)
+
+    @functools.cached_property
+    def _dual(self) -> Tensor:
+        """These [B, 3, 3] take a change of the cells to the strain of their periodic axes."""
+        periodic = periodic_axes(self.batch).unsqueeze(2)
+        axes = self.batch.column(CELL) * periodic
+        gram = axes @ axes.mT + torch.diag_embed(~periodic.squeeze(2))
+        return torch.linalg.solve_ex(gram, axes).result.mT
 
 
-def _geometry_of(structure: Batch) -> _Geometry:
-    positions = structure.column(POSITIONS).numpy()
-    if PBC not in structure.fields:
-        return _Geometry(positions, None, None)
-    return _Geometry(positions, structure.column(CELL).numpy()[0], *structure.column(PBC).tolist())
+def _sort_pairs(batch: Batch) -> Tensor:
+    """Return the [P] order of a batch's pairs by i, then j, then shift."""
+    a, b, c = batch.column(PAIR_SHIFT).long().unbind(1)
+    order = (((a << 20) + b << 20) + c).argsort(stable=True)
+    atoms = batch.column(PAIR_I) * batch.rows() + batch.column(PAIR_J)
+    return order[atoms[order].argsort(stable=True)]

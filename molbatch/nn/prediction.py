@@ -22,7 +22,7 @@ from molbatch.io.formats import format_of_filename, look_up_format
 from molbatch.io.formats.smiles import CSV, SMILES
 from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.committee import Committee, Models
-from molbatch.nn.memory_budget import MemoryBudget, end_of_fit
+from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import require_atoms
 from molbatch.nn.targets import Kinds, parse_targets
@@ -265,20 +265,6 @@ def warn_of_unread_state(batch: Batch) -> None:
 def _holds_numbers(batch: Batch, key: Key) -> bool:
     column = batch.fields.get(key)
     return isinstance(column, Tensor) and column.ndim == 1
-
-
-def atom_budget(committee: Committee, max_atoms: int | None) -> int:
-    """Return the most atoms to compute at once: `max_atoms`, or what suits the device."""
-    return MemoryBudget(committee.members, max_atoms).room
-
-
-def split_by_atoms(batch: Batch, max_atoms: int) -> Iterator[Batch]:
-    """Yield consecutive molecules, at most `max_atoms` at a time. A larger one goes alone."""
-    start = 0
-    while start < batch.size:
-        stop = max(end_of_fit(batch.level_offsets("atoms"), start, max_atoms), start + 1)
-        yield batch.take(torch.arange(start, stop, device=batch.device))
-        start = stop
 
 
 def _add_prefix(key: Key, prefix: str) -> Key:

@@ -15,9 +15,11 @@ from molbatch.checks import check_positive
 from molbatch.data.sources import pack_molecules
 from molbatch.errors import MolbatchError
 from molbatch.geometry.skin import NeighborSkin
+from molbatch.geometry.structures import periodic_axes
 from molbatch.io.electronic_state import state_of_atoms
 from molbatch.keys import CELL, GEOMETRY_KEYS, MOMENTA, NUMBERS, PBC, POSITIONS
 from molbatch.nn.committee import SPREAD, Committee, Models
+from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.ragged import Batch, equal, show_key
 
 
@@ -50,9 +52,13 @@ class Calculator(calculator.Calculator):
         fidelity: str | None = None,
     ) -> None:
         super().__init__()
-        skin = check_positive("skin", 0 if skin is False else skin, zero=True)
+        self._width = check_positive("skin", 0 if skin is False else skin, zero=True)
         self._committee = Committee(model, device, fidelity)
-        self._neighbors = NeighborSkin(self._committee.cutoff, skin)
+        self._budget = MemoryBudget(self._committee.members)
+        self._last_stressed: Atoms | None = None
+        # The skin, and the number of atoms, the periodic axes and the device that it is for.
+        self._skin: NeighborSkin | None = None
+        self._skin_serves: tuple[int, list[bool], torch.device] | None = None
         self._state: dict[str, float] = {}
         self._further: Batch | None = None
         self._reads_further = any(
@@ -79,6 +85,18 @@ class Calculator(calculator.Calculator):
             changed.append("fields")
         return [*super().check_state(atoms, tol), *changed]
 
+    def get_property(
+        self, name: str, atoms: Atoms | None = None, allow_calculation: bool = True
+    ) -> float | np.ndarray | None:
+        # This is not in `calculate`, since a stress may be left from a request for forces.
+        value = super().get_property(name, atoms, allow_calculation)
+        if name == "stress" and allow_calculation:
+            before, self._last_stressed = self._last_stressed, self.atoms
+            if before is not None and _is_strained(before, self.atoms):
+                for member in self._committee.members:
+                    self._committee.lookout.check_moving_cell(member)
+        return value
+
     def calculate(
         self,
         atoms: Atoms | None = None,
@@ -92,7 +110,7 @@ class Calculator(calculator.Calculator):
             raise MolbatchError("The calculator has no atoms yet. Set atoms.calc = calculator.")
         self._state = state_of_atoms(self.atoms)
         self._further = self._read_further(self.atoms) if self._reads_further else None
-        predicted = self._committee(self._to_batch(self.atoms))
+        [predicted] = self._budget.attempt(self._predict, self._to_batch(self.atoms))
         results: dict[str, float | np.ndarray] = {}
         for key in predicted.fields:
             if key in predicted.presence and not predicted.presence[key][0]:
@@ -115,18 +133,30 @@ class Calculator(calculator.Calculator):
         if atoms.pbc.any():
             fields |= {CELL: atoms.cell.array[None], PBC: atoms.pbc[None]}
         fields |= {(name,): np.array([value]) for name, value in self._state.items()}
-        batch = Batch(
+        return Batch(
             1,
             {key: torch.from_numpy(value.copy()) for key, value in fields.items()},
             {"atoms": torch.tensor([0, len(atoms)])},
         )
+
+    def _predict(self, batch: Batch) -> Batch:
         if self._committee.cutoff:
-            batch = self._neighbors.add_pairs(batch, self._committee.members[0].device)
-        if self._further is None:
-            return batch
-        further = self._further.to(batch.device)
-        meta = replace(further.meta, cutoff=batch.meta.cutoff)
-        return further.with_fields(batch.fields, offsets=batch.offsets, meta=meta)
+            batch = self._add_pairs(batch)
+        if self._further is not None:
+            further = self._further.to(batch.device)
+            meta = replace(further.meta, cutoff=batch.meta.cutoff)
+            batch = further.with_fields(batch.fields, offsets=batch.offsets, meta=meta)
+        return self._committee(batch)
+
+    def _add_pairs(self, batch: Batch) -> Batch:
+        """Return the batch on the model's device, with at least the pairs within the cutoff."""
+        device = self._committee.members[0].device
+        serves = batch.rows(), periodic_axes(batch)[0].tolist(), device
+        batch = batch if batch.device == device else batch.to(device, non_blocking=True)
+        if self._skin is None or serves != self._skin_serves or not self._skin.covers(batch):
+            self._skin = NeighborSkin(batch, self._committee.cutoff, self._width)
+            self._skin_serves = serves
+        return self._skin.add_pairs(batch)
 
     def _read_further(self, atoms: Atoms) -> Batch:
         """Return the fields of `atoms` that the model reads, besides the structure itself."""
@@ -139,3 +169,8 @@ class Calculator(calculator.Calculator):
                     "held, as ASE's reader does with 'charges', went with that calculator."
                 )
         return batch.without([*GEOMETRY_KEYS, MOMENTA, "pairs"])
+
+
+def _is_strained(before: Atoms, now: Atoms) -> bool:
+    """Return whether these are the same atoms in another cell."""
+    return np.array_equal(before.numbers, now.numbers) and not np.array_equal(before.cell, now.cell)

@@ -119,12 +119,12 @@ def build_result(kept: Batch, states: Batch, units: dict[Key, str]) -> Batch:
     return result.with_fields(fields, presence=presence, meta=meta)
 
 
-def warn_of_structures(mask: Tensor, what: str) -> None:
+def warn_of_structures(mask: Tensor, what: str, stacklevel: int = 3) -> None:
     """Tell the caller of a public function which structures a [B] mask marks."""
     if places := mask.nonzero().squeeze(1).tolist():
         listed = ", ".join(map(str, places[:8])) + (", ..." if len(places) > 8 else "")
         message = f"{len(places)} of {len(mask)} structures (at {listed}) {what}"
-        warnings.warn(message, MolbatchWarning, stacklevel=3)
+        warnings.warn(message, MolbatchWarning, stacklevel=stacklevel)
 
 
 def _warn_of_fields(keys: list[Key], message: str) -> None:
@@ -135,11 +135,12 @@ def _warn_of_fields(keys: list[Key], message: str) -> None:
 def _earlier_results(source: Batch) -> list[KeyLike]:
     """Return the keys that earlier runs added to `source`."""
     matrix = [HESSIAN_MATRIX] if source.meta.square else []
+    of_dynamics = [*all_state_fields().difference(GEOMETRY_KEYS), *Integrator.field_units]
     # The first two fields of each kind of run show that the rest are its own, and not the user's.
     kinds: list[tuple[KeyLike, ...]] = [
         ("converged", FAILED, "steps", MAX_FORCE, "intact"),
         ("rank", "relative_energy"),
-        (SEED, TIMESTEP, *all_state_fields().difference(GEOMETRY_KEYS), *Integrator.field_units),
+        (SEED, TIMESTEP, *of_dynamics, "intact"),
         ("modes", "displacements", "hessian", MAX_FORCE, *matrix),
     ]
     return [key for keys in kinds if keys[0] in source and keys[1] in source for key in keys]

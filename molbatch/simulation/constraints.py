@@ -14,7 +14,6 @@ from molbatch.ragged import Batch, offsets_of
 from molbatch.simulation.optimizers import ROWS, X
 from molbatch.simulation.surface import Prediction, max_norm
 
-_IS_ATOM = (ROWS, "is_atom")
 # In Å³ an atom; diamond has 5.7. A cell that shrinks below it would soon fill memory with pairs.
 _LEAST_VOLUME = 1.0
 # A slab's or a wire's volume is mostly vacuum, so it is measured against the first one instead.
@@ -91,26 +90,22 @@ class FreeCell(FixedCell):
             )
 
     def admit(self, batch: Batch) -> Batch:
-        counts, ids = batch.counts(), batch.batch_ids()
-        offsets = offsets_of(counts + 3)
-        is_atom = ids.new_zeros(len(ids) + 3 * batch.size, dtype=torch.bool)
-        is_atom[torch.arange(len(ids), device=ids.device) + 3 * ids] = True
-        x = batch.column(POSITIONS).new_zeros(len(is_atom), 3)
-        x[is_atom] = batch.column(POSITIONS)
+        counts = batch.counts()
+        x = batch.column(POSITIONS).new_zeros(batch.rows() + 3 * batch.size, 3)
+        x[_atom_rows(batch)] = batch.column(POSITIONS)
         axes = (batch.column(CELL) * periodic_axes(batch).unsqueeze(2)).nan_to_num(0, 0, 0)
         fields = {
             X: x,
-            _IS_ATOM: is_atom,
             ("first_cell",): batch.column(CELL),
             ("span",): torch.linalg.pinv(axes) @ axes,
             # In Å. It makes a cell of any size about as stiff as one atom.
             ("length",): 2 * counts.clamp(min=1).double().sqrt().view(-1, 1, 1),
         }
-        return batch.with_fields(fields, offsets={ROWS: offsets})
+        return batch.with_fields(fields, offsets={ROWS: offsets_of(counts + 3)})
 
     def update_geometry(self, batch: Batch) -> Batch:
         deformation = self._deformation(batch)
-        unstrained = batch.column(X)[batch.column(_IS_ATOM)]
+        unstrained = batch.column(X)[_atom_rows(batch)]
         positions = (unstrained.unsqueeze(1) @ deformation[batch.batch_ids()]).squeeze(1)
         cell = batch.column("first_cell") @ deformation
         return batch.with_fields({POSITIONS: positions, CELL: cell})
@@ -130,19 +125,29 @@ class FreeCell(FixedCell):
         stress = torch.where(periodic.view(-1, 1, 1), prediction.stress, 0)
         virial = span @ (stress + self.pressure * span) @ span * volume.view(-1, 1, 1)
         on_strain = torch.linalg.solve_ex(deformation, virial).result
-        is_atom = batch.column(_IS_ATOM)
         gradient = torch.empty_like(batch.column(X))
-        gradient[is_atom] = (deformation[batch.batch_ids()] @ on_atoms.unsqueeze(2)).squeeze(2)
+        unstrained = (deformation[batch.batch_ids()] @ on_atoms.unsqueeze(2)).squeeze(2)
+        gradient[_atom_rows(batch)] = unstrained
         symmetric = (on_strain + on_strain.mT) / (2 * batch.column("length"))
-        gradient[~is_atom] = symmetric.flatten(0, 1)
+        gradient[_strain_rows(batch)] = symmetric
         on_cell = virial.norm(dim=2).amax(1) / batch.counts().clamp(min=1)
         enthalpy = prediction.energy + self.pressure * volume
         return Objective(enthalpy, gradient, max_force.maximum(on_cell))
 
     def _deformation(self, batch: Batch) -> Tensor:
         """Return the [B, 3, 3] matrices that take the first cell to the current one."""
-        strain = batch.column(X)[~batch.column(_IS_ATOM)].view(-1, 3, 3)
+        strain = batch.column(X)[_strain_rows(batch)]
         return strain / batch.column("length") + torch.eye(3, device=strain.device)
+
+
+def _atom_rows(batch: Batch) -> Tensor:
+    """Return each atom's [n] row among the variables. A mask would make a GPU wait."""
+    return torch.arange(batch.rows(), device=batch.device) + 3 * batch.batch_ids()
+
+
+def _strain_rows(batch: Batch) -> Tensor:
+    """Return the [B, 3] rows of each structure's strain, which are its last."""
+    return batch.offsets[ROWS][1:, None] + torch.arange(-3, 0, device=batch.device)
 
 
 def _volumes(batch: Batch) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
@@ -19,7 +18,6 @@ from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import structure_error
 from molbatch.keys import DATASET_INDEX, ENERGY, FIXED, FORCES, MASSES, MOMENTA, POSITIONS, Key
 from molbatch.nn.committee import Models
-from molbatch.nn.prediction import split_by_atoms
 from molbatch.options import DynamicsOptions
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
@@ -38,13 +36,16 @@ from molbatch.simulation.integrators import (
     draw_momenta,
     find_integrator,
 )
+from molbatch.simulation.ranking import INTACT, add_intact, warn_of_broken_bonds
+from molbatch.simulation.runs import Runs
+from molbatch.simulation.stepping import LAST_STEP
 from molbatch.simulation.surface import FAILED, Prediction, Surface, max_norm, true_indices
 from molbatch.simulation.systems import masses_of, open_systems
 from molbatch.simulation.trajectory import TrajectoryWriter, claim_trajectory, read_last_frames
 
 Temperature: TypeAlias = float | Sequence[float] | np.ndarray | Tensor | str
 
-_LAST_STEP, _VELOCITIES = ("last_step",), ("atoms", "velocities")
+_VELOCITIES = ("atoms", "velocities")
 # In eV/Å and eV an atom. Rounding moves no model's answer this far.
 _FORCE_TOLERANCE, _ENERGY_TOLERANCE = 1e-2, 1e-3
 
@@ -62,6 +63,7 @@ class DynamicsKeywords(TypedDict, total=False):
     resume: bool
     overwrite: bool
     max_atoms: int | None
+    compile: bool
     progress: bool
 
 
@@ -99,6 +101,7 @@ def dynamics(
     resume: bool = DynamicsOptions.resume,
     overwrite: bool = DynamicsOptions.overwrite,
     max_atoms: int | None = DynamicsOptions.max_atoms,
+    compile: bool = DynamicsOptions.compile,
     progress: bool = False,
 ) -> Molecules | Dataset:
     """Return `x` after some steps of dynamics, in its own order and layout. Pass it back to go on.
@@ -106,7 +109,8 @@ def dynamics(
     The result, like each frame of the trajectory, has ("atoms", "momenta") in ASE's units,
     "replica", "step", "time" in fs, "kinetic_energy", "kinetic_temperature", "failed", the run's
     settings as "md_...", and the model's "energy", ("atoms", "forces") and "stress" in place of
-    any labels. A run that goes on keeps each setting that is not given again.
+    any labels. Structures with bonds gain "intact", which is false if one is broken. A run that
+    goes on keeps each setting that is not given again.
 
     ("atoms", "momenta"), ("atoms", "masses") and ("atoms", "fixed") are used where `x` has them.
 
@@ -124,7 +128,9 @@ def dynamics(
         every: The steps between frames. The first and the last are always written.
         resume: Whether to go on from the end of `trajectory`, if it exists, until `steps` are done.
         overwrite: Whether to replace `trajectory`.
-        max_atoms: The most atoms to compute at once. A larger structure goes alone.
+        max_atoms: The most atoms to compute at once; by default, what suits their pairs and the
+            free memory. A larger structure goes alone.
+        compile: Whether to compile a whole step, which is for a GPU and can take minutes.
         progress: Whether to show progress.
     """
     steps = check_whole("steps", steps, least=0, below=2**63)
@@ -138,6 +144,8 @@ def dynamics(
         raise MolbatchError("resume=True needs the trajectory to go on from.")
     with claim_trajectory(trajectory, overwrite, resume) as path:
         surface = Surface(model, max_atoms)
+        if compile:
+            surface.compile(whole_steps=True)
         source, give_back = open_systems(x)
         inputs = surface.select_inputs(source)
         # Messages number the structures by their places in `x`, as "replica" does.
@@ -147,7 +155,7 @@ def dynamics(
 
         last = read_last_frames(path, state) if resume and path and path.exists() else None
         resuming = last is not None
-        integrator = find_integrator(ensemble, start if last is None else last)(surface)
+        integrator = find_integrator(ensemble, start if last is None else last)()
         state = _restore_state(integrator, state, start, momenta, last)
         given = {key: value for key, value in settings.items() if value is not None}
         if ensemble is not None:
@@ -159,7 +167,7 @@ def dynamics(
         state = _start_momenta(state, thermal)
 
         bath = [(temperature,)] if isinstance(temperature, str) else []
-        added = [REPLICA, STEP, TIME, FAILED]
+        added = [REPLICA, STEP, TIME, FAILED, INTACT]
         kept = drop_stale_fields(source.without([MOMENTA]), surface, added, bath)
         warn_of_structures(
             thermal & start.present(_VELOCITIES),
@@ -172,20 +180,24 @@ def dynamics(
                 "have momenta already, so NVE does not use the temperature for them.",
             )
 
-        groups = [integrator.start(group) for group in split_by_atoms(state, surface.max_atoms)]
+        runs = Runs(integrator, surface, state, every if path else None)
+        groups = runs.states()
         if last is not None:
             warn_of_structures(
                 _differs_from_frames(join(groups), last),
                 f"have other energies or forces in {path} than this model gives. The trajectory "
                 "goes on with this one, and so mixes two models.",
             )
-        to_result = functools.partial(build_result, kept, units=integrator.field_units)
+
+        def to_result(states: Batch) -> Batch:
+            return add_intact(build_result(kept, states, integrator.field_units))
+
         writer = None if path is None else TrajectoryWriter(path, to_result, overwrite, resuming)
         if writer and not resuming and groups:
             writer.add(integrator.frames(join(groups)))
             writer.flush()
         try:
-            finished = _integrate(integrator, groups, writer, every, progress)
+            finished = _integrate(integrator, runs, writer, progress)
         finally:
             if writer:
                 writer.flush()
@@ -193,42 +205,33 @@ def dynamics(
         # An empty batch gives the result its fields even when there are no structures.
         empty = integrator.frames(state.with_fields(Prediction.blank(state).fields())[:0])
         frames = join([empty, *finished])
-        result = to_result(frames.take(frames.column(DATASET_INDEX).argsort()))
+        frames = frames.take(frames.column(DATASET_INDEX).argsort())
+        surface.check_ends(inputs, frames)
+        result = to_result(frames)
         warn_of_structures(
             result.column(FAILED),
-            "blew up. They are marked 'failed', and stopped at their 'step'. Try a shorter "
-            "timestep, or a model that was trained on such structures.",
+            "blew up or collapsed. They are marked 'failed', and stopped at their 'step'. Try a "
+            "shorter timestep, or a model that was trained on such structures.",
         )
+        warn_of_broken_bonds(result)
         return give_back(result)
 
 
 def _integrate(
-    integrator: Integrator,
-    groups: list[Batch],
-    writer: TrajectoryWriter | None,
-    every: int,
-    progress: bool,
+    integrator: Integrator, runs: Runs, writer: TrajectoryWriter | None, progress: bool
 ) -> list[Batch]:
-    """Step all groups in turn until each structure has finished, and return the last frames."""
+    """Step all runs in turn until each structure has finished, and return the last frames."""
     finished: list[Batch] = []
-
-    def drop_finished(group: Batch, record: bool = True) -> Batch:
-        leaving = group.column(FAILED) | (group.column(STEP) >= group.column(_LAST_STEP))
-        if writer and record and (due := leaving | (group.column(STEP) % every == 0)).any():
-            writer.add(integrator.frames(group if due.all() else group.take(true_indices(due))))
-        if not leaving.any():
-            return group
-        finished.append(integrator.frames(group.take(true_indices(leaving))))
-        return group.take(true_indices(~leaving))
-
-    remaining = [int((group.column(_LAST_STEP) - group.column(STEP)).max()) for group in groups]
     with Progress(progress, logged=True, counted=True) as bar:
-        bar.start("Steps", max([0, *remaining]))
-        groups = [drop_finished(group, record=False) for group in groups]
-        while groups := [group for group in groups if group.size]:
-            groups = [drop_finished(integrator.step(group)) for group in groups]
+        bar.start("Steps", runs.steps_left())
+        while True:
+            finished += map(integrator.frames, runs.drop_finished())
+            if not runs.states():
+                return finished
+            for due in runs.step():
+                if writer:
+                    writer.add(integrator.frames(due))
             bar.advance()
-    return finished
 
 
 def _begin_runs(start: Batch, inputs: Batch, steps: int) -> Batch:
@@ -240,7 +243,7 @@ def _begin_runs(start: Batch, inputs: Batch, steps: int) -> Batch:
     # Copies of one replica would feel the same bath, and never part.
     if len(fields[REPLICA].unique()) < start.size:
         fields[REPLICA] = index
-    fields[_LAST_STEP] = fields[STEP] + steps
+    fields[LAST_STEP] = fields[STEP] + steps
     return inputs.with_fields(fields | {MASSES: masses_of(start), FIXED: fixed_atoms(start)})
 
 

@@ -7,8 +7,8 @@ ensemble, derive a class from `Integrator` and list it in `INTEGRATORS`.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from typing import ClassVar
+from collections.abc import Callable, Collection
+from typing import ClassVar, TypeAlias
 
 import torch
 from ase import units
@@ -27,9 +27,9 @@ from molbatch.keys import (
     Key,
 )
 from molbatch.options import DynamicsOptions
-from molbatch.ragged import Batch, join, sum_by_molecule
+from molbatch.ragged import Batch, sum_by_molecule
 from molbatch.simulation import noise
-from molbatch.simulation.surface import FAILED, Surface, max_norm, true_indices
+from molbatch.simulation.surface import FAILED
 
 # Trajectories store these names.
 REPLICA, STEP, TIME = ("replica",), ("step",), ("time",)
@@ -40,8 +40,11 @@ KINETIC_ENERGY, KINETIC_TEMPERATURE = ("kinetic_energy",), ("kinetic_temperature
 # Each atom's constants, which `start` computes once.
 _KICK, _DRIFT = ("atoms", "kick"), ("atoms", "drift")
 _DAMPING, _HEAT, _STREAMS = ("atoms", "damping"), ("atoms", "heat"), ("atoms", "streams")
-# In Å. An atom that goes this far in one step has blown up.
-_LONGEST_MOVE = 1.0
+# The [n, 3] standard normal numbers of the next step.
+_NORMAL = ("atoms", "normal")
+
+Predict: TypeAlias = Callable[[Batch], dict[Key, Tensor]]
+"""It returns the energy, forces and stress of a state."""
 
 
 class Integrator(ABC):
@@ -69,9 +72,6 @@ class Integrator(ABC):
         KINETIC_TEMPERATURE: "K",
     }
 
-    def __init__(self, surface: Surface) -> None:
-        self.surface = surface
-
     @abstractmethod
     def ensemble_settings(self, state: Batch, given: Collection[Key]) -> dict[Key, Tensor]:
         """Return the [B] settings that put every structure into this ensemble.
@@ -80,14 +80,20 @@ class Integrator(ABC):
         and replace them.
         """
 
+    @abstractmethod
     def start(self, state: Batch) -> Batch:
-        """Return a state with all that the first step needs."""
-        prediction = self.surface.predict(state, ~state.column(FAILED))
-        return state.with_fields(prediction.fields() | {FAILED: ~prediction.finite})
+        """Return a state with the constants that its steps need."""
+
+    def draw(self, state: Batch, steps: int) -> list[dict[Key, Tensor]]:
+        """Return the random fields that a state must gain before each of its next steps."""
+        return [{}] * steps
 
     @abstractmethod
-    def step(self, state: Batch) -> Batch:
-        """Return the state one step later. A structure that blows up stays, marked as failed."""
+    def step(self, state: Batch, predict: Predict) -> Batch:
+        """Return the state one step later, in the same cells, having called `predict` once.
+
+        It reads no value on the host, so that it can run ahead of its check and be compiled.
+        """
 
     def frames(self, state: Batch) -> Batch:
         """Return what a user sees of a state. A free atom counts as three degrees of freedom."""
@@ -115,28 +121,24 @@ class VelocityVerlet(Integrator):
             _KICK: half_step * ~state.column(FIXED).unsqueeze(1),
             _DRIFT: half_step / state.column(MASSES).unsqueeze(1),
         }
-        return super().start(state.with_fields(constants))
+        return state.with_fields(constants)
 
-    def step(self, state: Batch) -> Batch:
-        kick, step = state.column(_KICK), state.column(STEP) + 1
+    def step(self, state: Batch, predict: Predict) -> Batch:
+        kick = state.column(_KICK)
         before = torch.addcmul(state.column(MOMENTA), kick, state.column(FORCES))
-        after = self.apply_thermostat(state, before, step)
+        after = self.apply_thermostat(state, before)
         move = state.column(_DRIFT) * (before + after)
         moved = state.with_fields({POSITIONS: state.column(POSITIONS) + move})
-        prediction = self.surface.predict(moved, max_norm(state, move) < _LONGEST_MOVE)
-        moved.fields |= prediction.fields() | {
-            MOMENTA: torch.addcmul(after, kick, prediction.forces),
-            STEP: step,
+        predicted = predict(moved)
+        moved.fields |= predicted | {
+            MOMENTA: torch.addcmul(after, kick, predicted[FORCES]),
+            STEP: state.column(STEP) + 1,
             TIME: state.column(TIME) + state.column(TIMESTEP),
         }
-        finite = prediction.finite
-        if finite.all():
-            return moved
-        stopped = state.with_fields({FAILED: ~finite})
-        return join([moved.take(true_indices(finite)), stopped.take(true_indices(~finite))])
+        return moved
 
-    def apply_thermostat(self, state: Batch, momenta: Tensor, step: Tensor) -> Tensor:
-        """Return the [n, 3] momenta after a bath has acted, halfway through the [B] `step`."""
+    def apply_thermostat(self, state: Batch, momenta: Tensor) -> Tensor:
+        """Return the [n, 3] momenta after a bath has acted, halfway through a step."""
         return momenta
 
 
@@ -158,11 +160,14 @@ class Langevin(VelocityVerlet):
             state.with_fields({_DAMPING: damping, _HEAT: heat, _STREAMS: _noise_streams(state)})
         )
 
-    def apply_thermostat(self, state: Batch, momenta: Tensor, step: Tensor) -> Tensor:
-        if not state.column(FRICTION).any():
-            return momenta
-        normal = noise.normal(state.column(_STREAMS), step[state.batch_ids()].unsqueeze(1))
-        return torch.addcmul(state.column(_DAMPING) * momenta, state.column(_HEAT), normal)
+    def draw(self, state: Batch, steps: int) -> list[dict[Key, Tensor]]:
+        later = torch.arange(1, steps + 1, device=state.device).view(-1, 1, 1)
+        normals = noise.normal(state.column(_STREAMS), _per_atom(state, STEP) + later)
+        return [{_NORMAL: normal} for normal in normals]
+
+    def apply_thermostat(self, state: Batch, momenta: Tensor) -> Tensor:
+        damped = state.column(_DAMPING) * momenta
+        return torch.addcmul(damped, state.column(_HEAT), state.column(_NORMAL))
 
 
 INTEGRATORS: dict[str, type[Integrator]] = {"langevin": Langevin, "nve": VelocityVerlet}

@@ -1,4 +1,4 @@
-"""Judging relaxed conformers: whether their bonds held, and how they rank by energy."""
+"""Judging moved structures: whether their bonds held, and how conformers rank by energy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import is_periodic
 from molbatch.keys import BOND_I, BOND_J, ENERGY, NUMBERS, POSITIONS, Key
 from molbatch.ragged import Batch, missing_field, show_key, sum_by_molecule
-from molbatch.simulation.surface import true_indices
+from molbatch.simulation.carry_over import warn_of_structures
+from molbatch.simulation.surface import FAILED, true_indices
 from molbatch.simulation.systems import electronic_states
 
 CONVERGED: Key = ("converged",)
@@ -32,6 +33,13 @@ def add_intact(batch: Batch) -> Batch:
     held = batch.present(BOND_I) & ~is_periodic(batch)
     intact = held & (sum_by_molecule(batch, broken.long(), "bonds") == 0)
     return batch.with_fields({INTACT: intact}, presence={} if held.all() else {INTACT: held})
+
+
+def warn_of_broken_bonds(result: Batch) -> None:
+    """Name the structures that have not failed and are not intact."""
+    if INTACT in result.fields:
+        broken = result.present(INTACT) & ~result.column(INTACT) & ~result.column(FAILED)
+        warn_of_structures(broken, "broke a bond that they list. Their 'intact' is false.", 4)
 
 
 def conformer_groups(batch: Batch, key: Key) -> Tensor:

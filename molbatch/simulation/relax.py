@@ -8,21 +8,23 @@ from typing import Any, TypedDict, Unpack, overload
 import torch
 from ase import Atoms
 from tensordict import LazyStackedTensorDict, TensorDict
+from torch import Tensor
 
 from molbatch.checks import check_finite, check_positive, check_whole
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
-from molbatch.geometry.neighbors import count_pairs
+from molbatch.geometry.structures import is_periodic
 from molbatch.keys import CELL, DATASET_INDEX, ENERGY, FIXED, FORCES, PBC, POSITIONS, STRESS
 from molbatch.nn.committee import Models
-from molbatch.nn.prediction import end_of_fit
+from molbatch.nn.memory_budget import end_of_fit
 from molbatch.options import RelaxOptions
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
-from molbatch.ragged import Batch, KeyLike, Molecules, SameLayout, as_key, join
+from molbatch.ragged import Batch, KeyLike, Molecules, SameLayout, as_key, join, offsets_of
 from molbatch.simulation.carry_over import build_result, drop_stale_fields, warn_of_structures
 from molbatch.simulation.constraints import FixedCell, FreeCell, fixed_atoms
+from molbatch.simulation.local_surface import LocalSurface
 from molbatch.simulation.optimizers import OPTIMIZERS, ROWS, STEPS, Optimizer
 from molbatch.simulation.ranking import (
     CONVERGED,
@@ -31,13 +33,12 @@ from molbatch.simulation.ranking import (
     add_intact,
     add_ranks,
     conformer_groups,
+    warn_of_broken_bonds,
 )
 from molbatch.simulation.surface import FAILED, MAX_FORCE, Surface, true_indices
 from molbatch.simulation.systems import open_systems
 
 _RESULT = (DATASET_INDEX, POSITIONS, ENERGY, FORCES, STRESS, CONVERGED, STEPS, FAILED, MAX_FORCE)
-# In Å. Atoms that end closer than this have fallen into a hole in the model.
-_FUSED = 0.3
 
 
 class RelaxKeywords(TypedDict, total=False):
@@ -50,6 +51,7 @@ class RelaxKeywords(TypedDict, total=False):
     pressure: float
     rank_by: KeyLike | None
     max_atoms: int | None
+    compile: bool
     progress: bool
 
 
@@ -84,6 +86,7 @@ def relax(
     pressure: float = RelaxOptions.pressure,
     rank_by: KeyLike | None = RelaxOptions.rank_by,
     max_atoms: int | None = RelaxOptions.max_atoms,
+    compile: bool = RelaxOptions.compile,
     progress: bool = False,
 ) -> Molecules | Dataset:
     """Return `x` at the nearest minima of a model's energy, in its own order and layout.
@@ -105,7 +108,9 @@ def relax(
         pressure: On cells that relax, in eV/Å³.
         rank_by: A field that the conformers of one molecule share. Those that converge intact
             gain "rank", from 1, and "relative_energy".
-        max_atoms: The most atoms to compute at once. A larger structure goes alone.
+        max_atoms: The most atoms to compute at once; by default, what suits their pairs and the
+            free memory. A larger structure goes alone.
+        compile: Whether to compile the model, which is for a GPU and can take minutes.
         progress: Whether to show progress.
     """
     fmax, max_move = check_positive("fmax", fmax), check_positive("max_move", max_move)
@@ -116,6 +121,8 @@ def relax(
     if pressure and not cell:
         raise MolbatchError("A pressure acts only on cells that relax. Pass cell=True (--cell).")
     surface = Surface(model, max_atoms)
+    if compile:
+        surface.compile(whole_steps=False)
     source, give_back = open_systems(x)
     inputs = surface.select_inputs(source)
     group_keys = [] if rank_by is None else [as_key(rank_by)]
@@ -126,6 +133,9 @@ def relax(
     inputs = inputs.with_fields({FIXED: fixed_atoms(source).to(surface.device), STEPS: no_steps})
     cell = cell and CELL in inputs.fields and PBC in inputs.fields
     variables = FreeCell(inputs, pressure) if cell else FixedCell()
+    if cell and is_periodic(inputs).any():
+        for member in surface.committee.members:
+            surface.committee.lookout.check_moving_cell(member)
     parts = _minimize(surface, inputs, variables, OPTIMIZERS[optimizer](max_move), fmax, max_steps)
 
     finished = []
@@ -135,17 +145,15 @@ def relax(
             finished.append(part.only([*_RESULT, CELL] if cell else _RESULT))
             bar.advance(part.size)
     states = join(finished)
-    states = _fail_fused(states.take(states.column(DATASET_INDEX).argsort()), inputs)
+    states = states.take(states.column(DATASET_INDEX).argsort())
+    surface.check_ends(inputs, states)
     result = add_intact(build_result(kept, states, {MAX_FORCE: "eV/Å"}))
     if groups is not None:
         result = add_ranks(result, groups)
-    failed = result.column(FAILED)
     warn_of_structures(
-        failed, "blew up or collapsed. They are marked 'failed', and have no energy."
+        result.column(FAILED), "blew up or collapsed. They are marked 'failed', and have no energy."
     )
-    if INTACT in result.fields:
-        broken = result.present(INTACT) & ~result.column(INTACT) & ~failed
-        warn_of_structures(broken, "broke a bond that they list. Their 'intact' is false.")
+    warn_of_broken_bonds(result)
     return give_back(result)
 
 
@@ -157,27 +165,28 @@ def _minimize(
     fmax: float,
     max_steps: int,
 ) -> Iterator[Batch]:
-    """Yield structures as they finish. Waiting ones take their place, within the atom budget."""
+    """Yield structures as they finish. Waiting ones take their place, within the budget.
 
-    def admit(start: int, stop: int) -> Batch:
-        joining = inputs.take(torch.arange(start, stop, device=surface.device))
+    If memory runs out, the running ones start again, fewer at a time.
+    """
+    local, budget = LocalSurface(surface), surface.budget
+
+    def admit(places: Tensor) -> Batch:
+        joining = inputs.take(places.to(surface.device, non_blocking=True))
         return optimizer.admit(variables.admit(joining))
 
-    running, waiting = admit(0, 0), 0
-    while True:
-        stop = end_of_fit(inputs.offsets["atoms"], waiting, surface.max_atoms - running.rows())
-        if running.size == 0:
-            stop = min(max(stop, waiting + 1), inputs.size)
-        if stop > waiting:
-            running, waiting = join([running, admit(waiting, stop)]), stop
-        prediction = surface.predict(running, variables.is_usable(running))
+    def advance(running: Batch) -> tuple[Batch, Batch | None]:
+        """Return the structures that go on, one step later, and those that have finished."""
+        prediction = local.predict(running, variables.is_usable(running))
         value, gradient, max_force = variables.objective(running, prediction)
         failed = ~(prediction.finite & max_force.isfinite())
         converged = ~failed & (max_force < fmax)
-        leaving = converged | failed | (running.column(STEPS) >= max_steps)
+        leaving, finished = converged | failed | (running.column(STEPS) >= max_steps), None
         if leaving.any() or inputs.size == 0:
-            flags = {CONVERGED: converged, FAILED: failed, MAX_FORCE: max_force}
-            yield running.with_fields(prediction.fields() | flags).take(true_indices(leaving))
+            # Atoms may start too close, but must not end so.
+            failed = failed | prediction.fused
+            flags = {CONVERGED: converged & ~failed, FAILED: failed, MAX_FORCE: max_force}
+            finished = running.with_fields(prediction.fields() | flags).take(true_indices(leaving))
             staying = true_indices(~leaving)
             value, gradient = value[staying], gradient[~leaving[running.batch_ids(ROWS)]]
             running = running.take(staying)
@@ -185,14 +194,27 @@ def _minimize(
         if running.size:
             running = variables.update_geometry(optimizer.step(running, value, gradient))
             running = running.with_fields({STEPS: running.column(STEPS) + 1})
-        elif waiting == inputs.size:
+        return running, finished
+
+    loads, waiting = budget.loads(inputs), torch.arange(inputs.size)
+    offsets, first, load = offsets_of(loads), 0, 0
+    running = nothing = admit(waiting[:0])
+    while True:
+        stop = end_of_fit(offsets, first, budget.room - load)
+        if running.size == 0:
+            stop = min(max(stop, first + 1), len(waiting))
+        if stop > first:
+            running = join([running, admit(waiting[first:stop])])
+            first, load = stop, load + int(offsets[stop] - offsets[first])
+        if not (results := budget.attempt(advance, running)):
+            waiting = torch.cat([running.column(DATASET_INDEX).cpu(), waiting[first:]])
+            offsets, first, load = offsets_of(loads[waiting]), 0, 0
+            running, local = nothing, LocalSurface(surface)
+            optimizer.keep(nothing.column(DATASET_INDEX))
+            continue
+        running, finished = results.pop()
+        if finished is not None:
+            load -= int(loads[finished.column(DATASET_INDEX).cpu()].sum())
+            yield finished
+        if running.size == 0 and first == len(waiting):
             return
-
-
-def _fail_fused(states: Batch, inputs: Batch) -> Batch:
-    """Mark the structures in which two atoms have fused as failed, and not converged."""
-    failed = states.column(FAILED).clone()
-    others = true_indices(~failed)
-    moved = inputs.with_fields(states.only([POSITIONS, CELL]).fields).take(others)
-    failed[others] = count_pairs(moved, _FUSED).to(failed.device) > 0
-    return states.with_fields({FAILED: failed, CONVERGED: states.column(CONVERGED) & ~failed})

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from molbatch.errors import MolbatchError, StructureError
-from molbatch.geometry.structures import periodic_axes
+from molbatch.errors import MolbatchError
+from molbatch.geometry.triplets import TRIPLETS
 from molbatch.keys import (
+    CELL,
     DATASET_INDEX,
     ENERGY,
     FILLER,
@@ -23,14 +26,21 @@ from molbatch.keys import (
     STRESS,
     Key,
 )
+from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.committee import Committee, Models, eval_mode
-from molbatch.nn.prediction import atom_budget, warn_of_unread_state
+from molbatch.nn.memory_budget import MemoryBudget
+from molbatch.nn.outputs import Compute
+from molbatch.nn.potential import Potential
+from molbatch.nn.prediction import warn_of_unread_state
 from molbatch.nn.preparation import prepare, require_atoms
-from molbatch.nn.terms import reach_of
-from molbatch.ragged import Batch, Column, max_by_molecule
+from molbatch.nn.terms import Term, reach_of
+from molbatch.ragged import Batch, as_keys, max_by_molecule
 
 FAILED: Key = ("failed",)
 MAX_FORCE: Key = ("max_force",)
+
+# What `compile=True` made lasts as long as the user's model, so that a further call reuses it.
+_COMPILED: WeakKeyDictionary[Potential, Compute] = WeakKeyDictionary()
 
 
 class Prediction(NamedTuple):
@@ -41,23 +51,31 @@ class Prediction(NamedTuple):
         forces: [n, 3] in eV/Å.
         stress: [B, 3, 3] in eV/Å³, and NaN for a structure that has none.
         finite: [B] whether the energy and the forces are finite. If not, the rest means nothing.
+        fused: [B] whether two atoms overlap.
     """
 
     energy: Tensor
     forces: Tensor
     stress: Tensor
     finite: Tensor
+    fused: Tensor
 
     @classmethod
     def blank(cls, batch: Batch) -> Prediction:
         """Return NaN in the shapes of a prediction for `batch`."""
         forces = torch.full_like(batch.column(POSITIONS), torch.nan)
         energy = forces.new_full((batch.size,), torch.nan)
-        return cls(
-            energy, forces, forces.new_full((batch.size, 3, 3), torch.nan), energy.isfinite()
-        )
+        stress, false = forces.new_full((batch.size, 3, 3), torch.nan), energy.isfinite()
+        return cls(energy, forces, stress, false, false.clone())
 
-    def fields(self) -> dict[Key, Column]:
+    def spread(self, batch: Batch, held: Tensor) -> Prediction:
+        """Return these for the structures of `batch` in the [B] mask `held`, and NaN for others."""
+        whole = self.blank(batch)
+        for name, rows, values in zip(self._fields, whole, self, strict=True):
+            rows[held[batch.batch_ids()] if name == "forces" else held] = values
+        return whole
+
+    def fields(self) -> dict[Key, Tensor]:
         return {ENERGY: self.energy, FORCES: self.forces, STRESS: self.stress}
 
 
@@ -68,22 +86,45 @@ class Surface:
         targets: The names of all that the model predicts.
         required: The fields and levels that it requires, which stay as the atoms move.
         device: Where the simulation's state lives.
-        max_atoms: The most atoms to compute at once.
+        budget: How many structures to compute at once.
+        is_direct: Whether a step may skip the models' `forward`, and so their checks.
+        runs_ahead: Whether steps of dynamics run ahead of their check, on lists of fixed length.
+        graph_owner: The user's model with which graphs of whole steps are kept, if there are any.
     """
 
     def __init__(self, model: Models, max_atoms: int | None) -> None:
-        self._committee = Committee(model)
-        self.targets = list(self._committee.targets)
+        self.committee = Committee(model)
+        self.targets = list(self.committee.targets)
         if "energy" not in self.targets:
             raise MolbatchError(
                 f"The model predicts {self.targets} and no energy, so it has no forces. Use a "
                 "model that was trained on energies or forces."
             )
-        if not all(member._has_forces for member in self._committee.members):
+        if not all(member._has_forces for member in self.committee.members):
             raise MolbatchError("The model reads no positions, so it has no forces. Use another.")
-        self.required = [key for m in self._committee.members for key in m._further_keys(())]
-        self.device = self._committee.members[0].device
-        self.max_atoms = atom_budget(self._committee, max_atoms)
+        self.required = [key for m in self.committee.members for key in m._further_keys(())]
+        self.device = self.committee.members[0].device
+        members = self.committee.members
+        self.budget = MemoryBudget(members, max_atoms)
+        self.is_direct = all(_is_plain(m) and m.device == self.device for m in members)
+        self._takes_far_pairs = self.is_direct and all(map(_ignores_far_pairs, members))
+        # A CPU waits for nothing, and would only pay for the spare pairs.
+        self.runs_ahead = self._takes_far_pairs and self.device.type != "cpu"
+        self.graph_owner: Potential | None = None
+
+    def compile(self, whole_steps: bool) -> None:
+        """Compile shallow copies of the models, or `whole_steps` if the models allow that."""
+        given = self.committee.members
+        self.committee.members = members = [copy.copy(member) for member in given]
+        for member, original in zip(members, given, strict=True):
+            member.compile()
+            if member._compiled:
+                kept = _COMPILED.setdefault(original, member._compiled)
+                member._compiled = original._compiled or kept
+        if whole_steps and self._takes_far_pairs and all(m._compiled for m in members):
+            self.runs_ahead, self.graph_owner = True, given[0]
+            for member in members:
+                member.compile(disable=True)
 
     def select_inputs(self, source: Batch) -> Batch:
         """Return the fields that the model reads, in float64 on its device.
@@ -91,7 +132,7 @@ class Surface:
         Their "dataset_index" is each structure's place in `source`. What the model can never
         take, such as an unknown element, is refused here, before any work.
         """
-        inputs = self._committee.select_inputs(source.without([DATASET_INDEX]))
+        inputs = self.committee.select_inputs(source.without([DATASET_INDEX]))
         warn_of_unread_state(source)
         if FILLER in source.fields and source.column(FILLER).any():
             raise MolbatchError("The batch has filler molecules. Select the real ones first.")
@@ -101,41 +142,26 @@ class Surface:
         index = torch.arange(source.size, device=self.device)
         # With no pairs to look at, the model checks all but the geometry.
         no_pairs = {PAIR_I: index[:0], PAIR_J: index[:0], PAIR_SHIFT: index.new_zeros(0, 3)}
-        for member in self._committee.members:
+        for member in self.committee.members:
             meta = replace(inputs.meta, cutoff=reach_of(member))
             prepare(member, inputs.with_fields(no_pairs, meta=meta).to(member.device), True)
         return inputs.without([NAME]).with_fields({DATASET_INDEX: index})
 
-    def predict(self, batch: Batch, usable: Tensor | None = None) -> Prediction:
-        """Predict every structure, or those in the [B] mask `usable`.
-
-        The others get NaN, as does any structure that the model refuses.
-        """
-        periodic = bool(periodic_axes(batch).any())
-        usable = None if usable is None or usable.all() else usable.clone()
-        while True:
-            places = None if usable is None else true_indices(usable)
-            try:
-                part = batch if places is None else batch.take(places)
-                out = self._committee(part, True, periodic)
-                break
-            except StructureError as error:
-                if usable is None:
-                    usable = torch.ones(batch.size, dtype=torch.bool, device=self.device)
-                usable[error.position if places is None else places[error.position]] = False
-        energy, forces = out.column(ENERGY), out.column(FORCES).double()
-        stress = out.column(STRESS) if periodic else energy.new_full((out.size, 3, 3), torch.nan)
-        if usable is not None:
-            energy, stress = _fill_gaps(energy, usable), _fill_gaps(stress, usable)
-            forces = _fill_gaps(forces, usable[batch.batch_ids()])
-        finite = energy.index_add(0, batch.batch_ids(), forces.sum(1)).isfinite()
-        return Prediction(energy, forces, stress, finite)
+    def check_ends(self, inputs: Batch, ends: Batch) -> None:
+        """Show the lookout where structures have ended, since it sees only some of their steps."""
+        lookout = self.committee.lookout
+        moved = inputs.with_fields(ends.only([POSITIONS, CELL]).fields)
+        for member in self.committee.members:
+            if self.is_direct and lookout.limits(member) is not None:
+                with lookout.watching():
+                    for part in self.budget.split(moved.take(true_indices(~ends.column(FAILED)))):
+                        prepare(member, part, trust_pairs=False)
 
     def differentiable_forces(self, batch: Batch) -> Tensor:
         """Return [n, 3] forces that keep their graph. Here a bad structure is an error."""
         forces = []
-        for member in self._committee.members:
-            with eval_mode(member):
+        for member in self.committee.members:
+            with eval_mode(member), self.committee.lookout.watching():
                 out = member(batch.to(member.device), forces=True, stress=False)
             forces.append(out.column(FORCES).to(batch.device))
         return torch.stack(forces).mean(0)
@@ -151,8 +177,19 @@ def true_indices(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(1)
 
 
-def _fill_gaps(values: Tensor, mask: Tensor) -> Tensor:
-    """Return rows that hold `values` where `mask` is true, and NaN elsewhere."""
-    rows = values.new_full((len(mask), *values.shape[1:]), torch.nan)
-    rows[mask] = values
-    return rows
+def _is_plain(model: Potential) -> bool:
+    """Return whether a call of a model is `prepare` and `compute`, and only its pairs change."""
+    return not (
+        getattr(model.forward, "__func__", None) is not Potential.forward
+        or model._forward_hooks
+        or model._forward_pre_hooks
+        or model._holds_module
+        or any(key[0] == TRIPLETS for key in as_keys(model.requires))
+    )
+
+
+def _ignores_far_pairs(model: Potential) -> bool:
+    """Return whether pairs beyond the cutoff add exactly nothing. A user's code may count them."""
+    is_built_in = type(model) in ARCHITECTURES.values() and "per_atom" not in vars(model)
+    has_only_pairs = model.form == "packed" and model.cutoff is not None and not model.requires
+    return is_built_in and has_only_pairs and all(isinstance(term, Term) for term in model.terms)

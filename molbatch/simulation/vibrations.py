@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack, overload
 
@@ -19,7 +20,6 @@ from molbatch.errors import MolbatchWarning
 from molbatch.geometry.structures import is_periodic, structure_error
 from molbatch.keys import DATASET_INDEX, FIXED, POSITIONS, Key
 from molbatch.nn.committee import Models
-from molbatch.nn.prediction import split_by_atoms
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
 from molbatch.ragged import (
@@ -97,7 +97,8 @@ def vibrations(
         x: Any layout, a `Dataset`, `ase.Atoms` or a file. It is left unchanged.
         remove_rigid: Whether to project out the translations and rotations of each structure
             that has no fixed atom.
-        max_atoms: The most atoms to compute at once. A larger structure goes alone.
+        max_atoms: The most atoms to compute at once; by default, what suits their pairs and the
+            free memory. A larger structure goes alone.
         progress: Whether to show progress.
     """
     surface = Surface(model, max_atoms)
@@ -112,8 +113,7 @@ def vibrations(
     by_size = inputs.take(inputs.counts().argsort(stable=True))
     with Progress(progress, logged=True, counted=True) as bar:
         bar.start("Structures", source.size)
-        for group in split_by_atoms(by_size, surface.max_atoms):
-            hessians, forces = _hessians(surface, group)
+        for group, (hessians, forces) in _hessians_by_group(surface, by_size):
             group = group.to("cpu")
             max_force[group.column(DATASET_INDEX)] = forces.cpu()
             for place, index in enumerate(group.column(DATASET_INDEX).tolist()):
@@ -181,21 +181,43 @@ def _complete_matrices(batch: Batch) -> Batch:
     )
 
 
+def _hessians_by_group(
+    surface: Surface, batch: Batch
+) -> Iterator[tuple[Batch, tuple[list[Tensor], Tensor]]]:
+    """Yield consecutive groups that fit in the budget, each with what `_hessians` gives.
+
+    Where there is room, copies of a group give further rows of its Hessians in the same pass.
+    """
+    budget = surface.budget
+    for group in budget.split(batch):
+        most = max(int(_free_coordinates(group).max()), 1)
+        passes = math.ceil(most / max(budget.room // max(int(budget.loads(group).sum()), 1), 1))
+        copies = math.ceil(most / passes)
+        repeated = group.take(torch.arange(group.size, device=group.device).repeat(copies))
+        compute = functools.partial(_hessians, surface, group, passes)
+        if results := budget.attempt(compute, repeated):
+            yield group, results.pop()
+        else:
+            yield from _hessians_by_group(surface, group)
+
+
+def _free_coordinates(group: Batch) -> Tensor:
+    return 3 * sum_by_molecule(group, (~group.column(FIXED)).long())
+
+
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _hessians(surface: Surface, group: Batch) -> tuple[list[Tensor], Tensor]:
+def _hessians(
+    surface: Surface, group: Batch, passes: int, repeated: Batch
+) -> tuple[list[Tensor], Tensor]:
     """Return each molecule's [3f, 3f] Hessian on the CPU, and the [B] largest free atom's force.
 
-    Molecules do not feel each other, so one backward pass gives a row of every Hessian. Where the
-    budget has room, copies of the group give further rows in the same pass. Unlike `torch.vmap`,
-    this works for every architecture that can be trained on forces.
+    Molecules do not feel each other, so one backward pass gives a row of the Hessian of each copy
+    in `repeated`. Unlike `torch.vmap`, this works for every architecture that can be trained on
+    forces.
     """
-    widths = 3 * sum_by_molecule(group, (~group.column(FIXED)).long())
-    most = max(int(widths.max()), 1)
-    passes = math.ceil(most / max(surface.max_atoms // max(group.rows(), 1), 1))
-    copies = math.ceil(most / passes)
-    batch = group.take(torch.arange(group.size, device=group.device).repeat(copies)).clone()
-    positions, free = batch.column(POSITIONS).requires_grad_(), ~batch.column(FIXED)
+    widths, copies, batch = _free_coordinates(group), repeated.size // group.size, repeated.clone()
+    positions, free = batch.column(POSITIONS).requires_grad_(), true_indices(~batch.column(FIXED))
     forces = surface.differentiable_forces(batch)[free]
 
     # The free coordinates of one copy, each with its place within its molecule.

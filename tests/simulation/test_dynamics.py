@@ -87,8 +87,8 @@ def test_friction_and_first_momenta_have_their_units():
 
 def test_noise_is_splitmix64_normal_and_uncorrelated():
     # The generator's published first outputs for the seed 0.
-    first = noise._draw(np.zeros(1, np.uint64), np.arange(2, dtype=np.uint64))
-    assert first.tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+    first = noise._draw(torch.zeros(1, dtype=torch.long), torch.arange(2))
+    assert first.numpy().view(np.uint64).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
     keys = noise.streams(*torch.cartesian_prod(*[torch.arange(2)] * 3).T)
     draws = noise.normal(keys.repeat(20_000, 1), torch.arange(20_000).repeat_interleave(8)[:, None])
     draws = draws.view(20_000, 24)
@@ -138,8 +138,8 @@ def test_a_further_ensemble_is_one_class(tmp_path, name, monkeypatch):
         defaults: ClassVar = {**integrators.Langevin.defaults, ("md_count",): 100.0}
         state_fields = (*integrators.Langevin.state_fields, ("md_count",))
 
-        def step(self, state):
-            return super().step(state.with_fields({("md_count",): state["md_count"] + 1}))
+        def step(self, state, predict):
+            return super().step(state.with_fields({("md_count",): state["md_count"] + 1}), predict)
 
     monkeypatch.setitem(integrators.INTEGRATORS, "counting", Counting)
     model, x, path = morse(), packed([dimer()]), tmp_path / name
@@ -154,7 +154,7 @@ def test_a_further_ensemble_is_one_class(tmp_path, name, monkeypatch):
 def test_an_interrupted_run_resumes_to_the_same_trajectory(tmp_path, name, monkeypatch):
     model, x = morse(), packed(mixed())
     x["name"] = list("abcde")
-    settings = {"seed": 2, "timestep": 2.0, "temperature": 400}
+    settings = {"seed": 2**62 + 1, "timestep": 2.0, "temperature": 400}
     expected = mb.dynamics(model, x, 11, trajectory=tmp_path / f"whole-{name}", every=3, **settings)
     calls, on_disk, path = [], [], tmp_path / name
 
