@@ -26,9 +26,15 @@ import os, signal, sys, torch
 from safetensors.torch import save_file
 from molbatch.cli import app
 from molbatch.training import loop, soap, train as run
+from molbatch.training.distributed import join_ranks
+from stand_in import stand_in
 
+torch.distributed.init_process_group("gloo")
 rank, step, predict = os.environ["RANK"], soap.Soap.step, loop.predict_targets
 seen = {}
+
+with stand_in() as gpu, join_ranks(gpu.device) as ranks, gpu.count() as counts:
+    assert ranks.largest(ranks.rank) == [1] and not counts.reads + counts.launches
 
 def noting_atoms(model, batch, labels):
     seen.setdefault("atoms", torch.tensor(batch.rows()))
@@ -43,7 +49,6 @@ def noting_gradient(self, rate):
 
 soap.Soap.step, loop.predict_targets = noting_gradient, noting_atoms
 run.save_plots = lambda *_: None
-torch.distributed.init_process_group("gloo")
 for out, flags in {
     "joined": "--steps 3", "stopped": "--steps 1000", "timed": "--minutes 0.01"
 }.items():
@@ -56,13 +61,45 @@ torch.distributed.destroy_process_group()
 """
 
 
-def torchrun(folder, *arguments):
+# Two ranks and no torchrun, which would kill one that waits. The fork spares an import.
+FAILING = """
+import os, sys, time, torch
+from molbatch.cli import main
+from molbatch.training import soap, train
+
+def fail(self, rate):
+    raise ValueError("a fault of rank 1")
+
+torch.distributed.destroy_process_group = lambda *_: time.sleep(100)  # As NCCL would.
+child = os.fork()
+os.environ["RANK"] = "0" if child else "1"
+if not child:
+    soap.Soap.step = fail
+try:
+    main()
+finally:
+    if child:
+        print("rank 1 ended with", os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def local_environment(**more):
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    own = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(paths)}
+    return {**os.environ, **own, **more}
+
+
+def torchrun(folder, *arguments):
+    port = free_port()
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = local_environment()
     done = subprocess.run(
         [*command, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
@@ -115,6 +152,20 @@ def test_torchrun_runs_the_command(tmp_path):
     torchrun(tmp_path, "-m", "molbatch", "train", "data.xyz", "--out", "run", *flags)
     assert [line["step"] for line in history(tmp_path / "run")] == [1, 2, 3, 4]
     assert history(tmp_path / "run")[-1]["validation"]["forces"]["frames"] == 3
+
+
+def test_a_failing_rank_says_why_and_ends_the_job(tmp_path):
+    mb.write(tmp_path / "data.xyz", mb.stack(frames()))
+    environment = local_environment(
+        WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())
+    )
+    command = [sys.executable, "-c", FAILING, "train", "data.xyz", "--out", "run", *TINY_FLAGS]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=90
+    )
+    assert done.returncode == 1 and "rank 1 ended with 1" in done.stdout, done.stderr
+    assert "Process 1 failed with ValueError: a fault of rank 1" in done.stderr
+    assert "Error: The processes cannot exchange data" in done.stderr
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
