@@ -13,7 +13,6 @@ from torch import nn
 from molbatch.data.opening import Data, open_dataset
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.nn import Potential
-from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.committee import eval_mode
 from molbatch.nn.elements import References, list_symbols
 from molbatch.nn.prediction import require_as_trained, spare_conformers
@@ -24,14 +23,12 @@ from molbatch.ragged import Layout, show_key
 from molbatch.training import building, references, resuming
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.coverage import record_domain
+from molbatch.training.default_schedule import add_default_schedule
 from molbatch.training.frames import predict_targets, take_sample
 from molbatch.training.loss import Loss, LossFunction, OwnLoss, RowWeights
 from molbatch.training.settings import TrainSettings
 from molbatch.training.split import Parts, Sources, divide
 from molbatch.training.survey import Survey
-
-DEFAULT_EPOCHS = 100
-RATE, FINE_TUNING_RATE = 2.5e-3, 1e-3
 
 
 class Code(NamedTuple):
@@ -99,7 +96,7 @@ def plan_new_run(
         for target in loss.targets
         if target not in ENERGY_AND_DERIVATIVES and not target.is_class
     }
-    settings = _add_default_schedule(settings, model, parts.training, loss, trained)
+    settings = add_default_schedule(settings, model, parts.training, loss, trained)
     if origin not in (None, "given"):
         settings = dataclasses.replace(settings, references=origin)
     return Plan(model.link() if isinstance(model, Wrapped) else model, loss, parts, settings)
@@ -148,35 +145,6 @@ def fit_model(
         origin = references.calibrate(model, parts, references.Untrained(*new), settings)
     record_domain(model, part, settings, origin, trained)
     building.record_field_shapes(model, part)
-
-
-def _add_default_schedule(
-    settings: TrainSettings, model: Potential, part: Survey, loss: Loss, trained: bool
-) -> TrainSettings:
-    """Return the settings with the limit, the learning rate and the batch size filled in."""
-    # A user's subclass may have an attribute of its own by that name.
-    built_in = next((kind for kind in ARCHITECTURES.values() if isinstance(model, kind)), Potential)
-    own = built_in.training_defaults(settings.minutes)
-    rate = own.get("learning_rate", RATE)
-    defaults: dict[str, Any] = {
-        "learning_rate": settings.learning_rate or (FINE_TUNING_RATE if trained else rate)
-    }
-    if not (settings.minutes or settings.epochs or settings.steps):
-        only_classes = loss.targets and all(target.is_class for target in loss.targets)
-        defaults["epochs"] = own.get("class_epochs" if only_classes else "epochs", DEFAULT_EPOCHS)
-    if settings.averaging is None:
-        defaults["averaging"] = own.get("averaging", 0.0)
-    if not (settings.batch_size or settings.max_atoms):
-        # A step wants enough labels to point the right way, and no more: some 64 atoms' forces or
-        # 16 frames' energies. Larger sets are noisier, and a GPU takes more in the same time.
-        per_atom = any(target.per_atom for target in loss.targets)
-        frames = 64 * len(part) / max(part.atoms, 1) if per_atom else 16
-        if "batch_size" in own:  # A small set still wants some 32 steps an epoch.
-            frames = min(own["batch_size"], max(len(part) / 32, 16))
-        on_gpu = model.device.type != "cpu"
-        frames *= min(max((len(part) / 2000) ** 0.33, 1), 8) * (4 if on_gpu else 1)
-        defaults["batch_size"] = max(1, min(round(frames), len(part)))
-    return dataclasses.replace(settings, **defaults)
 
 
 def _build_loss(model: Potential, parts: Parts, settings: TrainSettings, code: Code) -> Loss:
