@@ -1,10 +1,12 @@
-"""The devices that users name."""
+"""The devices that users name, and copies to them that make no one wait."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from molbatch.errors import MolbatchError
 
@@ -42,3 +44,29 @@ def choose_device(name: torch.device | str | None) -> torch.device:
     if not isinstance(name, int) and not hasattr(torch, str(name).partition(":")[0]):
         raise MolbatchError(f"The device must be cpu, cuda or cuda:N, not {str(name)!r}.")
     return check_device(name)
+
+
+def stage(tensors: Sequence[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
+    """Pack CPU tensors into one buffer, and return the function that puts them on a device.
+
+    Any thread may pack. The function takes two launches for all the tensors, and does not wait.
+    """
+    pieces = [_as_bytes(tensor.detach().contiguous()) for tensor in tensors]
+    sizes = [len(piece) for piece in pieces]
+    # Torch reuses pinned memory, once the copy from it has finished.
+    buffer = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
+    if pieces:
+        torch.cat(pieces, out=buffer)
+
+    def deliver() -> list[Tensor]:
+        moved = [torch.empty(t.shape, dtype=t.dtype, device=device) for t in tensors]
+        if moved:
+            arrived = buffer.to(device, non_blocking=True).split(sizes)
+            torch._foreach_copy_([_as_bytes(tensor) for tensor in moved], arrived)
+        return moved
+
+    return deliver
+
+
+def _as_bytes(contiguous: Tensor) -> Tensor:
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)

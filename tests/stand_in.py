@@ -8,7 +8,7 @@
 
 Its tensors are plain ones, and it plugs into torch's dispatcher where CUDA does, so it sees the
 operations that CUDA would be asked for. It refuses the mixtures of devices that CUDA refuses. It
-has no streams, CUDA graphs or clock, cannot compile, and does not see inside a kernel.
+has no streams or clock, cannot compile, and does not see inside a kernel.
 """
 
 from __future__ import annotations
@@ -72,6 +72,21 @@ class Counts:
         return self.waits.total()
 
 
+class Graph:
+    """Operations with their arguments and results, to repeat on the same memory as CUDA would."""
+
+    def __init__(self, gpu: StandIn) -> None:
+        self.steps: list[tuple[Callable, object]] = []
+        self._gpu = gpu
+
+    def replay(self) -> None:
+        self._gpu._launch("graph")
+        for call, results in self.steps:
+            for old, new in zip(tree_leaves(results), tree_leaves(call()), strict=True):
+                if isinstance(old, Tensor):
+                    old.copy_(new)
+
+
 class StandIn:
     """The device's state. It is also torch's module for the device, as `torch.cuda` is."""
 
@@ -81,6 +96,8 @@ class StandIn:
         self.limit = 80 * 2**30
         self.used = 0
         self._open: list[Counts] = []
+        self._capturing: Graph | None = None
+        self.CUDAGraph, self.Stream = functools.partial(Graph, self), object
 
     @contextmanager
     def count(self) -> Iterator[Counts]:
@@ -101,6 +118,17 @@ class StandIn:
 
         return launch
 
+    @contextmanager
+    def graph(self, graph: Graph, **options) -> Iterator[None]:
+        """Record the block's operations. As with CUDA, they change nothing until a replay."""
+        self._capturing, self._before = graph, {}
+        try:
+            yield
+        finally:
+            self._capturing = None
+            for memory, values in self._before.values():
+                memory.copy_(values)
+
     def mem_get_info(self, device=None) -> tuple[int, int]:
         return self.limit - self.used, self.limit
 
@@ -117,6 +145,8 @@ class StandIn:
             counts.kernels[name] += times
 
     def _wait(self, name: str) -> None:
+        if self._capturing:
+            raise RuntimeError(f"{name} waits for the device, which no CUDA graph can do.")
         frame = sys._getframe()
         while frame.f_back and frame.f_code.co_filename.startswith((__file__, _TORCH)):
             frame = frame.f_back
@@ -161,7 +191,13 @@ class StandIn:
             isinstance(declared.type, torch.TensorType) and not isinstance(arg, Tensor | None)
             for declared, arg in zip(op._schema.arguments, args, strict=False)
         )
-        result = (op.overloadpacket if has_number else op)(*args, **named)
+        call = functools.partial(op.overloadpacket if has_number else op, *args, **named)
+        if self._capturing:
+            for memory in (host.untyped_storage() for host in hosts.values() if host.numel()):
+                self._before.setdefault(memory.data_ptr(), (memory, memory.clone()))
+        result = call()
+        if self._capturing and name not in _NO_KERNEL:
+            self._capturing.steps.append((call, result))
 
         counts_rows = name == "repeat_interleave" and named.get("output_size") is None
         if name in _READS or counts_rows:

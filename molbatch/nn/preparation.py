@@ -66,6 +66,19 @@ class UnseenElementWarning(MolbatchWarning):
     """A model that takes any element meets one that it was not trained on."""
 
 
+class Prepared(Batch):
+    """A batch for one call of one model, with what `prepare` has already made of it."""
+
+    __slots__ = ("structures",)
+    structures: Structures
+
+    @classmethod
+    def of(cls, batch: Batch, structures: Structures) -> Prepared:
+        prepared = cls(batch.size, batch.fields, batch.offsets, batch.presence, batch.meta)
+        prepared.structures = structures
+        return prepared
+
+
 def pack_inputs(model: Potential, x: Molecules | Sequence[object]) -> Batch:
     """Pack any layout, leaving out further fields of lazy molecules that cannot be packed."""
     try:
@@ -115,7 +128,12 @@ def read_numbers(batch: Batch) -> Tensor:
 
 
 def prepare(
-    model: Potential, batch: Batch, trust_pairs: bool, spare: int = 0, with_sources: bool = True
+    model: Potential,
+    batch: Batch,
+    trust_pairs: bool,
+    spare: int = 0,
+    with_sources: bool = True,
+    checks: bool = True,
 ) -> Structures:
     """Check a batch against a model, and return all that its architecture and its terms need.
 
@@ -123,24 +141,38 @@ def prepare(
         trust_pairs: Whether to use the batch's pairs, if they reach far enough.
         spare: How much wider than needed the padded form of required fields is.
         with_sources: Whether to find each structure's source of labels, which only heads need.
+        checks: False for structures that have passed before, whose values need not be read again.
     """
+    if isinstance(batch, Prepared):
+        return batch.structures
     check_choice(f"{type(model).__name__}.form", model.form, ("packed", "padded"))
     if batch.size == 0:
         batch = _empty_batch(model, batch)
-    structures = prepare_atoms(model, batch, with_sources)
+    structures = prepare_atoms(model, batch, with_sources, checks)
     if model.cutoff is not None:
-        structures = _add_pairs(model, batch, structures, trust_pairs)
+        structures = _add_pairs(model, batch, structures, trust_pairs, checks)
         notify_lookout(model, batch, structures)
     return _add_fields(model, batch, structures, spare) if model.requires else structures
 
 
-def prepare_atoms(model: Potential, batch: Batch, with_sources: bool = True) -> Structures:
+def prepare_atoms(
+    model: Potential, batch: Batch, with_sources: bool = True, checks: bool = True
+) -> Structures:
     """Check a batch against a model, and return its structures with no pairs."""
+    if isinstance(batch, Prepared):
+        return batch.structures
     numbers, real, ids = read_numbers(batch), find_real(batch), batch.batch_ids()
-    _require_geometry(model, batch)
-    species = _find_species(model, batch, numbers, real)
+    if checks:
+        _require_geometry(model, batch)
+    table = model.species_of_number
+    species = table.index_select(0, numbers.clamp(0, table.shape[0] - 1))
     charge = _read_state(model, batch, CHARGE, real)
     multiplicity = _read_state(model, batch, MULTIPLICITY, real)
+    if checks:
+        _require_known(model, batch, species < 0 if real is None else (species < 0) & real[ids])
+        _require_accepted(model, batch, CHARGE, charge)
+        _require_accepted(model, batch, MULTIPLICITY, multiplicity)
+    species = species.clamp(min=0)  # Filler, and some models, may have any element.
     cell = periodic = None
     if model._needs_positions:
         positions = batch.column(POSITIONS)
@@ -154,7 +186,11 @@ def prepare_atoms(model: Potential, batch: Batch, with_sources: bool = True) -> 
     sources = (
         find_sources(model, batch)[ids] if with_sources and len(model.fidelities) > 1 else None
     )
-    if sources is not None and (unfitted := ~model.scaling.fitted[sources, species]).any():
+    if (
+        checks
+        and sources is not None
+        and (unfitted := ~model.scaling.fitted[sources, species]).any()
+    ):
         _require_references(
             model, batch, sources, unfitted if real is None else unfitted & real[ids]
         )
@@ -212,7 +248,7 @@ def _read_cell(model: Potential, batch: Batch) -> tuple[Tensor | None, Tensor | 
 
 
 def _add_pairs(
-    model: Potential, batch: Batch, structures: Structures, trust_pairs: bool
+    model: Potential, batch: Batch, structures: Structures, trust_pairs: bool, checks: bool
 ) -> Structures:
     """Find a batch's pairs unless it holds them, and take their vectors."""
     inputs, positions, cell, _, real, *_ = structures
@@ -234,7 +270,8 @@ def _add_pairs(
         vectors = torch.where(real[ids[i]].unsqueeze(1), vectors, out_of_reach)
 
     distances = vectors.detach().norm(dim=1)
-    _require_apart(batch, distances, i, j)
+    if checks:
+        _require_apart(batch, distances, i, j)
     inputs = inputs._replace(i=i, j=j, vectors=vectors)
     if known > reach:
         inputs = select_pairs(inputs, (distances < reach).nonzero().squeeze(1))
@@ -316,17 +353,12 @@ def _require_geometry(model: Potential, batch: Batch) -> None:
                 raise structure_error(batch, _first(lacking), fault)
 
 
-def _find_species(model: Potential, batch: Batch, numbers: Tensor, real: Tensor | None) -> Tensor:
-    table = model.species_of_number
-    species = table.index_select(0, numbers.clamp(0, table.shape[0] - 1))
-    unknown = species < 0
-    if real is not None:
-        unknown = unknown & real[batch.batch_ids()]
-        species = species.clamp(min=0)
+def _require_known(model: Potential, batch: Batch, unknown: Tensor) -> None:
+    """Refuse the [n] atoms of unknown elements, or warn of them if the model takes any."""
+    numbers = batch.column(NUMBERS)
     if model._takes_any_element:
         warn_of_unseen_elements(set(numbers[unknown].tolist()))
-        return species.clamp(min=0)
-    if unknown.any():
+    elif unknown.any():
         atom = _first(unknown)
         raise structure_error(
             batch,
@@ -336,7 +368,6 @@ def _find_species(model: Potential, batch: Batch, numbers: Tensor, real: Tensor 
             f"{', '.join(map(symbol_of, model.elements))}. Leave the structure out, or fine-tune "
             "the model on data with that element.",
         )
-    return species
 
 
 def warn_of_unseen_elements(numbers: Collection[int]) -> None:
@@ -367,8 +398,14 @@ def _read_state(model: Potential, batch: Batch, key: Key, real: Tensor | None) -
             f"The field {name!r} must be one number a molecule, not {list(values.shape[1:])}."
         )
     values = batch.column_or(key, values.new_full((), default, dtype=model.dtype)).flatten()
-    if real is not None:
-        values = torch.where(real, values, default)
+    return values if real is None else torch.where(real, values, default)
+
+
+def _require_accepted(model: Potential, batch: Batch, key: Key, values: Tensor) -> None:
+    """Refuse [B] charges or multiplicities that are impossible, or that a model cannot take."""
+    (name,), default = key, DEFAULT_STATE[key]
+    if key not in batch.fields:
+        return
     if accepts_state(model, name):
         wrong = ~values.isfinite() | (values < 1 if key == MULTIPLICITY else False)
         advice = "which is impossible. Correct it."
@@ -381,7 +418,6 @@ def _read_state(model: Potential, batch: Batch, key: Key, real: Tensor | None) -
     if wrong.any():
         first = _first(wrong)
         raise structure_error(batch, first, f"has {name} {values[first]:g}, {advice}")
-    return values
 
 
 def _require_apart(batch: Batch, distances: Tensor, i: Tensor, j: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The setting `compile`: which shapes the steps have, and the graph that they run."""
+"""The setting `compile`: which shapes the steps have, and the graphs that they run."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
+
+import torch
 
 from molbatch.data.loader import Loader
 from molbatch.keys import FILLER
@@ -48,6 +50,26 @@ class CompiledStep:
             yield
         finally:
             self._model._compiled = own
+
+
+class Captured:
+    """Work on fixed tensors of a GPU. After a first call as it is, it runs as one CUDA graph."""
+
+    def __init__(self, work: Callable[[], None], device: torch.device) -> None:
+        self._work, self._gpu = work, torch.get_device_module(device)
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._is_warm = False
+
+    def __call__(self) -> None:
+        if not self._is_warm:  # Libraries set themselves up at a first call, which no graph holds.
+            self._is_warm = True
+            return self._work()
+        if self._graph is None:
+            self._graph, stream = self._gpu.CUDAGraph(), self._gpu.Stream()
+            # The loader's thread goes on pinning memory meanwhile.
+            with self._gpu.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
+                self._work()
+        self._graph.replay()
 
 
 def _real_share(load: Callable[..., Loader]) -> float:

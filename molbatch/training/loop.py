@@ -21,10 +21,11 @@ from molbatch.errors import MolbatchError
 from molbatch.keys import DATASET_INDEX, FILLER
 from molbatch.nn import Potential
 from molbatch.nn.files import require_finite
+from molbatch.nn.memory_budget import is_out_of_memory
 from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, as_keys
 from molbatch.training.checkpoints import Checkpoint
-from molbatch.training.compiled_step import CompiledStep
+from molbatch.training.compiled_step import Captured, CompiledStep
 from molbatch.training.distributed import Ranks
 from molbatch.training.evaluate import Evaluation
 from molbatch.training.frames import frame_keys, name_frames, predict_targets
@@ -36,9 +37,12 @@ from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import TrainSettings
 from molbatch.training.soap import WIDEST_ROTATED, Soap
 from molbatch.training.split import Parts
+from molbatch.training.step_loader import StepBatch, StepLoader
 from molbatch.training.survey import Survey
 
 VALIDATIONS = 20
+# The steps between two looks at the losses, for each of which the host must wait for a GPU.
+READ_EVERY = 50
 CLOSING_SECONDS = 2.5
 # Evaluating an atom takes about this share of the time that training on it takes.
 EVALUATION_COST = 0.45
@@ -54,6 +58,10 @@ LATER_STATE = ("terms", "waiting_seconds")
 
 Callback: TypeAlias = Callable[[dict[str, Any]], bool | None]
 """A function of the line that a validation adds to the metrics. True stops the run."""
+
+
+class StepTooLargeError(MolbatchError, torch.OutOfMemoryError, MemoryError):
+    """A step ran out of memory. Programs that catch torch's or Python's error for that catch it."""
 
 
 @dataclass
@@ -111,37 +119,45 @@ class Trainer:
         settings, part = self.settings, self.parts.training
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             raise MolbatchError("The model has no weights to train. Unfreeze some of them.")
-        widest = WIDEST_ROTATED if settings.optimizer == "soap" else 0
-        self.optimizer = Soap(self.model.parameters(), settings.weight_decay, widest)
+        device, widest = self.ranks.device, WIDEST_ROTATED if settings.optimizer == "soap" else 0
+        on_gpu = device.type != "cpu"
+        self.optimizer = Soap(
+            self.model.parameters(),
+            settings.weight_decay,
+            widest,
+            lambda work: Captured(work, device) if settings.compile and on_gpu else work,
+        )
         self.average = [p.detach().clone() for p in self.optimizer.parameters if settings.averaging]
         self.best: dict[str, Tensor] = {}
         self.state = State()
-        on_gpu = self.ranks.device.type != "cpu"
+        self._unread: list[tuple[Tensor, Batch]] = []
+        self._read_every = READ_EVERY if on_gpu else 1
         keys = [*frame_keys(self.model, part.frames), *self.loss.keys(as_keys(part.frames.keys()))]
         # A user's batch normalisation over molecules cannot take a batch of one.
         is_normalised = any(isinstance(m, _BatchNorm) for m in self.model.modules())
         has_one_left = len(part) > 1 and len(part) % (settings.batch_size or 1) == 1
-        load = functools.partial(
-            Loader,
-            part.frames,
-            settings.batch_size,
-            max_atoms=settings.max_atoms,
-            cutoff=reach_of(self.model) or None,
-            shuffle=True,
-            drop_last=self.model._holds_module and is_normalised and has_one_left,
-            seed=settings.seed,
-            fields=[key for key in keys if key in part.frames],
-            with_index=True,
-            rank=self.ranks.rank,
-            world_size=self.ranks.size,
-            device=self.ranks.device if on_gpu else None,
-        )
+        options: dict[str, Any] = {
+            "data": part.frames,
+            "batch_size": settings.batch_size,
+            "max_atoms": settings.max_atoms,
+            "cutoff": reach_of(self.model) or None,
+            "shuffle": True,
+            "drop_last": self.model._holds_module and is_normalised and has_one_left,
+            "seed": settings.seed,
+            "fields": [key for key in keys if key in part.frames],
+            "with_index": True,
+            "rank": self.ranks.rank,
+            "world_size": self.ranks.size,
+            "device": device if on_gpu else None,
+        }
         self._compiled = None
         if settings.compile and self.model._holds_module:
             self.model.compile()  # This says that it cannot.
         elif settings.compile:
+            load = functools.partial(Loader, **options)
             self._compiled = CompiledStep(self.model, load, not isinstance(self.loss, OwnLoss))
-        self.loader = load(fixed_shapes=bool(self._compiled and self._compiled.fixed_shapes))
+        is_fixed = bool(self._compiled and self._compiled.fixed_shapes)
+        self.loader = StepLoader(self.model, self.loss, **options, fixed_shapes=is_fixed)
         self._epoch_steps = len(self.loader)
         self._clocks = time.monotonic(), time.thread_time()
 
@@ -166,7 +182,10 @@ class Trainer:
                 # However short the time, a run takes one step.
                 progress = progress if state.step else 0.0
                 self.monitor.advance(progress, state.seconds)
-                if validates := not signal and self._validation_is_due(progress):
+                validates = not signal and self._validation_is_due(progress)
+                if signal or overdue or validates or len(self._unread) >= self._read_every:
+                    self._read_losses()
+                if validates:
                     self._validate(progress)
                 if signal and not self.best and self.folder:
                     self.folder.save_model(self.model)
@@ -181,7 +200,12 @@ class Trainer:
                     self.monitor.say(self._compiled.notice)
                 asked_at, batch = time.monotonic(), next(batches)
                 state.waiting_seconds += time.monotonic() - asked_at
-                self._step(batch, rate_factor(progress, state.step))
+                try:
+                    self._step(batch, rate_factor(progress, state.step))
+                except (MemoryError, RuntimeError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    raise self._memory_error(batch.on_host) from error
                 if compiling:
                     # Counted as training, that time would skip the start of the schedule.
                     compiling, origin = False, time.monotonic() - state.seconds
@@ -240,7 +264,7 @@ class Trainer:
             "average": {str(number): tensor for number, tensor in enumerate(self.average)},
         }
 
-    def _batches(self) -> Generator[Batch, None, None]:
+    def _batches(self) -> Generator[StepBatch, None, None]:
         while True:
             yield from self.loader
 
@@ -262,11 +286,13 @@ class Trainer:
             reserve += EVALUATION_COST * passes * seconds / max(self._epochs_done(), 1e-9)
         return reserve
 
-    def _step(self, batch: Batch, rate_share: float) -> None:
+    def _step(self, frames: StepBatch, rate_share: float) -> None:
+        """Take a step without waiting for the device. `_read_losses` learns how it went."""
         state, optimizer, settings = self.state, self.optimizer, self.settings
-        self._seed_step()
+        batch, inputs = frames.deliver()
+        self._seed_step(state.step)
         with self._compiled.in_use() if self._compiled else nullcontext():
-            predicted = predict_targets(self.model, batch, self.loss.targets)
+            predicted = predict_targets(self.model, inputs, self.loss.targets)
         terms = self.loss.step_terms(predicted, batch, self._epoch_steps, self.ranks.size)
         if terms.requires_grad:
             gradients = torch.autograd.grad(terms.sum(), optimizer.parameters, allow_unused=True)
@@ -276,35 +302,62 @@ class Trainer:
                 "with torch's functions, and detach nothing."
             )
         optimizer.gather(gradients if terms.requires_grad else [None] * len(optimizer.parameters))
-        norm = self.ranks.sum_(optimizer.gradient).norm().item()
-        values = self.ranks.sum_(terms.detach().clone()).tolist()
-        value = sum(values)
-        if not math.isfinite(value + norm):
-            raise self._non_finite_error(predicted, batch)
-        if settings.clip and norm > settings.clip:
-            optimizer.gradient.mul_(settings.clip / norm)
+        norm = self.ranks.sum_(optimizer.gradient).norm()
+        record = torch.cat([terms.detach(), norm.double().unsqueeze(0)])
+        self.ranks.sum_(record[:-1])
+        self._unread.append((record, frames.on_host.without(["pairs"])))
+        optimizer.halted.logical_or_(~(record.norm(1) < math.inf))
+        if settings.clip:
+            optimizer.gradient.div_((norm / settings.clip).clamp_(min=1))
         optimizer.step(rate_share * (settings.learning_rate or 0.0))
         if self.average:
             # Early on the memory is shorter, so that the first weights fade quickly.
             decay = min(settings.averaging or 0, (1 + state.step) / (10 + state.step))
             with torch.no_grad():
                 torch._foreach_lerp_(self.average, optimizer.parameters, 1 - decay)
-        state.sums = [state.sums[0] + value, state.sums[1] + norm]
-        for name, term in zip(self.loss.names, values, strict=True):
-            state.terms[name] = state.terms.get(name, 0.0) + term
         state.step, state.batch = state.step + 1, state.batch + 1
         if state.batch == self._epoch_steps:
             state.epoch, state.batch = state.epoch + 1, 0
             self._epoch_steps = len(self.loader)
 
-    def _seed_step(self) -> None:
+    def _read_losses(self) -> None:
+        """Add the steps since the last look to the sums, and refuse one that was not finite."""
+        state, unread, self._unread = self.state, self._unread, []
+        rows = torch.stack([record for record, _ in unread]).tolist() if unread else []
+        for place, (*values, norm) in enumerate(rows):
+            if not math.isfinite(sum(values) + norm):
+                raise self._non_finite_error(unread[place][1], state.step - len(rows) + place)
+            state.sums = [state.sums[0] + sum(values), state.sums[1] + norm]
+            for name, term in zip(self.loss.names, values, strict=True):
+                state.terms[name] = state.terms.get(name, 0.0) + term
+
+    def _seed_step(self, step: int) -> None:
         """Make a step's random numbers, such as dropout's, depend on its number alone."""
-        seed = hash((self.settings.seed, self.ranks.rank, self.state.step)) % 2**63
+        seed = hash((self.settings.seed, self.ranks.rank, step)) % 2**63
         torch.default_generator.manual_seed(seed)
         if self.ranks.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def _non_finite_error(self, predicted: Batch, batch: Batch) -> MolbatchError:
+    def _memory_error(self, batch: Batch) -> MolbatchError:
+        largest = torch.arange(batch.size) == batch.counts().argmax()
+        pairs = f" and {batch.rows('pairs'):,} pairs" if "pairs" in batch.offsets else ""
+        advice = (
+            "Start again with a smaller batch_size (--batch-size), or with max_atoms (--max-atoms) "
+            "if the frames differ in size."
+            if batch.size > 1
+            else "Leave that frame out, or use a smaller model or cutoff."
+        )
+        return StepTooLargeError(
+            f"Step {self.state.step + 1} ran out of memory on {self.ranks.device}, with "
+            f"{batch.rows():,} atoms{pairs} in a batch of {batch.size}, of which "
+            f"{name_frames(batch, largest)} is the largest. {advice}"
+        )
+
+    def _non_finite_error(self, batch: Batch, step: int) -> MolbatchError:
+        """Repeat a step's predictions, from which on the weights have stayed, to find its fault."""
+        batch = batch.to(self.ranks.device)
+        self._seed_step(step)
+        predicted = predict_targets(self.model, batch, self.loss.targets)
         faulty, index = self.loss.non_finite_frames(predicted, batch), batch.column(DATASET_INDEX)
         (worst,) = self.ranks.largest(max(index[faulty].tolist(), default=-1))
         if faulty.any():
@@ -322,7 +375,7 @@ class Trainer:
             f" {self.folder.checkpoint} predates the fault." if self.folder else "",
         ]
         return MolbatchError(
-            f"{fault}, at step {self.state.step + 1}. Check for atoms that overlap and for wild "
+            f"{fault}, at step {step + 1}. Check for atoms that overlap and for wild "
             f"labels, or lower the learning rate.{''.join(hints)}"
         )
 

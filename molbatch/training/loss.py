@@ -30,6 +30,8 @@ class RowWeights:
 
     def __call__(self, target: Target, batch: Batch) -> Tensor:
         """Return each row's weight. It is zero without the label, and one without a weight."""
+        if (known := _weights_key(target)) in batch.fields:
+            return batch.column(known)
         weights = target.to_rows(batch, target.is_labelled(batch) * self.of_frames(batch))
         if self.settings.atom_weight_key and target.per_atom:
             weights = weights * _read_weights(batch, ("atoms", self.settings.atom_weight_key))
@@ -106,6 +108,11 @@ class Loss:
     def keys(self, available: list[Key]) -> list[Key]:
         """Return the keys of the labels and weights that the loss reads."""
         return [*(target.key for target in self.totals), *self.weights.keys()]
+
+    def with_weights(self, batch: Batch) -> Batch:
+        """Return a batch that holds its rows' weights, since finding them reads values."""
+        targets = self.totals if self.weights.keys() else ()
+        return batch.with_fields({_weights_key(t): self.weights(t, batch) for t in targets})
 
     def step_terms(self, predicted: Batch, batch: Batch, steps: int, ranks: int) -> Tensor:
         """Return a batch's [terms], whose sum over the ranks is an estimate of the whole loss."""
@@ -190,6 +197,10 @@ class OwnLoss(Loss):
                 "all, as zero where it does not apply."
             )
         return torch.stack([terms.get(name, zero).reshape(()).double() for name in self._names])
+
+
+def _weights_key(target: Target) -> Key:
+    return (*target.key[:-1], f"weights of {target.name} in the loss")
 
 
 def _read_weights(batch: Batch, key: Key) -> Tensor:

@@ -3,37 +3,50 @@
 Each side's covariance is taken after whitening the other side, as in KL-SOAP (Lin et al.,
 arXiv:2509.03378).
 
-Force fields have many small matrices and train on small batches, so Python's overhead counts.
-All state lies in flat buffers, and matrices of one shape are rotated by one batched product.
+Force fields have many small matrices and train on small batches, so each operation's overhead
+counts. All state lies in flat buffers, and matrices of one shape are rotated by one batched
+product. On a GPU, so are matrices of similar shapes, which are padded with zeros.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from molbatch.training.preconditioner import MEMORY, Block, Rotation, Stack
+
 MOMENTUM = 0.95
-MEMORY = 0.98  # Of the second moment and of the preconditioner.
 EPSILON = 1e-10
 REFRESH_EVERY = 30
 WIDEST_ROTATED = 1024
+
+Work: TypeAlias = Callable[[], None]
 
 
 class Soap:
     """Call `gather` with the gradients, change `gradient` as needed, then call `step`.
 
     Vectors, and the sides of a matrix longer than `widest`, are not rotated; so `widest=0` is
-    AdamW. Weight decay applies to matrices alone.
+    AdamW. Weight decay applies to matrices alone. Only the first refresh waits for the device.
+
+    Args:
+        capture: Wraps each piece of work that always runs the same kernels on the same memory.
 
     Attributes:
         parameters: The trainable parameters, in the order that `gather` expects.
         gradient: All gradients end to end, so that clipping or a sum over ranks is one operation.
+        halted: [] bool on the device. While it is true, `step` leaves the parameters as they are.
     """
 
     def __init__(
-        self, parameters: Iterable[Tensor], weight_decay: float = 0.0, widest: int = WIDEST_ROTATED
+        self,
+        parameters: Iterable[Tensor],
+        weight_decay: float = 0.0,
+        widest: int = WIDEST_ROTATED,
+        capture: Callable[[Work], Work] = lambda work: work,
     ) -> None:
         by_shape: dict[tuple[int, ...], list[Tensor]] = {}
         for parameter in parameters:
@@ -50,16 +63,23 @@ class Soap:
         )
         pieces = zip(self._work.split(sizes), self.parameters, strict=True)
         self._updates = [piece.view(parameter.shape) for piece, parameter in pieces]
-        self._stacks: list[_Stack] = []
-        start = 0
+        self.halted = self.gradient.new_zeros((), dtype=torch.bool)
+        self._rates = self.gradient.new_zeros(2)  # Of the decay and of the update.
+
+        spans, start = {}, 0
         for shape, alike in by_shape.items():
             end = start + sum(parameter.numel() for parameter in alike)
             if shape and min(shape) <= widest:
-                buffers = self._work, self._first, self._second
-                self._stacks.append(
-                    _Stack([b[start:end].view(-1, *shape) for b in buffers], widest)
-                )
+                spans[shape] = slice(start, end)
             start = end
+        self._rotation = Rotation(self._work, spans, widest)
+        self._stacks = [
+            Stack(*self._rotation.members[shape], self._second[span].view(-1, *shape))
+            for shape, span in spans.items()
+        ]
+        self._update, self._propose, self._adopt = map(
+            capture, (self._update_parameters, self._propose_bases, self._adopt_bases)
+        )
 
     @torch.no_grad()
     def gather(self, gradients: Sequence[Tensor | None]) -> None:
@@ -74,28 +94,18 @@ class Soap:
     def step(self, rate: float) -> None:
         """Move the parameters along `gradient`, at this learning rate."""
         self.steps += 1
-        self._work.copy_(self.gradient)
-        for stack in self._stacks:
-            stack.rotate(stack.work)
-            stack.observe()
-        self._first.lerp_(self._work, 1 - MOMENTUM)
-        self._second.mul_(MEMORY).addcmul_(self._work, self._work, value=1 - MEMORY)
-        torch.sqrt(self._second, out=self._work).add_(EPSILON)
-        torch.div(self._first, self._work, out=self._work)
-        for stack in self._stacks:
-            stack.rotate_back(stack.work)
-
-        if self.weight_decay and self._matrices:
-            torch._foreach_mul_(self._matrices, 1 - rate * self.weight_decay)
-        unbiased = rate * (1 - MEMORY**self.steps) ** 0.5 / (1 - MOMENTUM**self.steps)
-        torch._foreach_add_(self.parameters, self._updates, alpha=-unbiased)
-
-        if self.steps % REFRESH_EVERY == 0:
+        self._rates[0].fill_(rate * self.weight_decay)
+        self._rates[1].fill_(rate * (1 - MEMORY**self.steps) ** 0.5 / (1 - MOMENTUM**self.steps))
+        self._update()
+        if self.steps == REFRESH_EVERY:
+            self._adopt_bases(exactly=True)
+        elif self.steps % REFRESH_EVERY == 0:
+            self._propose()
+            # cuSOLVER does not promise that a CUDA graph can hold its work.
             for stack in self._stacks:
-                stack.refresh(exactly=self.steps == REFRESH_EVERY)
-            # Moments of unused weights decay into subnormal numbers, on which a CPU crawls.
-            for moment in (self._first, self._second):
-                moment.masked_fill_(moment.abs() < 1e-30, 0)
+                for image in stack.images.values():
+                    image.copy_(torch.linalg.qr(image)[0])
+            self._adopt()
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the live state by name. With `steps`, it is all that a checkpoint needs."""
@@ -107,88 +117,36 @@ class Soap:
                 state[f"{number}.{side}.whitening"] = stack.whitening[side]
         return state
 
+    def _update_parameters(self) -> None:
+        self._work.copy_(self.gradient).masked_fill_(self.halted, 0)
+        self._rotation.apply(Block.rotate, Block.observe)
+        self._first.lerp_(self._work, 1 - MOMENTUM)
+        self._second.mul_(MEMORY).addcmul_(self._work, self._work, value=1 - MEMORY)
+        torch.sqrt(self._second, out=self._work).add_(EPSILON)
+        torch.div(self._first, self._work, out=self._work)
+        self._rotation.apply(Block.rotate_back)
 
-class _Stack:
-    """K matrices of one shape, as [K, m, n] views. Side 1 is their rows, side 2 their columns.
+        decay, stride = self._rates.masked_fill_(self.halted, 0)
+        if self.weight_decay and self._matrices:
+            torch._foreach_mul_(self._matrices, 1 - decay)
+        self._work.mul_(stride)
+        torch._foreach_sub_(self.parameters, self._updates)
 
-    The moments and the covariances are kept in the rotated basis.
+    def _propose_bases(self) -> None:
+        for stack in self._stacks:
+            stack.propose()
 
-    Attributes:
-        whitening: For each side, factors along the other that give its entries equal variance.
-    """
-
-    def __init__(self, views: list[Tensor], widest: int) -> None:
-        self.work, self.first, self.second = views
-        count = len(self.work)
-        sizes = {side: self.work.shape[side] for side in (1, 2) if self.work.shape[side] <= widest}
-        self.covariances = {side: self.work.new_zeros(count, n, n) for side, n in sizes.items()}
-        self.bases = {side: self.work.new_zeros(count, n, n) for side, n in sizes.items()}
-        for basis in self.bases.values():
-            basis.diagonal(dim1=1, dim2=2).fill_(1)
-        self.whitening = {side: torch.ones_like(self.work.narrow(side, 0, 1)) for side in sizes}
-        self._scratch = torch.empty_like(self.work)
-
-    def rotate(self, matrices: Tensor) -> None:
-        left = self.bases.get(1)
-        self._multiply(None if left is None else left.mT, matrices, self.bases.get(2))
-
-    def rotate_back(self, matrices: Tensor) -> None:
-        right = self.bases.get(2)
-        self._multiply(self.bases.get(1), matrices, None if right is None else right.mT)
-
-    def observe(self) -> None:
-        """Add the rotated gradient G to the running means of G Gᵀ and Gᵀ G."""
-        for side, covariance in self.covariances.items():
-            rows = torch.mul(self.work, self.whitening[side], out=self._scratch)
-            rows = rows if side == 1 else rows.mT
-            covariance.baddbmm_(rows, rows.mT, beta=MEMORY, alpha=1 - MEMORY)
-
-    def refresh(self, exactly: bool) -> None:
-        """Follow the eigenvectors: by a decomposition at first, then by one power iteration."""
-        self.rotate_back(self.first)
-        for side, basis in self.bases.items():
-            covariance = self.covariances[side]
-            size = covariance.amax((1, 2), keepdim=True).clamp_min(1e-20)
-            # Products of tiny entries would be subnormal numbers, on which a CPU crawls.
-            covariance.masked_fill_(covariance.abs() < 1e-12 * size, 0)
-            scaled = covariance / size
-            # Without this, QR would turn the directions that have no gradient at random.
-            scaled.diagonal(dim1=1, dim2=2).add_(1e-7)
-            if exactly:
-                turn = torch.linalg.eigh(scaled.double())[1].flip(2).to(basis.dtype)
-                renewed, overlap = basis @ turn, turn.square()
-                moved = overlap.mT @ self.second if side == 1 else self.second @ overlap
-            else:
-                order = scaled.diagonal(dim1=1, dim2=2).argsort(dim=1, descending=True, stable=True)
-                image = basis @ scaled.gather(2, order[:, None].expand_as(scaled))
-                renewed = torch.linalg.qr(image)[0]
-                turn = basis.mT @ renewed
-                moved = self.second.gather(side, order.unsqueeze(3 - side).expand_as(self.second))
-            self.second.copy_(moved)
-            covariance.copy_(turn.mT @ covariance @ turn)
-            basis.copy_(renewed)
-        self.rotate(self.first)
-        self._whiten()
-
-    def _whiten(self) -> None:
-        """Fit the gradient's variances as a row's factor times a column's."""
-        variances = self.second + (1e-6 * self.second.mean((1, 2), keepdim=True) + 1e-30)
-        columns = (variances / variances.mean(2, keepdim=True)).mean(1, keepdim=True)
-        rows = (variances / columns).mean(2, keepdim=True)
-        for side, factors in self.whitening.items():
-            other = columns if side == 1 else rows
-            factors.copy_((other / other.mean((1, 2), keepdim=True)).rsqrt())
-
-    def _multiply(self, left: Tensor | None, matrices: Tensor, right: Tensor | None) -> None:
-        """Replace `matrices` with left @ matrices @ right."""
-        if left is None:
-            self._scratch.copy_(matrices)
-        else:
-            torch.bmm(left, matrices, out=self._scratch)
-        if right is None:
-            matrices.copy_(self._scratch)
-        else:
-            torch.bmm(self._scratch, right, out=matrices)
+    def _adopt_bases(self, exactly: bool = False) -> None:
+        """Move the state into new bases: the eigenvectors at first, and later those proposed."""
+        self._work.copy_(self._first)
+        self._rotation.apply(Block.rotate_back)
+        for stack in self._stacks:
+            stack.adopt(exactly)
+        self._rotation.apply(Block.rotate)
+        self._first.copy_(self._work)
+        # Moments of unused weights decay into subnormal numbers, on which a CPU crawls.
+        for moment in (self._first, self._second):
+            moment.masked_fill_(moment.abs() < 1e-30, 0)
 
 
 def _matrix_shape(parameter: Tensor) -> tuple[int, ...]:

@@ -4,9 +4,9 @@ from itertools import islice
 import pytest
 import torch
 from loading_support import dataset
+from stand_in import stand_in
 
 import molbatch as mb
-from molbatch.data.loader.prefetch import Staging
 
 DATA = dataset(periodic_every=4)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -62,14 +62,11 @@ def test_an_error_in_the_background_reaches_the_caller_at_its_batch():
     assert not workers()
 
 
-def test_staging_reuses_its_buffer_and_hands_out_copies():
-    batches = sorted(
-        mb.Loader(DATA, 7, cutoff=3.0, dtype=torch.bfloat16), key=lambda b: -b.rows("pairs")
-    )
-    batches.append(batches[0][:0])
-    staging, copies, addresses = Staging(pinned=False), [], set()
-    for batch in batches:
-        copies.append(staging.copy(batch, torch.device("cpu")))
-        addresses.add(staging.buffer.data_ptr())
-    assert len(addresses) == 1
-    assert all(map(mb.equal, copies, batches))
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_batches_reach_a_device_whole_and_without_a_wait(layout):
+    options = {"cutoff": 3.0, "dtype": torch.bfloat16, "layout": layout}
+    with stand_in() as gpu, gpu.count() as counts:
+        moved = list(mb.Loader(DATA, 30, device=gpu.device, **options))
+    assert counts.reads == 0, counts.waits
+    assert layout == "padded" or counts.launches == 2 * len(moved)
+    assert all(map(mb.equal, [mb.to(x, "cpu") for x in moved], mb.Loader(DATA, 30, **options)))

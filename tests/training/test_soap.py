@@ -1,6 +1,8 @@
 import torch
+from stand_in import stand_in
 
 from molbatch.training import soap
+from molbatch.training.compiled_step import Captured
 from molbatch.training.soap import Soap
 
 
@@ -42,6 +44,24 @@ def test_stacked_matrices_move_as_they_would_alone():
     for p in alone:
         descend(Soap([p], widest=8), lambda p=p: loss(p), 70, lambda _: 0.01)
     torch.testing.assert_close(together, alone, atol=1e-5, rtol=0)
+
+
+def test_padded_and_captured_on_a_gpu_it_takes_the_steps_of_a_cpu():
+    shapes = (4, 3), (5,), (2, 4, 3), (3, 6), (2, 9), (3, 9), (5, 5)
+
+    def descended(device, **options):
+        parameters = [p.detach().to(device).requires_grad_() for p in random_parameters(*shapes)]
+        optimizer, noise = Soap(parameters, 0.1, 8, **options), torch.Generator().manual_seed(1)
+        for step in range(3 * soap.REFRESH_EVERY + 2):
+            optimizer.gradient.copy_(torch.randn(len(optimizer.gradient), generator=noise))
+            with gpu.count() as counts:
+                optimizer.step(0.01 / (1 + step))
+        return [p.cpu() for p in parameters], counts.launches
+
+    with stand_in() as gpu:
+        found, launches = descended(gpu.device, capture=lambda work: Captured(work, gpu.device))
+        torch.testing.assert_close(found, descended("cpu")[0], atol=1e-9, rtol=0)
+    assert launches == 3
 
 
 def test_it_beats_adam_on_a_regression_with_correlated_inputs():

@@ -17,7 +17,7 @@ from molbatch.data.dataset import Dataset
 from molbatch.data.loader.budgets import LIMIT_NAMES, Limits
 from molbatch.data.loader.builder import Builder, Transform
 from molbatch.data.loader.filler import Capacity, add_filler, pad_to_capacity, refuse_matrices
-from molbatch.data.loader.prefetch import map_in_background, sender_to
+from molbatch.data.loader.prefetch import map_in_background, stage_batch
 from molbatch.data.loader.schedule import Schedule
 from molbatch.data.loader.state import Place, restore_state, save_state
 from molbatch.data.loader.weights import Sampling, Weights
@@ -206,7 +206,7 @@ class Loader(Generic[_Layout]):
             place.advance(last=True)
             return
         # Appending to a part of a concatenation would shift the positions that were just planned.
-        data, send = Dataset(self.dataset._source.snapshot()), sender_to(self._device)
+        data = Dataset(self.dataset._source.snapshot())
         capacity, element = self._capacity(schedule), self._filler_element()
 
         def work(job: tuple[int, tuple[np.ndarray, bool]]) -> tuple[Callable[[], Any], bool]:
@@ -218,8 +218,7 @@ class Loader(Generic[_Layout]):
                 self._limits.require_within(batch)
             if capacity is not None:
                 batch = add_filler(batch, capacity, element)
-            lay_out, receive = self._layout_function(batch, capacity), send(batch)
-            return lambda: lay_out(receive()), last
+            return self._stage(batch, capacity, epoch), last
 
         jobs = enumerate(schedule.batches(epoch, start), start)
         with closing(map_in_background(work, jobs, self._prefetch)) as results:
@@ -293,6 +292,11 @@ class Loader(Generic[_Layout]):
             return 0
         largest = self.dataset.gather(self.dataset.counts().argmax().reshape(1))
         return int(largest[NUMBERS][0]) if NUMBERS in largest and largest.rows() else 0
+
+    def _stage(self, batch: Batch, capacity: Capacity | None, epoch: int) -> Callable[[], Any]:
+        """Do a batch's last work in the background, and return what is left for the caller."""
+        lay_out, receive = self._layout_function(batch, capacity), stage_batch(batch, self._device)
+        return lambda: lay_out(receive()[0])
 
     def _layout_function(self, batch: Batch, capacity: Capacity | None) -> Callable[[Batch], Any]:
         """Return the step from packed to the layout. Widths are read now, so no GPU must wait."""

@@ -1,9 +1,9 @@
-"""Batches are built ahead on a background thread, and copied to a device from there."""
+"""Batches are built ahead on a background thread, and packed there for their copy to a device."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
@@ -11,11 +11,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from molbatch.devices import stage
 from molbatch.ragged import Batch
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-ALIGNMENT = 64
 
 
 def map_in_background(
@@ -40,65 +40,21 @@ def map_in_background(
         worker.shutdown(cancel_futures=True)
 
 
-class Staging:
-    """A host buffer that batch after batch passes through. It grows to the largest of them."""
+def stage_batch(
+    batch: Batch, device: torch.device | None, further: Sequence[Tensor] = ()
+) -> Callable[[], tuple[Batch, list[Tensor]]]:
+    """Return the function that gives a batch, and any further tensors, on a device.
 
-    def __init__(self, pinned: bool) -> None:
-        self._pinned = pinned
-        self.buffer = torch.empty(0, dtype=torch.uint8)
+    The thread that builds the batch calls this, and the one that uses it calls the result.
+    """
+    if device is None or device == batch.device:
+        return lambda: (batch, list(further))
+    columns = [*batch.fields.values(), *batch.offsets.values(), *batch.presence.values()]
+    tensors = {id(t): t for t in (*columns, *further) if isinstance(t, Tensor)}
+    deliver = stage(list(tensors.values()), device)
 
-    def copy(self, batch: Batch, device: torch.device) -> Batch:
-        """Return the batch in new memory on the device. The last copy must have finished."""
-        tensors = [*batch.fields.values(), *batch.offsets.values(), *batch.presence.values()]
-        needed = sum(t.nbytes + ALIGNMENT for t in tensors if isinstance(t, Tensor))
-        if needed > len(self.buffer):
-            self.buffer = torch.empty(needed * 3 // 2, dtype=torch.uint8, pin_memory=self._pinned)
-        used = 0
+    def receive() -> tuple[Batch, list[Tensor]]:
+        moved = dict(zip(tensors, deliver(), strict=True))
+        return batch.map_tensors(lambda t: moved[id(t)]), [moved[id(t)] for t in further]
 
-        def copy_through_buffer(tensor: Tensor) -> Tensor:
-            nonlocal used
-            staged = self.buffer[used : used + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-            used += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
-            return staged.copy_(tensor.detach()).to(device, non_blocking=True, copy=True)
-
-        return batch.map_tensors(copy_through_buffer)
-
-
-class CudaFeeder:
-    """This copies batches to a GPU on a stream of its own, through two pinned buffers in turn."""
-
-    def __init__(self, device: torch.device) -> None:
-        # The current device belongs to the calling thread, so it is settled here.
-        index = torch.cuda.current_device() if device.index is None else device.index
-        self._device = torch.device("cuda", index)
-        self._stream = torch.cuda.Stream(self._device)
-        self._turns = deque((Staging(pinned=True), torch.cuda.Event()) for _ in range(2))
-
-    def send(self, batch: Batch) -> Callable[[], Batch]:
-        """Start a copy. The thread that will use the batch calls the result to get it."""
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            staging, last_copy = self._turns.popleft()
-            last_copy.synchronize()
-            moved = staging.copy(batch, self._device)
-            copied = self._stream.record_event()
-            self._turns.append((staging, copied))
-
-        def receive() -> Batch:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(copied)
-
-            def claim(tensor: Tensor) -> Tensor:
-                # Otherwise the allocator could reuse its memory while this stream still reads it.
-                tensor.record_stream(stream)
-                return tensor
-
-            return moved.map_tensors(claim)
-
-        return receive
-
-
-def sender_to(device: torch.device | None) -> Callable[[Batch], Callable[[], Batch]]:
-    """Return the function that sends batches to a device, in two halves as `CudaFeeder.send`."""
-    if device is not None and device.type == "cuda":
-        return CudaFeeder(device).send
-    return lambda batch: lambda: batch if device is None else batch.to(device)
+    return receive
