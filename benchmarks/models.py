@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from pathlib import Path
-from unittest import mock
 
 import ase.io
 import numpy as np
@@ -39,7 +38,7 @@ def own_step(architecture, frames, form="packed", fused=True):
     model, predict, _ = with_molbatch(architecture, frames)
     model.form = form
     step = training_step(model, predict, frames)
-    return step if fused else mock.patch("molbatch.nn.operations.can_fuse", lambda *_: False)(step)
+    return step if fused else mb.nn.backend("torch")(step)
 
 
 def calculator_call(atoms, skin):

@@ -27,6 +27,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from molbatch.nn.fusion import backends, dispatch
+from molbatch.nn.fusion.cutting import run_in_pieces
+from molbatch.nn.fusion.stepwise import run_stepwise
+
 # Torch keeps this type for back ends outside its tree. Unlike "privateuseone", it does not become
 # the accelerator of the whole process. It has nothing to do with molbatch's lazy layout.
 DEVICE = torch.device("lazy", 0)
@@ -240,7 +244,7 @@ class StandIn:
 @contextmanager
 def stand_in(limit: int = 80 * 2**30) -> Iterator[StandIn]:
     """Switch the device on, with `limit` bytes free. Beyond them it raises `OutOfMemoryError`."""
-    gpu, _ = _register()
+    gpu, *_ = _register()
     gpu.limit = gpu.used + limit
     yield gpu
 
@@ -275,8 +279,8 @@ def _blank(dtype: torch.dtype) -> Tensor:
 
 
 @functools.cache
-def _register() -> tuple[StandIn, torch.library.Library]:
-    """Give torch the device's kernels, which last as long as the library that is returned."""
+def _register() -> tuple[StandIn, torch.library.Library, torch.library.Library]:
+    """Give torch the device's kernels, which last as long as the libraries that are returned."""
     gpu, library = StandIn(), torch.library.Library("aten", "IMPL")
     torch._register_device_module(DEVICE.type, gpu)
     own = set(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
@@ -294,4 +298,13 @@ def _register() -> tuple[StandIn, torch.library.Library]:
             computes = is_kernel and not op.is_view and packet not in ("set_", "is_set_to")
             kernel = (gpu._run, op) if computes else (op.redispatch, _CPU_KERNEL)
             library.impl(op, functools.partial(*kernel), "Lazy")
-    return gpu, library
+    return gpu, library, _register_fused(gpu)
+
+
+def _register_fused(gpu: StandIn) -> torch.library.Library:
+    """Make Triton's kernels the default. Each is one launch, and torch computes it on the CPU."""
+    launch = gpu.as_kernel(run_stepwise, "fused")
+    backends.DEFAULTS[DEVICE.type] = "triton"
+    library = torch.library.Library("molbatch", "IMPL")
+    library.impl("fused", lambda *given: run_in_pieces(launch, *dispatch.unpack(*given)), "Lazy")
+    return library

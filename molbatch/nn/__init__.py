@@ -8,6 +8,7 @@ from molbatch.nn.architectures.painn import PaiNN
 from molbatch.nn.architectures.schnet import SchNet
 from molbatch.nn.check import check_model
 from molbatch.nn.embedding import embed
+from molbatch.nn.fusion import backend
 from molbatch.nn.inputs import PackedInputs, PaddedInputs
 from molbatch.nn.layers import AtomEmbedding, Readout, cosine_cutoff
 from molbatch.nn.loading import load_model
@@ -17,7 +18,8 @@ from molbatch.nn.terms import ZBL as _ZBL
 
 __all__ = [
     "MPNN", "AtomEmbedding", "Moments", "PackedInputs", "PaddedInputs", "PaiNN", "Potential",
-    "Readout", "SchNet", "check_model", "cosine_cutoff", "embed", "load_model", "predict",
+    "Readout", "SchNet", "backend", "check_model", "cosine_cutoff", "embed", "load_model",
+    "predict",
 ]  # fmt: skip
 
 # Models that users saved with torch.save under the first release name their classes by these paths.

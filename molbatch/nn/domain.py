@@ -9,7 +9,7 @@ import torch
 from ase.data import covalent_radii
 from torch import Tensor, nn
 
-from molbatch.nn.fusion import Operand, can_fuse
+from molbatch.nn.fusion import Operand, choose_backend
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.operations import Operation, Pairs
 from molbatch.ragged import segment_sum
@@ -69,7 +69,7 @@ class Domain(nn.Module):
 
     def __init__(self, elements: Sequence[int], cutoff: float) -> None:
         super().__init__()
-        self.cutoff, self.sums = cutoff, NeighborSums()
+        self.cutoff, self.sums, self.fading = cutoff, NeighborSums(), Fading()
         radii = torch.tensor(covalent_radii[list(elements)], dtype=torch.float32)
         starts = (UNSEEN_START * (radii + radii.unsqueeze(1))).clamp(max=0.9 * cutoff)
         self.register_buffer("radii", radii, persistent=False)
@@ -87,14 +87,7 @@ class Domain(nn.Module):
 
     def surroundings(self, inputs: PackedInputs) -> Surroundings:
         """Return the sums for each atom. Pairs beyond the cutoff add nothing."""
-        pairs, species = Pairs(inputs), inputs.species
-        starts = self.starts[species[pairs.i], species[pairs.j]].unsqueeze(1) / self.cutoff
-        # The weight (1 - t²)² of a neighbour has the integral 8/35 over the unit ball's volume.
-        shares = (self.radii / self.cutoff) ** 3 * (35 / 8)
-        usual = (self.loneliest / self.cutoff).clamp(max=0.8)
-        by_atom = torch.stack([shares, 1 / (1 - usual)], 1).index_select(0, species)
-        (sums,) = self.sums(pairs.vectors / self.cutoff, starts, by_atom, pairs=pairs)
-        return Surroundings(*sums.unbind(1))
+        return Surroundings(*self._sum_neighbors(inputs).unbind(1))
 
     def confine(
         self, energies: Tensor, shifts: Tensor, inputs: PackedInputs, charges: Tensor
@@ -106,24 +99,61 @@ class Domain(nn.Module):
             shifts: [n] those shifts, which a lone atom must not get.
             charges: [n] in e. An ion alone has an energy of its own.
         """
-        repulsion, packing, company = self.surroundings(inputs)
-        squeezed = (packing / self.packing_start - 1).relu()
-        wall = (repulsion + _PACKING_WALL * squeezed**3) * self.has_wall
-        alone = (1 - company - 4 * charges.square()).relu() ** 3 * self.has_lone_atoms
+        sums = self._sum_neighbors(inputs)
+        settings = charges, self.packing_start, self.has_wall, self.has_lone_atoms
         # A CPU can look for free, and then spares the derivatives of what changes nothing.
-        if wall.is_cpu and can_fuse(wall) and not (wall + alone).any():
-            return energies
+        if choose_backend(sums) == "loops":
+            wall, alone = Fading.measure(sums.detach().unbind(1), settings)
+            if not (wall + alone).any():
+                return energies
+        columns = torch.stack(torch.broadcast_tensors(*settings), 1)
+        kept, alone = self.fading(energies.unsqueeze(1), sums, columns)
+        return kept.squeeze(1).double().addcmul(alone.squeeze(1), shifts, value=-1)
+
+    def _sum_neighbors(self, inputs: PackedInputs) -> Tensor:
+        pairs, species = Pairs.of(inputs, self.cutoff), inputs.species
+        starts = self.starts[species[pairs.i], species[pairs.j]].unsqueeze(1) / self.cutoff
+        by_atom = torch.stack([self.radii, self.loneliest], 1).index_select(0, species)
+        return self.sums(pairs.scaled_vectors, starts, by_atom / self.cutoff, pairs=pairs)[0]
+
+
+class Fading(Operation):
+    """Gives [n, 1] energies with the wall, and [n, 1] how far each atom counts as alone.
+
+    It takes the network's [n, 1] energies, [n, 3] `Surroundings`, and [n, 4] settings: each atom's
+    charge, and the domain's `packing_start`, `has_wall` and `has_lone_atoms`.
+    """
+
+    has_loops = False
+
+    def __init__(self) -> None:
+        super().__init__([Operand(), Operand(3), Operand(4)], [Operand(), Operand()])
+
+    def plain(self, *inputs: Tensor) -> list[Tensor]:
+        return [value for (value,) in self.formula(*(rows.split(1, dim=1) for rows in inputs))]
+
+    def formula(self, energy: Any, sums: Any, settings: Any) -> list[Any]:
+        wall, alone = self.measure(sums, settings)
         # However wild the network is behind the wall, its part falls as the wall rises.
-        doubt = (wall / _FADED_BY).square() * (1 + (energies / _LARGEST_TRUSTED).square())
-        faded = energies * (1 + doubt).rsqrt()
-        return (faded + wall).double() - alone * (faded.double() + shifts)
+        height, size = wall * (1 / _FADED_BY), energy[0] * (1 / _LARGEST_TRUSTED)
+        faded = energy[0] * (1 + height * height * (1 + size * size)).rsqrt()
+        return [[faded * (1 - alone) + wall], [alone]]
+
+    @staticmethod
+    def measure(sums: Any, settings: Any) -> tuple[Any, Any]:
+        """Return the wall in eV, and how far an atom counts as alone, from 0 to 1."""
+        (repulsion, packing, company), (charge, packing_start, has_wall, has_lone) = sums, settings
+        squeezed = (packing * packing_start.reciprocal() - 1).relu()
+        apart = (1 - company - 4 * charge * charge).relu()
+        wall = repulsion + _PACKING_WALL * squeezed * squeezed * squeezed
+        return wall * has_wall, apart * apart * apart * has_lone
 
 
 class NeighborSums(Operation):
     """Gives [n, 3] `Surroundings`, from lengths in units of the cutoff.
 
-    It takes [P, 3] vectors, the [P, 1] starts of their walls, and for each atom [n, 2] its share of
-    a neighbour's packing and the factor that makes a neighbour at `loneliest` count as one.
+    It takes [P, 3] vectors, the [P, 1] starts of their walls, and [n, 2] each atom's covalent
+    radius and `loneliest`, the distance at which a neighbour counts as one.
     """
 
     def __init__(self) -> None:
@@ -142,9 +172,12 @@ class NeighborSums(Operation):
     @staticmethod
     def _parts(square: Any, start: Any, own: Any, other: Any) -> list[Any]:
         inverse, room = square.rsqrt(), (1 - square).relu()
-        inside, near = (start * inverse - 1).relu(), (1 - square * inverse).relu() * own[1]
-        cube = near * near * near
-        return [inside * inside * inside * (_PAIR_WALL / 2), room * room * other[0], cube * cube]
+        usual = own[1] - (own[1] - 0.8).relu()
+        inside = (start * inverse - 1).relu()
+        near = (1 - square * inverse).relu() * (1 - usual).reciprocal()
+        # The weight (1 - t²)² of a neighbour has the integral 8/35 over the unit ball's volume.
+        share, cube = other[0] * other[0] * other[0] * (35 / 8), near * near * near
+        return [inside * inside * inside * (_PAIR_WALL / 2), room * room * share, cube * cube]
 
 
 def domain_of(model: Potential) -> Domain | None:

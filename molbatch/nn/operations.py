@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.nn.fusion import HalfPairs, Operand, Program, can_fuse, run
+from molbatch.nn.fusion import HalfPairs, Operand, Program, choose_backend, run
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.scaling import ExactBuffers
 from molbatch.ragged import segment_sum
@@ -19,26 +20,60 @@ from molbatch.ragged import segment_sum
 _PROGRAMS: dict[tuple[object, ...], Program] = {}
 
 
+class SharedInputs(PackedInputs):
+    """The inputs of one call of a model, whose parts then share one `Pairs` for each cutoff."""
+
+    @functools.cached_property
+    def pairs(self) -> dict[float, Pairs]:
+        return {}
+
+
 class Pairs:
     """The pairs of packed inputs, ready for filters that are the same in both directions.
 
     Where the sums are fused, one pair stands for both directions, which halves the filters.
+    On a GPU the list also has spare pairs, so sum its rows only with an `Operation`.
+
+    Args:
+        inputs: Each pair within the cutoff must be listed in both directions.
+        cutoff: In Å. Operations must give zero from there on, so a GPU skips those pairs.
 
     Attributes:
         i: [P] the atom that receives. Compute a filter for each of these pairs.
         j: [P] the atom that sends.
         vectors: [P, 3] from i to j, in Å.
         half: The pairs for a fused kernel, or None if they are listed in both directions.
+        backend: What runs the operations over these pairs.
     """
 
-    def __init__(self, inputs: PackedInputs) -> None:
+    def __init__(self, inputs: PackedInputs, cutoff: float = math.inf) -> None:
         self.i, self.j, self.vectors = inputs.i, inputs.j, inputs.vectors
-        self.half = None
-        if can_fuse(self.vectors):
+        self.cutoff, self.half, self.backend = cutoff, None, choose_backend(self.vectors)
+        if self.backend == "triton" and torch.is_autocast_enabled("cuda"):
+            self.backend = "torch"  # The filters will have a dtype that no kernel takes.
+        if self.backend == "torch":
+            return
+        atoms = inputs.species.shape[0]
+        if self.backend == "loops":
             kept = _pick_one_direction(inputs)
-            self.i, self.j = self.i.index_select(0, kept), self.j.index_select(0, kept)
-            self.vectors = self.vectors.index_select(0, kept)
-            self.half = HalfPairs(self.i, self.j, inputs.species.shape[0])
+            self.half = HalfPairs(self.i.index_select(0, kept), self.j.index_select(0, kept), atoms)
+        else:
+            kept, spare = _pick_without_reading(inputs, cutoff)
+            self.half = HalfPairs.grouped(self.i[kept], self.j[kept], atoms, spare)
+        self.i, self.j, self.vectors = self.half.i, self.half.j, self.vectors.index_select(0, kept)
+
+    @classmethod
+    def of(cls, inputs: PackedInputs, cutoff: float) -> Pairs:
+        """Return the pairs that another part of the model has made of these inputs, or new ones."""
+        made = inputs.pairs if isinstance(inputs, SharedInputs) else {}
+        if cutoff not in made:
+            made[cutoff] = cls(inputs, cutoff)
+        return made[cutoff]
+
+    @functools.cached_property
+    def scaled_vectors(self) -> Tensor:
+        """The [P, 3] vectors in units of the cutoff."""
+        return self.vectors / self.cutoff
 
     @functools.cached_property
     def distances(self) -> Tensor:
@@ -54,8 +89,8 @@ class Pairs:
 class Operation(ExactBuffers):
     """A step of a model that is written twice, and that picks its back end when it is called.
 
-    `plain` is the step in torch. It is the reference in tests, and runs on any device and while
-    compiling. `formula` is the same for one channel of one pair or atom, and fused kernels and all
+    `plain` is the step in torch. It is the reference in tests, and runs on any device. `formula`
+    is the same for one channel of one pair or atom, and the CPU's loops, the GPU's kernels and all
     their derivatives are generated from it.
 
     Args:
@@ -64,6 +99,9 @@ class Operation(ExactBuffers):
         outputs: How each output is laid out. With the class and `inputs`, they must determine
             the formula, since operations that agree in all three share their kernels.
     """
+
+    # False where torch is the faster on a CPU. Over pairs, `plain` must then take halved ones too.
+    has_loops = True
 
     def __init__(self, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> None:
         super().__init__()
@@ -78,13 +116,12 @@ class Operation(ExactBuffers):
         raise NotImplementedError
 
     def forward(self, *inputs: Tensor, pairs: Pairs | None = None) -> Sequence[Tensor]:
-        if pairs is None and not can_fuse(*inputs):
-            return self.plain(*inputs)
-        if pairs is not None and pairs.half is None:
-            return self.plain(*inputs, pairs)
+        backend = choose_backend(*inputs) if pairs is None else pairs.backend
+        if backend == "torch" or (backend == "loops" and not self.has_loops):
+            return self.plain(*inputs) if pairs is None else self.plain(*inputs, pairs)
         if (program := _PROGRAMS.get(self._signature)) is None:
             program = _PROGRAMS[self._signature] = Program.of(self.formula, *self._signature[1:])
-        return run(program, *inputs, pairs=None if pairs is None else pairs.half)
+        return run(program, backend, *inputs, pairs=None if pairs is None else pairs.half)
 
 
 class FilteredSum(Operation):
@@ -138,3 +175,15 @@ def _pick_one_direction(inputs: PackedInputs) -> Tensor:
         # The first component that is not zero decides; opposite images are exact negatives.
         kept[own] = np.sign(inputs.vectors.detach().numpy()[own]) @ [4, 2, 1] > 0
     return torch.from_numpy(np.flatnonzero(kept))
+
+
+def _pick_without_reading(inputs: PackedInputs, cutoff: float) -> tuple[Tensor, Tensor]:
+    """Return the places of those same pairs within the cutoff, then spare ones; and which are."""
+    vectors = inputs.vectors.detach()
+    x, y, z = vectors.sign().unbind(1)
+    onwards = z.add(y, alpha=2).add(x, alpha=4).add(inputs.j - inputs.i, alpha=8)
+    spare = (onwards < 0) | (vectors.norm(dim=1) >= cutoff)
+    spare, places = spare.sort(stable=True)
+    # Filler pairs have no reverse, so only a cutoff ensures that at most half are kept.
+    room = places.shape[0] // (2 if cutoff < math.inf else 1)
+    return places[:room], spare[:room]

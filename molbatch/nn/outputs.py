@@ -13,6 +13,7 @@ from molbatch.keys import ENERGIES, FORCES, POSITIONS, STRESS, Key
 from molbatch.nn.domain import domain_of
 from molbatch.nn.fields import Fields
 from molbatch.nn.inputs import PackedInputs, PaddedInputs, Structures, pad_inputs
+from molbatch.nn.operations import SharedInputs
 from molbatch.nn.targets import KINDS
 from molbatch.nn.terms import Term
 from molbatch.ragged import segment_sum
@@ -45,7 +46,7 @@ def compute(
         structures = structures._replace(cell=variables[-1])
     for variable in variables if forces or stress else ():
         variable.requires_grad_()
-    own = structures.architecture_inputs()
+    own = SharedInputs(*structures.architecture_inputs())
     raw = _select_outputs(model, run_architecture(model, structures, own))
 
     fields: Outputs = {}

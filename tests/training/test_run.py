@@ -267,10 +267,9 @@ def test_the_demo(tmp_path, monkeypatch):
         ({"minutes": 60, "model": "schnet"}, ("schnet", 64, 3, 2.5e-3)),
     ],
 )
-def test_the_default_model_grows_with_the_time_limit(tmp_path, monkeypatch, given, expected):
-    # Each size would compile loops of its own.
-    monkeypatch.setattr("molbatch.nn.operations.can_fuse", lambda *_: False)
-    mb.train(mb.stack(frames(6)), tmp_path, steps=1, progress=False, **given)
+def test_the_default_model_grows_with_the_time_limit(tmp_path, given, expected):
+    with mb.nn.backend("torch"):  # Each size would compile loops of its own.
+        mb.train(mb.stack(frames(6)), tmp_path, steps=1, progress=False, **given)
     used = tomllib.loads((tmp_path / "settings.toml").read_text())
     assert tuple(used[key] for key in ("model", "features", "layers", "learning_rate")) == expected
 

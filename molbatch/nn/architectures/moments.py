@@ -14,7 +14,6 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from molbatch.checks import check_whole
 from molbatch.geometry.neighbors import check_cutoff
@@ -23,6 +22,7 @@ from molbatch.nn.harmonics import MAX_DEGREE, degrees_up_to, to_symmetric_tensor
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.layers import AtomEmbedding, Readout
 from molbatch.nn.operations import Pairs
+from molbatch.nn.pointwise import SiLU, add_ends, scale_rows, silu
 from molbatch.nn.potential import CommonSettings, Potential
 from molbatch.nn.targets import KINDS
 
@@ -67,7 +67,7 @@ class Moments(Potential):
         last = max(bool(self.dipoles), *map(len, shapes.values()), 0)
         degrees = [0, *[PASSED_DEGREE] * (layers - 1), int(last)]
         self.blocks = nn.ModuleList(Block(features, *degrees[k : k + 2]) for k in range(layers))
-        self.readout = Readout(self, 2 * features)
+        self.readout = Readout(self, 2 * features, SiLU)
         self.dipole_weights = nn.ParameterList(
             _draw_weights(features, 1, gain=0.3) for _ in self.dipoles
         )
@@ -83,10 +83,10 @@ class Moments(Potential):
         return {"learning_rate": 5e-3}
 
     def per_atom(self, inputs: PackedInputs) -> dict[str, Tensor]:
-        pairs = Pairs(inputs)
-        angular, bessel, envelope = self._basis(pairs.vectors / self.cutoff)
+        pairs = Pairs.of(inputs, self.cutoff)
+        angular, bessel, envelope = self._basis(pairs.scaled_vectors)
         radial = self.radial_network(bessel, inputs.species, pairs)
-        radial = radial * (envelope * (2 * self.average_neighbors.rsqrt()))
+        radial = scale_rows(radial, envelope * (2 * self.average_neighbors.rsqrt()))
         scalars = self.embedding(inputs)
         features = (scalars @ self.sender).unsqueeze(0)
         for block in self.blocks:
@@ -151,8 +151,7 @@ class RadialNetwork(nn.Module):
         self.bias = nn.Parameter(torch.zeros(RADIAL_FEATURES))
 
     def forward(self, bessel: Tensor, species: Tensor, pairs: Pairs) -> Tensor:
-        by_atom = self.elements.index_select(0, species)
-        by_pair = by_atom.index_select(0, pairs.i) + by_atom.index_select(0, pairs.j)
+        by_pair = add_ends(self.elements.index_select(0, species), pairs)
         return torch.addmm(self.bias, silu(torch.addmm(by_pair, bessel, self.first)), self.second)
 
 

@@ -65,7 +65,7 @@ class PaiNN(Potential):
         return {"features": 64, "radial": 7}
 
     def per_atom(self, inputs: PackedInputs) -> dict[str, Tensor]:
-        pairs = Pairs(inputs)
+        pairs = Pairs.of(inputs, self.cutoff)
         basis = self._basis(pairs.distances)
         scalars, vectors = self.embedding(inputs), None
         for message, update in zip(self.messages, self.updates, strict=True):

@@ -65,7 +65,7 @@ class SchNet(Potential):
         distances, convolve = (
             _padded_convolution(inputs)
             if isinstance(inputs, PaddedInputs)
-            else _packed_convolution(inputs)
+            else _packed_convolution(inputs, self.cutoff)
         )
         r = distances.unsqueeze(-1)
         spacing = self.cutoff / max(self.radial - 1, 1)
@@ -79,8 +79,8 @@ class SchNet(Potential):
         return self.readout(features)
 
 
-def _packed_convolution(inputs: PackedInputs) -> tuple[Tensor, Convolution]:
-    pairs = Pairs(inputs)
+def _packed_convolution(inputs: PackedInputs, cutoff: float) -> tuple[Tensor, Convolution]:
+    pairs = Pairs.of(inputs, cutoff)
     return pairs.distances, lambda filters, x: sum_scalars(filters, x, pairs=pairs)[0]
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import Key
 from molbatch.nn.compile import agreement, tracing
+from molbatch.nn.fusion.backends import FORCED
 from molbatch.nn.inputs import PackedInputs, Padding, Structures, plan_padding
 from molbatch.nn.outputs import Outputs, compute
 from molbatch.nn.targets import KINDS
@@ -173,7 +174,7 @@ class _Call:
         self.arguments = [*tensors, *state.tensors]
         rows = tuple((t.dtype, t.shape[len(a) :]) for t, a in zip(tensors, self.axes, strict=True))
         names = (*self._further, *(fields or ()))
-        self.kind = self._asked, names, rows, model.device, state.signature
+        self.kind = self._asked, names, rows, model.device, state.signature, FORCED.get()
         self.fields: list[Key] = []
         self.masks: list[Key] = []
 

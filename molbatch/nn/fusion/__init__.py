@@ -1,11 +1,13 @@
 """Fused kernels: a formula for one pair or atom, compiled, and differentiable to any order.
 
-`symbols` records a formula and `programs` differentiates it. `loops` and `stepwise` are the back
-ends that run a program, and `dispatch` picks one and joins it to autograd.
+`symbols` records a formula and `programs` differentiates it. A program runs in `loops` on a CPU, or
+`stepwise` in torch. For a GPU, `cutting` makes pieces of it, `triton_source` writes each one out
+and `kernels` runs that. `backends` picks among the three, and `dispatch` joins them to autograd.
 """
 
-from molbatch.nn.fusion.dispatch import can_fuse, run
+from molbatch.nn.fusion.backends import backend, choose_backend
+from molbatch.nn.fusion.dispatch import run
 from molbatch.nn.fusion.programs import HalfPairs, Operand, Program
 from molbatch.nn.fusion.symbols import Symbol
 
-__all__ = ["HalfPairs", "Operand", "Program", "Symbol", "can_fuse", "run"]
+__all__ = ["HalfPairs", "Operand", "Program", "Symbol", "backend", "choose_backend", "run"]

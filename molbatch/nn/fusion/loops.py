@@ -34,16 +34,14 @@ _SOURCES: dict[str, tuple[Program, int, int]] = {}
 def run_loop(program: Program, extent: Extent, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return a program's outputs on CPU tensors. Its loop is compiled on first use."""
     (rows, channels, pairs), like = extent, inputs[0]
-    if (key := (like.dtype, channels)) not in program.loops:
-        program.loops[key] = _compile_loop(program, like.element_size(), channels)
-    loop = program.loops[key]
+    if (key := (like.dtype, channels)) not in program.compiled:
+        program.compiled[key] = _compile_loop(program, like.element_size(), channels)
+    loop = program.compiled[key]
     inputs = [tensor.contiguous() for tensor in inputs]
     ends = (0, 0, 0) if pairs is None else (pairs.atoms, pairs.i.data_ptr(), pairs.j.data_ptr())
     fixed = rows, *ends, *[tensor.data_ptr() for tensor in inputs]
     outputs = [
-        (like.new_zeros if operand.on_atoms else like.new_empty)(
-            operand.shape(rows, ends[0], channels)
-        )
+        (like.new_zeros if operand.on_atoms else like.new_empty)(extent.shape(operand))
         for operand in program.outputs
     ]
     threads = rows * channels * len(program.steps) // _WORK_PER_THREAD

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from molbatch.nn.fusion.symbols import LEAVES, Graph, Step, Symbol
 
 # Whose row an entry is in: the loop's own, or that of a pair's atom i or j.
 OWN, AT_I, AT_J = range(3)
+_RECORDED: dict[str, Program] = {}
 
 
 class Operand(NamedTuple):
@@ -37,10 +42,6 @@ class Operand(NamedTuple):
     def entries(self) -> range:
         return range(self.width * max(self.planes, 1))
 
-    def shape(self, rows: int, atoms: int, channels: int) -> tuple[int, ...]:
-        plane = atoms if self.on_atoms else rows, self.width * (1 if self.shared else channels)
-        return (self.planes, *plane) if self.planes else plane
-
 
 class Place(NamedTuple):
     """An entry in a row of input or output number `operand`."""
@@ -54,19 +55,21 @@ class Program:
     """Steps that load from the inputs, and the step whose value goes to each place of the outputs.
 
     Attributes:
-        loops: The compiled loops, by dtype and number of channels.
+        name: The formula's name and hash, and the derivatives taken since. See `find_program`.
+        compiled: What the back ends have made of the program, each under keys of its own.
     """
 
     def __init__(
         self,
+        name: str,
         inputs: Sequence[Operand],
         outputs: Sequence[Operand],
         steps: list[Step],
         results: dict[Place, int],
     ) -> None:
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
+        self.name, self.inputs, self.outputs = name, tuple(inputs), tuple(outputs)
         self.steps, self.results = steps, results
-        self.loops: dict[Any, Callable[..., None]] = {}
+        self.compiled: dict[Any, Callable[..., Any]] = {}
         self._derivatives: dict[Any, Program] = {}
 
     @classmethod
@@ -87,7 +90,9 @@ class Program:
                 for entry, value in zip(operand.entries, row, strict=True):
                     symbol = value if isinstance(value, Symbol) else graph.symbol("constant", value)
                     results[Place(number, end, entry)] = symbol.number
-        return cls(inputs, outputs, graph.steps, results)
+        digest = hashlib.sha256(repr((inputs, outputs, graph.steps, results)).encode()).hexdigest()
+        name = f"{formula.__qualname__.partition('.')[0]}_{digest[:16]}"
+        return _RECORDED.setdefault(name, cls(name, inputs, outputs, graph.steps, results))
 
     def derivative(self, given: tuple[int, ...], wanted: tuple[int, ...]) -> Program:
         """Return the program from the inputs and the `given` outputs' gradients to the `wanted`."""
@@ -95,9 +100,9 @@ class Program:
             self._derivatives[given, wanted] = self._differentiate(given, wanted)
         return self._derivatives[given, wanted]
 
-    def in_order(self) -> Iterator[tuple[int, Step]]:
-        """Yield the steps that results need, with loads and constants put off until first use."""
-        needed = set(self.results.values())
+    def in_order(self, only: Iterable[int] = ()) -> Iterator[tuple[int, Step]]:
+        """Yield the steps that all results need, or `only` some, with leaves put off until used."""
+        needed = set(only or self.results.values())
         for number in range(len(self.steps) - 1, -1, -1):
             if number in needed and self.steps[number][0] not in LEAVES:
                 needed.update(self.steps[number][1:])
@@ -126,15 +131,48 @@ class Program:
             for entry in operand.entries
         }
         inputs = [*self.inputs, *(self.outputs[number] for number in given)]
-        return Program(inputs, outputs, graph.steps, results)
+        name = f"{self.name}/{json.dumps([given, wanted])}"
+        return Program(name, inputs, outputs, graph.steps, results)
+
+
+@functools.cache
+def find_program(name: str) -> Program:
+    """Return a recorded program or a derivative of one, by the name that a compiled graph holds.
+
+    A graph from torch's cache on disk may name a derivative that this process has not yet taken.
+    """
+    parent, _, derivative = name.rpartition("/")
+    if not parent:
+        return _RECORDED[name]
+    return find_program(parent).derivative(*map(tuple, json.loads(derivative)))
 
 
 class HalfPairs(NamedTuple):
-    """Pairs that stand for both directions. Their [P] int64 indices are all below `atoms`."""
+    """Pairs that stand for both directions. Their [P] int64 indices are all below `atoms`.
+
+    Triton's kernels also need each atom's pairs, and a list whose length depends on no value. It
+    may then end in spare pairs, which add nothing to any atom and whose own outputs are zero.
+
+    Attributes:
+        order: [2P] places in `cat([i, j])`, sorted by end and then by atom.
+        starts: [2 * atoms + 1] where each end of each atom starts in `order`. The entry at `atoms`
+            is thus the number of pairs that are not spare.
+    """
 
     i: Tensor
     j: Tensor
     atoms: int
+    order: Tensor | None = None
+    starts: Tensor | None = None
+
+    @classmethod
+    def grouped(cls, i: Tensor, j: Tensor, atoms: int, spare: Tensor) -> HalfPairs:
+        """Return the pairs with `order` and `starts`. Those that are [P] `spare` must come last."""
+        # A GPU sorts int32 in half the passes.
+        ends = torch.stack([i, j + atoms]).int().masked_fill_(spare, 2 * atoms)
+        ends, order = ends.flatten().sort(stable=True)
+        each = torch.arange(2 * atoms + 1, dtype=ends.dtype, device=ends.device)
+        return cls(i, j, atoms, order, torch.searchsorted(ends, each))
 
 
 class Extent(NamedTuple):
@@ -143,3 +181,16 @@ class Extent(NamedTuple):
     rows: int
     channels: int
     pairs: HalfPairs | None
+
+    @classmethod
+    def of(cls, program: Program, inputs: Sequence[Tensor], pairs: HalfPairs | None) -> Extent:
+        """Return the extent of a loop over the pairs, or else over the inputs' rows."""
+        operands = zip(program.inputs, inputs, strict=True)
+        channels = next((t.shape[-1] // o.width for o, t in operands if not o.shared), 1)
+        return cls(inputs[0].shape[-2] if pairs is None else pairs.i.shape[0], channels, pairs)
+
+    def shape(self, operand: Operand) -> tuple[int, ...]:
+        """Return the shape of an input or output."""
+        rows = self.pairs.atoms if self.pairs is not None and operand.on_atoms else self.rows
+        plane = rows, operand.width * (1 if operand.shared else self.channels)
+        return (operand.planes, *plane) if operand.planes else plane

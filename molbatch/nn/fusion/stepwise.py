@@ -1,6 +1,7 @@
 """The back end of last resort, which runs each step of a program as one torch operation.
 
-It serves a backward pass under vmap, and autocast, once pairs have been halved for a fused kernel.
+It is what a Triton kernel is checked against. Once pairs have been halved for a fused kernel, it
+also serves a backward pass under vmap, autocast, and a call whose kernel has failed.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _TORCH: dict[str, Any] = {
 
 
 def run_stepwise(program: Program, extent: Extent, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Return a program's outputs on tensors of any kind."""
+    """Return a program's contiguous outputs, for tensors of any kind."""
     rows, channels, pairs = extent
     ends = {} if pairs is None else {AT_I: pairs.i, AT_J: pairs.j}
     steps, values = list(program.in_order()), dict[int, Tensor]()
@@ -36,7 +37,7 @@ def run_stepwise(program: Program, extent: Extent, inputs: Sequence[Tensor]) -> 
     kept = set(program.results.values())
     for number, (name, *arguments) in steps:
         if name == "constant":
-            values[number] = torch.tensor(arguments[0], dtype=inputs[0].dtype)
+            values[number] = inputs[0].new_full((), arguments[0])
         elif name == "load":
             ((slot, end, entry),) = arguments
             operand, size = program.inputs[slot], 1 if program.inputs[slot].shared else channels
@@ -55,9 +56,12 @@ def run_stepwise(program: Program, extent: Extent, inputs: Sequence[Tensor]) -> 
             parts = [values[n] for (s, e, _), n in program.results.items() if (s, e) == (slot, end)]
             block = torch.stack([part.expand(rows, channels) for part in parts], dim=1)
             block = block.sum(2, keepdim=True) if operand.shared else block
+            if pairs is not None and pairs.starts is not None:
+                counts = torch.arange(rows, device=block.device) < pairs.starts[pairs.atoms]
+                block = torch.where(counts[:, None, None], block, 0)
             if pairs is not None and end != OWN:
                 block = segment_sum(block, ends[end], pairs.atoms)
             total = total + block
         planes = total.reshape(len(total), max(operand.planes, 1), operand.width * total.shape[2])
-        outputs.append(planes.transpose(0, 1) if operand.planes else planes[:, 0])
+        outputs.append(planes.transpose(0, 1).contiguous() if operand.planes else planes[:, 0])
     return outputs

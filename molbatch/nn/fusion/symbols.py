@@ -83,6 +83,12 @@ class Symbol:
     def relu(self) -> Symbol:
         return self * self.graph.symbol("is_positive", self.number)
 
+    def sigmoid(self) -> Symbol:
+        # The exponent is never positive, so that neither this nor a derivative overflows.
+        positive = self.graph.symbol("is_positive", self.number)
+        small = (self * (1 - 2 * positive)).exp()
+        return (positive + (1 - positive) * small) * (1 + small).reciprocal()
+
     def _apply(self, name: str, other: Symbol | float) -> Symbol:
         if not isinstance(other, Symbol):
             other = self.graph.symbol("constant", float(other))
