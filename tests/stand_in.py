@@ -304,7 +304,7 @@ def _register() -> tuple[StandIn, torch.library.Library, torch.library.Library]:
 def _register_fused(gpu: StandIn) -> torch.library.Library:
     """Make Triton's kernels the default. Each is one launch, and torch computes it on the CPU."""
     launch = gpu.as_kernel(run_stepwise, "fused")
-    backends.DEFAULTS[DEVICE.type] = "triton"
+    backends.GPU_TYPES.add(DEVICE.type)
     library = torch.library.Library("molbatch", "IMPL")
     library.impl("fused", lambda *given: run_in_pieces(launch, *dispatch.unpack(*given)), "Lazy")
     return library

@@ -116,7 +116,7 @@ class Operation(ExactBuffers):
         raise NotImplementedError
 
     def forward(self, *inputs: Tensor, pairs: Pairs | None = None) -> Sequence[Tensor]:
-        backend = choose_backend(*inputs) if pairs is None else pairs.backend
+        backend = pairs.backend if pairs else choose_backend(*inputs, has_loops=self.has_loops)
         if backend == "torch" or (backend == "loops" and not self.has_loops):
             return self.plain(*inputs) if pairs is None else self.plain(*inputs, pairs)
         if (program := _PROGRAMS.get(self._signature)) is None:

@@ -18,8 +18,8 @@ from molbatch.errors import MolbatchError, MolbatchWarning
 
 Backend = Literal["triton", "loops", "torch"]
 
-# By the type of device. Any other takes "torch".
-DEFAULTS: dict[str, Backend] = {"cpu": "loops", "cuda": "triton"}
+# The types of device on which Triton is the default.
+GPU_TYPES = {"cuda"}
 FORCED: ContextVar[Backend | None] = ContextVar("molbatch_backend", default=None)
 # The devices on which a Triton kernel has failed in this process.
 GIVEN_UP: set[torch.device] = set()
@@ -45,27 +45,30 @@ def backend(name: Backend) -> Iterator[None]:
         FORCED.reset(token)
 
 
-def choose_backend(*tensors: Tensor) -> Backend:
+def choose_backend(*tensors: Tensor, has_loops: bool = True) -> Backend:
     """Return the back end for an operation's inputs: "torch" if the one wanted cannot take them."""
     if torch.compiler.is_dynamo_compiling():
         return "torch"
-    device = tensors[0].device
-    own = DEFAULTS.get(device.type, "torch")
+    first = tensors[0]
+    own = "loops" if first.is_cpu else "triton" if first.device.type in GPU_TYPES else "torch"
     name = FORCED.get() or own
-    if name not in (own, "torch") and device.type != "cpu":
+    if name not in (own, "torch") and not first.is_cpu:
         raise MolbatchError(
-            f"The back end {name!r} cannot run tensors on {device}. Use {own!r}, or move the model "
-            "to the CPU."
+            f"The back end {name!r} cannot run tensors on {first.device}. Use {own!r}, or move the "
+            "model to the CPU."
         )
-    return name if can_run(name, *tensors) else "torch"
+    return name if (has_loops or name != "loops") and can_run(name, *tensors) else "torch"
 
 
 def can_run(name: Backend, *tensors: Tensor) -> bool:
     """Return whether a back end's kernels take these tensors. Triton's can also be traced."""
     dtype, device = tensors[0].dtype, tensors[0].device
-    if name == "torch" or dtype not in (torch.float32, torch.float64):
-        return False
-    if name == "triton" and device in GIVEN_UP:
+    if (
+        name == "torch"
+        or dtype not in (torch.float32, torch.float64)
+        or (name == "triton" and device in GIVEN_UP)
+        or torch._C._are_functorch_transforms_active()
+    ):
         return False
     try:
         for tensor in tensors:
@@ -74,12 +77,13 @@ def can_run(name: Backend, *tensors: Tensor) -> bool:
             if type(tensor) is not Tensor:
                 if name == "loops":
                     return False
-            # Autograd has a kind of zero tensor without memory. No kernel has a forward mode.
-            elif (not tensor.data_ptr() and tensor.numel()) or unpack_dual(tensor)[1] is not None:
+            # Autograd has a kind of zero tensor without memory.
+            elif not tensor.data_ptr() and tensor.numel():
                 return False
-    except RuntimeError:  # Under vmap and its kin, a tensor has no memory of its own.
+    except RuntimeError:  # A batch of gradients has no memory of its own.
         return False
-    return True
+    # No kernel has a forward mode.
+    return name == "loops" or all(unpack_dual(tensor).tangent is None for tensor in tensors)
 
 
 def give_up_triton(device: torch.device, kernel: str, error: Exception) -> None:

@@ -10,9 +10,9 @@ atom's pairs. So there are no atomic additions, and a sum is always taken in the
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from molbatch.nn.fusion.programs import AT_I, AT_J, OWN, Place, Program
+from molbatch.nn.fusion.programs import AT_I, AT_J, OWN, Operand, Place, Program
 
 _THREADS = 128
 _EXPRESSIONS = {
@@ -28,7 +28,7 @@ _EXPRESSIONS = {
 
 
 class KernelSource:
-    """The text of one kernel, which needs the globals `tl`, and `total` for `tl.sum`.
+    """The text of one kernel, which needs the globals `tl`, `load`, `store` and `total`.
 
     Args:
         program: Either all of its outputs are on atoms, or none is.
@@ -37,6 +37,8 @@ class KernelSource:
         over_pairs: Whether the rows are `HalfPairs`.
 
     Attributes:
+        name: The function's name: the operation, and the order of the derivative.
+        text: Its definition.
         parameters: The names of the number of rows; for pairs, of the fields of `HalfPairs`; and
             of the inputs and the outputs, which must be contiguous. Outputs are filled.
         tile: How many rows a block of threads takes at once.
@@ -47,6 +49,11 @@ class KernelSource:
     def __init__(self, program: Program, bits: int, channels: int, over_pairs: bool) -> None:
         self._program, self._channels, self._over_pairs = program, channels, over_pairs
         self._operands = [*program.inputs, *program.outputs]
+        # Here a place counts the outputs on from the inputs.
+        self._results = {
+            place._replace(operand=len(program.inputs) + place.operand): number
+            for place, number in program.results.items()
+        }
         self._lanes = 1 << (channels - 1).bit_length()
         self._size = max(self._lanes, _THREADS)
         self.tile, self.warps = self._size // self._lanes, min(self._size // 32, 8)
@@ -60,6 +67,7 @@ class KernelSource:
             f"real: tl.constexpr = tl.float{bits}",
             # Offsets pass 2³¹ at about 100,000 atoms.
             "block = tl.program_id(0).to(tl.int64)",
+            *(f"{size} = {size}.to(tl.int64)" for size in ("rows", "atoms")[: 1 + over_pairs]),
             f"slot = tl.arange(0, {self._size}) // {self._lanes}",
             f"channel = tl.arange(0, {self._size}) % {self._lanes}",
             f"exists = channel < {channels}",
@@ -71,7 +79,8 @@ class KernelSource:
         yield f"row{OWN} = block * {self.tile} + slot"
         yield f"inside = exists & (row{OWN} < rows)"
         yield "live = inside" + f" & (row{OWN} < tl.load(starts + atoms))" * self._over_pairs
-        for lines, place, value in self._write_steps(self._program.results):
+        yield from self._point_at_rows(self._results)
+        for lines, place, value in self._write_steps(self._results):
             yield from lines
             value, mask = f"tl.where(live, {value}, 0.0)", "inside"
             if self._operands[place.operand].shared and self._lanes > 1:
@@ -79,9 +88,7 @@ class KernelSource:
             yield f"store({self._address(place)}, {value}, {mask})"
 
     def _write_atom(self) -> Iterator[str]:
-        results, first = self._program.results, len(self._program.inputs)
-        sums = [place._replace(operand=first + place.operand) for place in results]
-        sums = [place for place in sums if place.end == AT_I]
+        sums = [place for place in self._results if place.end == AT_I]
         for place in sums:
             yield f"sum{place.operand}_{place.entry} = {self._constant(0.0)}"
         for end, start, offset in (AT_I, "block", ""), (AT_J, "atoms + block", " - rows"):
@@ -91,32 +98,32 @@ class KernelSource:
             yield "while at < stop:"
             body = ["live = exists & (at + slot < stop)"]
             body += [f"row{OWN} = tl.load(order + at + slot, live){offset}"]
-            own = {place: number for place, number in results.items() if place.end == end}
+            own = {place: number for place, number in self._results.items() if place.end == end}
             for lines, place, value in self._write_steps(own):
                 body += [
                     *lines,
                     f"sum{place.operand}_{place.entry} += tl.where(live, {value}, 0.0)",
                 ]
             yield from (f"    {line}" for line in [*body, f"at += {self.tile}"])
-        yield f"atom = block + tl.full([{self._size}], 0, tl.int64)"
+        yield f"row{AT_I} = block + tl.full([{self._size}], 0, tl.int64)"
+        yield from self._point_at_rows(sums)
         for place in sums:
             value = self._sum(f"sum{place.operand}_{place.entry}", 0)
             mask = "exists & (slot == 0)"
             if self._operands[place.operand].shared:
                 value, mask = self._sum(value, 1), "(channel == 0) & (slot == 0)"
-            yield f"store({self._address(place, 'atom')}, {value}, {mask})"
+            yield f"store({self._address(place)}, {value}, {mask})"
 
     def _write_steps(self, results: dict[Place, int]) -> Iterator[tuple[list[str], Place, str]]:
-        """Yield the lines up to each result, its place among all operands, and its name."""
-        program, lines = self._program, list[str]()
-        if self._over_pairs:
-            lines += [f"row{AT_I} = tl.load(i + row{OWN}, live)"]
-            lines += [f"row{AT_J} = tl.load(j + row{OWN}, live)"]
+        """Yield, for each result in turn, the lines that lead up to it, its place and its name."""
         destinations: dict[int, list[Place]] = {}
         for place, number in results.items():
-            place = place._replace(operand=place.operand + len(program.inputs))
             destinations.setdefault(number, []).append(place)
-        for number, (name, *arguments) in program.in_order(destinations):
+        steps = list(self._program.in_order(destinations))
+        ends = {AT_I: "i", AT_J: "j"} if self._over_pairs else {}
+        lines = [f"row{end} = tl.load({name} + row{OWN}, live)" for end, name in ends.items()]
+        lines += self._point_at_rows(step[1] for _, step in steps if step[0] == "load")
+        for number, (name, *arguments) in steps:
             if name == "constant":
                 expression = self._constant(*arguments)
             elif name == "load":
@@ -128,14 +135,22 @@ class KernelSource:
                 yield lines, place, f"v{number}"
                 lines = []
 
-    def _address(self, place: Place, row: str = "") -> str:
+    def _point_at_rows(self, places: Iterable[Place]) -> Iterator[str]:
+        """Yield the lines that point at the start of each row that holds one of the places."""
+        for number, end in sorted({place[:2] for place in places}):
+            operand = self._operands[number]
+            offset = f"row{end} * {operand.width * self._step(operand)}"
+            yield f"p{number}_{end} = t{number} + ({offset}{' + channel' * (not operand.shared)})"
+
+    def _address(self, place: Place) -> str:
         operand = self._operands[place.operand]
         plane, column = divmod(place.entry, operand.width)
-        size = 1 if operand.shared else self._channels
-        stride, rows = operand.width * size, "atoms" if operand.on_atoms else "rows"
-        offset = f"{row or f'row{place.end}'} * {stride}" + " + channel" * (not operand.shared)
-        to_plane = f" + {rows}.to(tl.int64) * {plane * stride}" * bool(plane)
-        return f"t{place.operand} + ({offset}){to_plane}" + f" + {column * size}" * bool(column)
+        rows, step = "atoms" if operand.on_atoms else "rows", self._step(operand)
+        to_plane = f" + {rows} * {plane * operand.width * step}" * bool(plane)
+        return f"p{place.operand}_{place.end}{to_plane}" + f" + {column * step}" * bool(column)
+
+    def _step(self, operand: Operand) -> int:
+        return 1 if operand.shared else self._channels
 
     def _constant(self, value: float) -> str:
         # A bare number would be rounded to float32.
