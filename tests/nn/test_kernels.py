@@ -1,6 +1,7 @@
 """Triton's kernels: in its interpreter, compiled for GPUs, and on a GPU if there is one."""
 
 import copy
+import itertools
 import os
 import re
 import sys
@@ -19,6 +20,7 @@ from fusion_support import (
 )
 from nn_support import packed, seeded, shaken
 from stand_in import stand_in
+from torch.autograd import forward_ad
 from torch.autograd.profiler import profile
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -154,6 +156,17 @@ def test_a_long_program_is_cut_into_pieces_that_give_the_same(monkeypatch):
     assert_close(run(program, "triton", x, y[:, :1]), plain(x, y[:, :1]))
 
 
+def test_torch_func_and_forward_mode_take_plain_torch():
+    x = torch.linspace(-2, 2, 6).view(2, 3).requires_grad_()
+    (slope,) = torch.autograd.grad(torch.nn.functional.silu(x).sum(), x)
+    with mb.nn.backend("triton"):
+        scaled = torch.vmap(lambda factor: factor * pointwise.silu(x))(torch.ones(1))
+        with forward_ad.dual_level(), torch.no_grad():
+            dual = pointwise.silu(forward_ad.make_dual(x, torch.ones_like(x)))
+            assert_close(forward_ad.unpack_dual(dual).tangent, slope)
+    assert_close(scaled[0], torch.nn.functional.silu(x))
+
+
 def test_silu_has_finite_derivatives_far_from_zero():
     x = torch.tensor([[-1e4, -100.0, -1.0, 0.0, 2.0, 100.0, 1e4]], requires_grad=True)
 
@@ -222,14 +235,15 @@ def test_every_kind_of_step_compiles_with_wide_offsets_and_no_atomics(capability
         assert not re.search(r"arith\.muli .*i32>? ", compiled.asm["ttir"])
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_longest_kernels_of_the_default_model_do_not_spill(capability):
+def test_the_hardest_kernels_of_the_default_model_do_not_spill():
     with record_kernels() as calls:
         force_step(mb.nn.Moments([1, 6, 8]).train(), tiny())
-    # Pieces of the products, and the second derivative of the convolution.
-    for on_atoms in (False, True):
-        alike = [call for call in calls if call[0].source.on_atoms == on_atoms]
-        call = max(alike, key=lambda call: len(call[0].source.text))
+    # Of the second derivatives, the last piece of the products and the longest sum by atom.
+    products = [call for call in calls if call[0].source.name == "Products_d2"]
+    sums = [call for call in calls if call[0].source.on_atoms]
+    last = max(products, key=lambda call: len(call[0].program.inputs))
+    longest = max(sums, key=lambda call: len(call[0].source.text))
+    for capability, call in itertools.product([80, 90], [last, longest]):
         assert count_registers(compile_kernel(capability, *call))[1] == 0
 
 
