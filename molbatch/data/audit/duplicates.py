@@ -6,15 +6,24 @@ import math
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from molbatch.data.audit.contacts import LEAST_REACH, Contacts, has_numeric_field, periodic_vectors
 from molbatch.geometry.structures import periodic_axes
 from molbatch.jit import kernel
-from molbatch.keys import CHARGE, DEFAULT_STATE, MULTIPLICITY, NUMBERS, POSITIONS
+from molbatch.keys import CHARGE, DEFAULT_STATE, MULTIPLICITY, NUMBERS, POSITIONS, Key
 from molbatch.ragged import Batch, max_by_molecule, sum_by_molecule
 
 TOLERANCE = 2e-4  # Å: above the rounding of four decimals, far below a step of dynamics.
 _MILLER_INDICES = ((1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 1, 1))
+
+
+def state_excess(batch: Batch, key: Key) -> Tensor:
+    """Return [B] how far the charge, or the multiplicity, is from that of a neutral singlet."""
+    usual = torch.tensor(DEFAULT_STATE[key], dtype=torch.float64)
+    if not (has_numeric_field(batch, key) or has_numeric_field(batch, key, (1,))):
+        return usual.new_zeros(batch.size)
+    return (batch.column_or(key, usual) - usual).flatten().nan_to_num()
 
 
 def species_ids(batch: Batch) -> np.ndarray:
@@ -23,10 +32,7 @@ def species_ids(batch: Batch) -> np.ndarray:
     ids = sum_by_molecule(batch, torch.from_numpy(codes)[batch.column(NUMBERS).long()]).numpy()
     ids = ids + codes[-1] * periodic_axes(batch).sum(1).numpy()
     for code, key in ((codes[-2], CHARGE), (codes[-3], MULTIPLICITY)):
-        if has_numeric_field(batch, key):
-            usual = torch.full((batch.size,), DEFAULT_STATE[key], dtype=torch.float64)
-            excess = batch.column_or(key, usual) - usual
-            ids = ids + code * (100 * excess).nan_to_num().round().long().numpy()
+        ids = ids + code * (100 * state_excess(batch, key)).round().long().numpy()
     return ids
 
 

@@ -14,7 +14,7 @@ from molbatch.data.audit.contacts import (
     has_usable_geometry,
     measure_crowding,
 )
-from molbatch.data.audit.duplicates import species_ids
+from molbatch.data.audit.duplicates import species_ids, state_excess
 from molbatch.data.audit.yardsticks import Counted, fit_yardstick
 from molbatch.data.dataset import Dataset, frame_numbers, numbered_chunks, numbered_view
 from molbatch.keys import CHARGE, DEFAULT_STATE, ENERGY, FORCES, GEOMETRY_KEYS, NUMBERS, STRESS, Key
@@ -162,8 +162,8 @@ class _Judge:
             like &= batch.counts().unsqueeze(1) > 2  # A dimer's curve is steep and differs by pair.
             same = like & (species.unsqueeze(1) == peer_species)
             allowed = crowding.new_tensor(possible)[2 - like.any(1).long() - same.any(1).long()]
-            if self._key == ENERGY and has_numeric_field(batch, CHARGE):
-                charges = batch.column_or(CHARGE, allowed.new_zeros(())) * ~same.any(1)
+            if self._key == ENERGY:
+                charges = state_excess(batch, CHARGE) * ~same.any(1)
                 allowed = allowed + _IONISATION * charges.square() / batch.counts()
             allowances.append(allowed)
             shortest.append(crowding[:, 0].nan_to_num(1.0))
