@@ -15,7 +15,8 @@ from torch.utils import _pytree as pytree
 from molbatch.errors import MolbatchWarning
 from molbatch.keys import Key
 from molbatch.nn.compile import agreement, tracing
-from molbatch.nn.compile.graphs import first_line
+from molbatch.nn.compile.graphs import MOST_GRAPHS, first_line
+from molbatch.nn.fusion.backends import FORCED
 from molbatch.nn.potential import Potential
 from molbatch.ragged import Batch, show_key
 
@@ -51,7 +52,8 @@ class CapturedStep(Generic[Fixed]):
         owner: Potential,
         kind: Hashable,
     ) -> None:
-        self._step, self._fixed, self._owner = step, fixed, owner
+        self._step, self._fixed = step, fixed
+        self._dtype = min((model.dtype for model in models), key=lambda dtype: dtype.itemsize)
         self._keys = [key for key, column in state.fields.items() if isinstance(column, Tensor)]
         self._leaves, self._tree = pytree.tree_flatten((fixed, state.offsets))
         self._models = [tracing.State(model) for model in models]
@@ -62,53 +64,50 @@ class CapturedStep(Generic[Fixed]):
         data = [*map(state.column, self._keys), *data]
         lengths = dict.fromkeys(len(tensor) for tensor in data if tensor.ndim and len(tensor) > 1)
         names = {length: f"axis{place}" for place, length in enumerate(lengths)}
-        axes = [tuple(names[n] for n in tensor.shape[:1] if n in names) for tensor in data]
-        sizes = {name: length for length, name in names.items()}
-        shapes = [(t.dtype, a, t.shape[len(a) :]) for t, a in zip(data, axes, strict=True)]
+        self._axes = [tuple(names[n] for n in t.shape[:1] if n in names) for t in data]
+        self._sizes = {name: length for length, name in names.items()}
+        shapes = [(t.dtype, a, t.shape[len(a) :]) for t, a in zip(data, self._axes, strict=True)]
         plain = [leaf for leaf in self._leaves if not isinstance(leaf, Tensor)]
         signatures = [model.signature for model in self._models]
-        kind = kind, state.device, str(self._tree), *self._keys, *shapes, *plain, *signatures
+        layout = str(self._tree), *self._keys, *shapes, *plain
+        self._kind = kind, state.device, FORCED.get(), layout, *signatures
 
-        graphs = _GRAPHS.setdefault(owner, {})
-        known = graphs.setdefault(kind, [])
-        self._graph: tracing.Graph | None = None
-        self._changed: list[Key] = []
-        if known is None or any(model.hooked for model in self._models):
-            return
-        for self._graph, self._changed in known:
-            if self._graph.holds_for(sizes):
-                return
-        self._graph = self._compile(state, axes, sizes)
-        graphs[kind] = None if self._graph is None else [*known, (self._graph, self._changed)]
+        self._graphs = _GRAPHS.setdefault(owner, {})
+        known = self._graphs.setdefault(self._kind, [])
+        self._is_eager = known is None or any(model.hooked for model in self._models)
+        fitting = (entry for entry in known or () if entry[0].holds_for(self._sizes))
+        self._graph, self._changed = next(fitting, (None, list[Key]()))
 
+    @torch.no_grad()
     def __call__(self, state: Batch) -> tuple[Batch, Tensor]:
-        if self._graph is None:
+        if self._is_eager:
             return self._step(self._fixed, state)
-        with torch.no_grad():
-            *changed, extra = self._graph(*map(state.column, self._keys), *self._constants)
+        arguments = [*map(state.column, self._keys), *self._constants]
+        try:
+            self._graph = self._graph or self._compile(arguments)
+            *changed, extra = self._graph(*arguments)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            self._is_eager, self._graphs[self._kind] = True, None
+            warnings.warn(
+                f"Dynamics runs uncompiled, with the same results: {type(error).__name__}: "
+                f"{first_line(error)}. Compiling needs a C++ compiler, and Triton for a GPU.",
+                MolbatchWarning,
+                stacklevel=2,
+            )
+            return self._step(self._fixed, state)
         return state.with_fields(dict(zip(self._changed, changed, strict=True))), extra
 
-    def _compile(
-        self, state: Batch, axes: Sequence[tracing.Axes], sizes: dict[str, int]
-    ) -> tracing.Graph | None:
-        arguments = [*map(state.column, self._keys), *self._constants]
-        options = {"mode": "reduce-overhead"} if state.device.type == "cuda" else {}
-        with torch.no_grad():
-            expected = agreement.sample(self._flat_step, arguments)
-            try:
-                graph = tracing.Graph(self._flat_step, arguments, axes, sizes, options)
-                found, names = agreement.sample(graph, arguments), map(show_key, self._changed)
-                agreement.require_same(found, expected, [*names, "its check"], self._owner.dtype)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                warnings.warn(
-                    f"Dynamics runs uncompiled, with the same results: {type(error).__name__}: "
-                    f"{first_line(error)}. Compiling needs a C++ compiler, and Triton for a GPU.",
-                    MolbatchWarning,
-                    stacklevel=2,
-                )
-                return None
+    def _compile(self, arguments: list[Tensor]) -> tracing.Graph:
+        if sum(len(known or ()) for known in self._graphs.values()) >= MOST_GRAPHS:
+            raise RuntimeError(f"The model has {MOST_GRAPHS} kinds of step already")
+        expected = agreement.sample(self._flat_step, arguments)
+        options = {"mode": "reduce-overhead"} if arguments[0].is_cuda else {}
+        graph = tracing.Graph(self._flat_step, arguments, self._axes, self._sizes, options)
+        found, names = agreement.sample(graph, arguments), map(show_key, self._changed)
+        agreement.require_same(found, expected, [*names, "its check"], self._dtype)
+        self._graphs[self._kind] = [*(self._graphs[self._kind] or ()), (graph, self._changed)]
         return graph
 
     def _flat_step(self, *arguments: Tensor) -> list[Tensor]:

@@ -41,7 +41,7 @@ KINETIC_ENERGY, KINETIC_TEMPERATURE = ("kinetic_energy",), ("kinetic_temperature
 _KICK, _DRIFT = ("atoms", "kick"), ("atoms", "drift")
 _DAMPING, _HEAT, _STREAMS = ("atoms", "damping"), ("atoms", "heat"), ("atoms", "streams")
 # The [n, 3] standard normal numbers of the next step.
-_NORMAL = ("atoms", "normal")
+_NORMAL = ("atoms", "md_noise")
 
 Predict: TypeAlias = Callable[[Batch], dict[Key, Tensor]]
 """It returns the energy, forces and stress of a state."""
@@ -118,7 +118,8 @@ class VelocityVerlet(Integrator):
     def start(self, state: Batch) -> Batch:
         half_step = _per_atom(state, TIMESTEP) * (units.fs / 2)
         constants: dict[Key, Tensor] = {
-            _KICK: half_step * ~state.column(FIXED).unsqueeze(1),
+            # If this were broadcast, torch 2.11 would compile CPU code that reads forces too soon.
+            _KICK: (half_step * ~state.column(FIXED).unsqueeze(1)).repeat(1, 3),
             _DRIFT: half_step / state.column(MASSES).unsqueeze(1),
         }
         return state.with_fields(constants)

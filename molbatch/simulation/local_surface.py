@@ -163,7 +163,7 @@ class LocalSurface:
         return batch.offsets["atoms"] is self._offsets
 
     def _search(self, batch: Batch) -> None:
-        """Find the pairs anew, and check the batch against the models."""
+        """Find the pairs anew, and prepare the structures for the models."""
         if not self._serves(batch):
             self.is_periodic = bool(periodic_axes(batch).any())
         self._offsets = None
@@ -173,7 +173,7 @@ class LocalSurface:
         self.skin = NeighborSkin(geometry, cutoff, width, self._ordered)
         i, j = self.skin.batch.column(PAIR_I), self.skin.batch.column(PAIR_J)
         self._near = Neighborhood(i, j, self._images(batch), i.new_zeros(()), [], {})
-        self._check(batch, self._near.measure(batch.column(POSITIONS))[1])
+        self._prepare(batch, self._near.measure(batch.column(POSITIONS))[1], checks=False)
         self._offsets = batch.offsets["atoms"]
 
     @torch.inference_mode(False)
@@ -188,7 +188,7 @@ class LocalSurface:
         vectors, distances = near.measure(batch.column(POSITIONS))
         fused = torch.zeros(batch.size, dtype=torch.bool, device=batch.device)
         if (distances < near.limits).any():
-            self._check(batch, distances)
+            self._prepare(batch, distances, checks=True)
             fused.index_fill_(0, ids[near.i[distances < FUSED]], True)
         if self.surface.is_direct:
             fields = self._compute(near, batch, vectors, distances, _select_exactly, stress)
@@ -200,8 +200,8 @@ class LocalSurface:
         finite = energy.index_add(0, ids, forces.sum(1)).isfinite()
         return Prediction(energy, forces, fields[STRESS], finite, fused)
 
-    def _check(self, batch: Batch, distances: Tensor) -> None:
-        """Prepare the structures for each model, which is where all the checks are."""
+    def _prepare(self, batch: Batch, distances: Tensor, checks: bool) -> None:
+        """Renew the structures and the limits. The lookout sees them, with or without `checks`."""
         near, lookout = self._near, self.surface.committee.lookout
         limits, structures = torch.full_like(distances, FUSED), []
         if self.surface.is_direct:
@@ -210,7 +210,7 @@ class LocalSurface:
             paired = self._add_pairs(batch.only(keys).clone(), distances)
             for member in self._members:
                 with lookout.watching():
-                    whole = prepare(member, paired, trust_pairs=True)
+                    whole = prepare(member, paired, trust_pairs=True, checks=checks)
                 bare = select_pairs(whole.inputs, whole.inputs.i[:0])
                 structures.append(whole._replace(inputs=bare, near=None, padding=None))
                 if (table := lookout.limits(member)) is not None:

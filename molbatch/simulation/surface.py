@@ -155,7 +155,7 @@ class Surface:
             if self.is_direct and lookout.limits(member) is not None:
                 with lookout.watching():
                     for part in self.budget.split(moved.take(true_indices(~ends.column(FAILED)))):
-                        prepare(member, part, trust_pairs=False)
+                        prepare(member, part, trust_pairs=False, checks=False)
 
     def differentiable_forces(self, batch: Batch) -> Tensor:
         """Return [n, 3] forces that keep their graph. Here a bad structure is an error."""
