@@ -1,7 +1,10 @@
-PYTHON ?= python3
 BIN := .venv/bin
+# A machine with a GPU may have no network, so nothing is installed for it.
+GPU_PYTHON := $(or $(PYTHON),$(wildcard $(BIN)/python),python3)
+PYTHON ?= python3
+REPORT ?= benchmarks/results/gpu
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu gpu-dry-run
 
 demo: .venv
 	$(BIN)/molbatch demo
@@ -14,6 +17,12 @@ lint: .venv
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu:
+	$(GPU_PYTHON) benchmarks/gpu.py --report $(REPORT)
+
+gpu-dry-run:
+	$(GPU_PYTHON) benchmarks/gpu.py --report $(REPORT) --dry-run
 
 # The folder's date is set back first, so that an install that breaks off is tried again.
 .venv: pyproject.toml constraints.txt
