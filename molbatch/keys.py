@@ -16,6 +16,7 @@ NAME: Key = ("name",)
 ENERGY: Key = ("energy",)
 ENERGIES: Key = ("atoms", "energies")
 FORCES: Key = ("atoms", "forces")
+PARTIAL_CHARGES: Key = ("atoms", "charges")
 STRESS: Key = ("stress",)
 DIPOLE: Key = ("dipole",)
 

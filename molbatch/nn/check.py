@@ -18,13 +18,14 @@ from molbatch.keys import ENERGY, FORCES, NUMBERS, POSITIONS, STRESS, Key
 from molbatch.nn import specimens
 from molbatch.nn.fields import Fields
 from molbatch.nn.inputs import PaddedInputs, pad_inputs
-from molbatch.nn.outputs import call_per_atom
+from molbatch.nn.outputs import OF_CHARGES, call_per_atom
 from molbatch.nn.potential import Potential
 from molbatch.nn.prediction import spare_conformers
 from molbatch.nn.preparation import prepare
 from molbatch.nn.specimens import FieldSource, Specimen
 from molbatch.nn.targets import Dipole, targets_of
-from molbatch.nn.terms import reach_of
+from molbatch.nn.terms import has_electrostatics, reach_of
+from molbatch.nn.electrostatics.charges import charges_of
 from molbatch.ragged import Batch, show_key
 
 # As fractions of the largest value compared. Finite differences are the less exact.
@@ -56,6 +57,8 @@ def check_model(model: Potential, skip: Iterable[str] = (), data: Data | None = 
         raise MolbatchError(f"There is no check {sorted(unknown)[0]!r}. They are {list(_CHECKS)}.")
     if model.cutoff is None:
         skipped |= {"cutoff", "fragments"}
+    if charges_of(model) is not None:  # Made-up fragments may be ions, which feel each other.
+        skipped |= {"fragments"}
     if not model._has_forces:
         skipped |= {"forces", "stress"}
     if not model.supports_periodic:
@@ -104,7 +107,8 @@ class _Trial:
             "multiplicity": 1 + model.uses_multiplicity,
         }
         self.specimens = [replace(self.neutral[0], **state), *self.neutral[1:]]
-        self.targets = targets_of(model)
+        further = OF_CHARGES if has_electrostatics(model) else ()
+        self.targets = [*targets_of(model), *(t for t in further if t.name not in model.targets)]
         self.answers = self.ask(self.specimens)
 
     def batch(self, structures: Sequence[Specimen]) -> Batch:

@@ -93,6 +93,8 @@ class Committee:
         first = results[0]
         if len(results) == 1:
             return first
+        # Charges and their dipole come only from members with electrostatics.
+        first = first.only([key for key in first.fields if all(key in r.fields for r in results)])
         fields, presence, units = {}, dict(first.presence), dict(first.meta.units)
         for key in first.fields:
             spread = (*key[:-1], key[-1] + SPREAD)

@@ -17,6 +17,7 @@ from molbatch import __version__
 from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
 from molbatch.nn.domain import domain_of, set_domain
+from molbatch.nn.electrostatics.charges import charges_of
 from molbatch.nn.terms import Term
 from molbatch.paths import PathLike, as_path, replacing
 from molbatch.ragged import as_keys
@@ -38,7 +39,7 @@ def describe_model(model: Potential) -> dict[str, Any]:
     if "form" in settings:
         settings["form"] = model.form
     # A file that the first release can read is written as it wrote it.
-    for name in ("fidelity_key", "fidelities"):
+    for name in ("fidelity_key", "fidelities", "electrostatics", "local_charges"):
         if name in settings and not settings[name]:
             del settings[name]
     identity = identify_model(model)
@@ -46,7 +47,7 @@ def describe_model(model: Potential) -> dict[str, Any]:
     is_plain = is_plain and not (model.requires or model.fidelities or "module" in identity)
     has_domain = domain_of(model) is not None
     return {
-        "version": 1 if is_plain and not has_domain else VERSION,
+        "version": 1 if is_plain and not (has_domain or charges_of(model)) else VERSION,
         "molbatch": __version__,
         "architecture": built_in or type(model).__name__,
         "built_in": built_in is not None,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from molbatch.nn.electrostatics.planning import Plan
 from molbatch.nn.fields import Fields
 from molbatch.ragged import offsets_of, segment_sum
 
@@ -95,6 +96,7 @@ class Structures(NamedTuple):
         padding: For the padded form, if it has been planned already.
         fields: What the architecture requires, in its form; or None if it requires nothing.
         sources: [n] place of each atom's source in `model.fidelities`, or None if there is one.
+        coulomb: How the sums of the electrostatics are taken, or None for a model without.
     """
 
     inputs: PackedInputs
@@ -106,6 +108,7 @@ class Structures(NamedTuple):
     padding: Padding | None = None
     fields: Fields | None = None
     sources: Tensor | None = None
+    coulomb: Plan | None = None
 
     def architecture_inputs(self) -> PackedInputs:
         """Return the inputs with just the pairs within the architecture's own cutoff."""

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.keys import ENERGIES, FORCES, POSITIONS, STRESS, Key
+from molbatch.keys import DIPOLE, ENERGIES, FORCES, PARTIAL_CHARGES, POSITIONS, STRESS, Key
 from molbatch.nn.domain import domain_of
+from molbatch.nn.electrostatics.charges import CHARGES, LocalCharges, charges_of
 from molbatch.nn.fields import Fields
 from molbatch.nn.inputs import PackedInputs, PaddedInputs, Structures, pad_inputs
 from molbatch.nn.operations import SharedInputs
-from molbatch.nn.targets import KINDS
-from molbatch.nn.terms import Term
+from molbatch.nn.targets import KINDS, Dipole, PerAtom, Target
+from molbatch.nn.terms import ELECTRONEGATIVITY, Term, has_electrostatics
 from molbatch.ragged import segment_sum
 from molbatch.ragged.columns import along_rows
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 Outputs = dict[Key, Tensor]
 Compute = Callable[["Potential", Structures, bool, bool, bool], tuple[Outputs, Outputs]]
+# What a model with electrostatics predicts besides its targets.
+OF_CHARGES = PerAtom(PARTIAL_CHARGES[1]), Dipole(DIPOLE[0])
 
 
 class _Gradients(NamedTuple):
@@ -47,17 +50,24 @@ def compute(
     for variable in variables if forces or stress else ():
         variable.requires_grad_()
     own = SharedInputs(*structures.architecture_inputs())
-    raw = _select_outputs(model, run_architecture(model, structures, own))
+    placer = charges_of(model)
+    charges = None if placer is None else placer(own)
+    raw = _select_outputs(model, run_architecture(model, structures, own, charges=charges))
 
     fields: Outputs = {}
     presence: Outputs = {}
+    if charges is not None and has_electrostatics(model):
+        raw[CHARGES] = charges.polarize(raw[ELECTRONEGATIVITY])
+        for target in OF_CHARGES:  # A target of the same name takes its place below.
+            _pool(target, raw[CHARGES].double(), None, structures, fields, presence)
     for index, (name, kind) in enumerate(model.targets.items()):
         scale = model.scaling.scale[index]
         values = _add_corrections(model, name, raw, structures.sources) * scale
         if name == "energy":
             if (domain := domain_of(model)) is not None:
                 shifts = model.scaling.shifts(index, structures.sources)
-                values = domain.confine(values, shifts, own, own.charge[own.batch])
+                held = own.charge[own.batch] if charges is None else charges.shares[:, 0]
+                values = domain.confine(values, shifts, own, held)
             for term in model.terms:
                 # Users may append any module of the architecture's inputs.
                 values = values + (
@@ -65,6 +75,8 @@ def compute(
                 )
             if forces or stress:
                 gradients = _differentiate(values, variables, differentiable)
+        if kind == "dipole" and charges is not None:
+            values = raw.get(CHARGES, charges.shares[:, 0]) + charges.flow(values)
         vectors = raw.get(f"{name}_vectors") if kind == "dipole" else None
         vectors = None if vectors is None else vectors * scale
         pool_target(model, name, values, vectors, structures, fields, presence)
@@ -91,11 +103,22 @@ def pool_target(
         index, species = list(model.targets).index(name), structures.inputs.species
         offsets = model.scaling.offsets(index, species, structures.sources)
         values = values + target.from_scalars(offsets)
+    _pool(target, values, vectors, structures, fields, presence)
+    if name == "energy":
+        fields[ENERGIES] = values
+
+
+def _pool(
+    target: Target,
+    values: Tensor,
+    vectors: Tensor | None,
+    structures: Structures,
+    fields: Outputs,
+    presence: Outputs,
+) -> None:
     fields |= target.fields(target.pool(values, vectors, structures))
     if target.periodic is not None and structures.periodic is not None:
         presence[target.key] = structures.periodic == target.periodic
-    if name == "energy":
-        fields[ENERGIES] = values
 
 
 def blank_absent(
@@ -133,11 +156,13 @@ def run_architecture(
     structures: Structures,
     inputs: PackedInputs,
     defaults: Mapping[str, Tensor] | None = None,
+    charges: LocalCharges | None = None,
 ) -> Callable[[str, tuple[int, ...] | None], Tensor | None]:
     """Run the architecture on its own inputs, in whichever form it takes.
 
     Args:
         defaults: Outputs that count where it returns none of their name. A hook may fill them.
+        charges: Where the model has placed the charges, if that is at hand.
 
     Returns:
         A function from an output's name and the shape of an atom's entry (None for any) to its
@@ -147,6 +172,13 @@ def run_architecture(
     slots, method = None, f"{type(model).__name__}.per_atom"
     if model.form == "padded":
         given, slots = pad_inputs(inputs, model.cutoff or 0.0, padding=structures.padding)
+    # A user's architecture may count on getting each molecule's totals.
+    if (placer := charges_of(model)) is not None and "built_in_name" in vars(type(model)):
+        placed = (charges or placer(inputs)).shares
+        if slots is not None:
+            grid = placed.new_zeros(given.species.numel(), 2).index_copy(0, slots, placed)
+            placed = grid.view(*given.species.shape, 2)
+        given = given._replace(charge=placed[..., :1], multiplicity=placed[..., 1:] + 1)
     raw = call_per_atom(model, given, structures.fields)
     if not isinstance(raw, dict):
         raise MolbatchError(f"{method} must return a dict, such as {{'energy': energies}}.")
@@ -193,6 +225,9 @@ def _select_outputs(
     for name, shape in (shapes | dict.fromkeys(heads, ())).items():
         if (rows := read(name, shape)) is None:
             hint = " Each source of labels has a head, which mb.nn.Readout makes." * (name in heads)
+            hint += " Electrostatics needs it; mb.nn.Readout makes it." * (
+                name == ELECTRONEGATIVITY
+            )
             raise MolbatchError(
                 f"{type(model).__name__}.per_atom returned its outputs without the target "
                 f"{name!r}.{hint}"

@@ -18,8 +18,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from molbatch.checks import check_choice, check_finite
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.neighbors import check_cutoff
-from molbatch.keys import BOND_I, CELL, ENERGY, POSITIONS, UNITS, Key
+from molbatch.keys import BOND_I, CELL, ENERGY, PARTIAL_CHARGES, POSITIONS, UNITS, Key
 from molbatch.nn.domain import DOMAIN, set_domain
+from molbatch.nn.electrostatics.charges import CHARGES, Charges
 from molbatch.nn.elements import References, as_elements, as_references, list_symbols, symbol_of
 from molbatch.nn.fields import check_requires, direct_bonds, stored_keys
 from molbatch.nn.files import save_model
@@ -28,7 +29,7 @@ from molbatch.nn.preparation import input_keys, pack_inputs, prepare
 from molbatch.nn.rebuilding import build, grow, record_settings
 from molbatch.nn.scaling import Scaling
 from molbatch.nn.targets import KINDS, Kinds, check_kinds, has_element_references, targets_of
-from molbatch.nn.terms import ZBL
+from molbatch.nn.terms import ZBL, Coulomb
 from molbatch.options import ReadKeywords
 from molbatch.paths import PathLike
 from molbatch.ragged import Batch, KeyLike, Meta, Molecules, SameLayout, as_keys, like
@@ -45,6 +46,8 @@ class CommonSettings(TypedDict, total=False):
     charge: bool
     multiplicity: bool
     zbl: bool
+    electrostatics: bool
+    local_charges: bool
     units: Mapping[str, str] | None
     fidelity_key: str | None
     fidelities: Sequence[str]
@@ -64,6 +67,9 @@ class Potential(nn.Module):
         charge: Whether the model takes a total charge. If not, one other than 0 is an error.
         multiplicity: Whether it takes a multiplicity. If not, one other than 1 is an error.
         zbl: Whether to add the screened repulsion of nuclei at short range.
+        electrostatics: Whether to add the Coulomb energy of learnt charges, at any distance.
+        local_charges: Whether the total charge sits on the ions, and each of several molecules
+            keeps its own, in a dipole too. Electrostatics implies it.
         units: The unit of each further target, where known.
         fidelity_key: The field that names each structure's source of labels, if there are several.
         fidelities: The values of that field. Each has its own references and head.
@@ -127,6 +133,8 @@ class Potential(nn.Module):
         units: Mapping[str, str] | None = None,
         fidelity_key: str | None = None,
         fidelities: Sequence[str] = (),
+        electrostatics: bool = False,
+        local_charges: bool = False,
     ) -> None:
         super().__init__()
         self.elements = as_elements(elements)
@@ -138,6 +146,12 @@ class Potential(nn.Module):
             raise MolbatchError(
                 "ZBL adds to the energy within a cutoff, which this model lacks. Drop zbl=True."
             )
+        if (electrostatics or local_charges) and cutoff is None:
+            raise MolbatchError("Charges flow between neighbours, so they need a cutoff.")
+        if electrostatics and "energy" not in self.targets:
+            raise MolbatchError(
+                "Electrostatics adds to the energy, which this model lacks. Drop it."
+            )
         if bool(fidelity_key) != bool(fidelities) or isinstance(fidelities, str):
             raise MolbatchError("Give fidelity_key and a list of its values, fidelities, together.")
         self.fidelity_key, self.fidelities = fidelity_key, tuple(map(str, fidelities))
@@ -147,6 +161,10 @@ class Potential(nn.Module):
         neighbors, sources = max((self.cutoff or 0) ** 3 / 6, 1.0), len(self.fidelities)
         self.scaling = Scaling(len(self.targets), len(self.elements), neighbors, sources)
         self.terms = nn.ModuleList([ZBL(self.elements, self.cutoff)] if zbl and self.cutoff else [])
+        if electrostatics:
+            self.terms.append(Coulomb())
+        if electrostatics or local_charges:
+            self.add_module(CHARGES, Charges(self.elements, self.cutoff))
         table = torch.full((len(chemical_symbols) + 1,), -1)
         table[list(self.elements)] = torch.arange(len(self.elements))
         self.register_buffer("species_of_number", table, persistent=False)
@@ -473,6 +491,8 @@ class Potential(nn.Module):
 
     def _unit_of(self, key: Key) -> str | None:
         kind = self.targets.get(key[-1])
+        if key == PARTIAL_CHARGES and kind is None:
+            return "e"
         default = UNITS.get(key) if kind is None or key == ENERGY else KINDS[kind].default_unit
         return self.units.get(key[-1]) or default
 

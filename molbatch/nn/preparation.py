@@ -33,12 +33,13 @@ from molbatch.keys import (
     POSITIONS,
     Key,
 )
+from molbatch.nn.electrostatics.planning import plan_sums
 from molbatch.nn.elements import list_symbols, symbol_of
 from molbatch.nn.fields import add_triplets, pack_fields, pad_fields, select_fields
 from molbatch.nn.inputs import PackedInputs, Structures, plan_padding, select_pairs
 from molbatch.nn.lookout import notify_lookout
 from molbatch.nn.targets import has_element_references, targets_of
-from molbatch.nn.terms import reach_of
+from molbatch.nn.terms import has_electrostatics, reach_of
 from molbatch.ragged import (
     Batch,
     Molecules,
@@ -152,6 +153,9 @@ def prepare(
     if model.cutoff is not None:
         structures = _add_pairs(model, batch, structures, trust_pairs, checks)
         notify_lookout(model, batch, structures)
+    if has_electrostatics(model):
+        plan = plan_sums(batch, structures.positions, structures.cell, structures.real)
+        structures = structures._replace(coulomb=plan)
     return _add_fields(model, batch, structures, spare) if model.requires else structures
 
 

@@ -11,6 +11,9 @@ from ase import units
 from ase.data import covalent_radii
 from torch import Tensor, nn
 
+from molbatch.nn.electrostatics.charges import CHARGES
+from molbatch.nn.electrostatics.ewald import find_potentials
+from molbatch.nn.electrostatics.planning import WIDTHS
 from molbatch.nn.inputs import PackedInputs, Structures
 from molbatch.ragged import segment_sum
 
@@ -18,6 +21,7 @@ if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
 
 
+ELECTRONEGATIVITY = "electronegativity"
 _COULOMB = units.Hartree * units.Bohr
 _SCREENING_LENGTH = 0.46850
 _SCREENING = ((0.18175, 3.19980), (0.50986, 0.94229), (0.28022, 0.40290), (0.02817, 0.20162))
@@ -55,6 +59,36 @@ def reach_of(model: Potential) -> float:
     """Return the distance in Å up to which a model's architecture or terms need pairs, or 0."""
     cutoffs = [term.cutoff for term in model.terms if isinstance(term, Term)]
     return max([model.cutoff or 0.0, *cutoffs])
+
+
+def has_electrostatics(model: Potential) -> bool:
+    """Return whether a model has the Coulomb energy among its terms."""
+    return any(isinstance(term, Coulomb) for term in model.terms)
+
+
+class Coulomb(Term):
+    """The electrostatic energy of the model's charges, at any distance. It needs no pairs.
+
+    Attributes:
+        halo: The learnt shares of the wider Gaussians in a charge. They let the interaction leave
+            Coulomb's law out to about 12 Å, as that of real ions does.
+    """
+
+    name = "Coulomb"
+    reads = (ELECTRONEGATIVITY,)
+
+    def __init__(self) -> None:
+        super().__init__(0.0)
+        self.halo = nn.Parameter(torch.zeros(len(WIDTHS) - 1))
+
+    def energies(self, structures: Structures, outputs: Mapping[str, Tensor]) -> Tensor:
+        assert structures.coulomb is not None
+        charges, own = outputs[CHARGES], structures.inputs.positions
+        # These have the input's precision, which may be finer, and the derivatives of the copy.
+        positions = structures.positions.detach().double() + (own - own.detach())
+        blend = torch.cat([1 - self.halo.sum(0, keepdim=True), self.halo])
+        potentials = find_potentials(structures.coulomb, charges, positions, structures.cell, blend)
+        return _COULOMB / 2 * charges * potentials
 
 
 class ZBL(Term):

@@ -20,6 +20,8 @@ from molbatch.io.electronic_state import state_of_atoms
 from molbatch.keys import CELL, GEOMETRY_KEYS, MOMENTA, NUMBERS, PBC, POSITIONS
 from molbatch.nn.committee import SPREAD, Committee, Models
 from molbatch.nn.memory_budget import MemoryBudget
+from molbatch.nn.outputs import OF_CHARGES
+from molbatch.nn.terms import has_electrostatics
 from molbatch.ragged import Batch, equal, show_key
 
 
@@ -68,6 +70,8 @@ class Calculator(calculator.Calculator):
         names = list(self._committee.targets)
         if self._committee.members[0]._has_forces:
             names += ["energies", "forces", "stress"]
+        if all(map(has_electrostatics, self._committee.members)):
+            names += [target.name for target in OF_CHARGES if target.name not in names]
         spreads = [name + SPREAD for name in names] if len(self._committee.members) > 1 else []
         self.implemented_properties = [*names, *spreads]
         if "energy" in names:

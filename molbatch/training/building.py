@@ -23,6 +23,7 @@ from molbatch.nn.prediction import spare_conformers
 from molbatch.nn.preparation import accepts_state
 from molbatch.nn.rebuilding import TensorBudget, grow
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, KINDS, parse_targets
+from molbatch.nn.terms import has_electrostatics
 from molbatch.nn.wrapped import Wrapped, linked_model, wrap_module
 from molbatch.paths import as_path
 from molbatch.training.frames import NO_GROUP, group_names, name_frames, take_sample
@@ -122,7 +123,9 @@ def wrap_for_training(
     module: nn.Module, data: Dataset, settings: TrainSettings, layout: str | None
 ) -> Wrapped:
     """Return a model around a user's module, which has its targets but not yet its elements."""
-    if unknown := [name for name in (*_SIZES[1:], "zbl") if getattr(settings, name)]:
+    if unknown := [
+        name for name in (*_SIZES[1:], "zbl", "electrostatics") if getattr(settings, name)
+    ]:
         raise MolbatchError(f"{unknown[0]} is for molbatch's own models. Leave that setting out.")
     kinds = choose_kinds(settings, None, POSITIONS in data)
     infer = settings.loss != OWN_LOSS
@@ -154,6 +157,12 @@ def build_model(
     if wrapped is not None:
         return wrapped._rebuild({**wrapped.settings, **common})
     sizes = {k: value for k in (*_SIZES, "zbl") if (value := getattr(settings, k)) is not None}
+    if settings.cutoff is not None:
+        by_default = energy and CHARGE in part.states
+        if by_default if settings.electrostatics is None else settings.electrostatics:
+            common["electrostatics"] = True
+        elif "dipole" in kinds.values():
+            common["local_charges"] = True
     fault = (
         f"A model of these sizes has more than {MOST_WEIGHTS:,} weights, the most that "
         "training builds. Give fewer features or layers."
@@ -199,6 +208,9 @@ def grow_model(
     if settings.zbl and not model.settings.get("zbl"):
         say("The model gains ZBL repulsion.")
         model = grow(model, zbl=True)
+    if settings.electrostatics and not has_electrostatics(model):
+        say("The model gains electrostatics.")
+        model = grow(model, electrostatics=True)
     return model
 
 

@@ -12,6 +12,7 @@ import torch
 from molbatch.data.loader import Loader
 from molbatch.keys import FILLER
 from molbatch.nn.potential import Potential, compile_compute
+from molbatch.nn.terms import has_electrostatics
 from molbatch.ragged import as_keys
 
 # Filler costs as much as real pairs do, so it must not be nearly all of a batch.
@@ -32,6 +33,8 @@ class CompiledStep:
         self._model = model
         # The padded form's widths follow the batch however it is filled, and so do derived levels.
         has_levels = any(key[0] in ("bonds", "triplets") for key in as_keys(model.requires))
+        # The sums of the electrostatics follow the sizes of the molecules and cells.
+        fills = fills and not has_electrostatics(model)
         fills = fills and model.form == "packed" and model.cutoff is not None and not has_levels
         self.fixed_shapes = fills and _real_share(load) >= LEAST_REAL_SHARE
         replays = self.fixed_shapes and model.device.type == "cuda"

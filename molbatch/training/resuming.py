@@ -24,7 +24,16 @@ from molbatch.training.split import Parts
 
 _LIMITS = ("minutes", "epochs", "steps")
 # The settings of a model that the start of a run may have added to.
-_GROWING = ("targets", "units", "charge", "multiplicity", "zbl", "fidelity_key", "fidelities")
+_GROWING = (
+    "targets",
+    "units",
+    "charge",
+    "multiplicity",
+    "zbl",
+    "fidelity_key",
+    "fidelities",
+    "electrostatics",
+)
 
 
 def describe_run(

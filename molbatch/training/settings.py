@@ -59,6 +59,11 @@ class TrainSettings:
         "Let a repulsive wall take over below the distances in the training data. By default on "
         "for a new built-in model without ZBL.",
     )
+    electrostatics: bool | None = option(
+        None,
+        "Add the Coulomb energy of learnt charges, which reaches past the cutoff. By default on "
+        "for a new built-in model if any training frame is charged.",
+    )
     targets: tuple[str, ...] = option(
         (),
         "A further field to learn: NAME:KIND, with sum, mean, class, dipole, vector or tensor; or "
@@ -182,6 +187,7 @@ class TrainKeywords(ReadKeywords, total=False):
     radial: int | None
     zbl: bool | None
     wall: bool | None
+    electrostatics: bool | None
     targets: str | Sequence[str] | Kinds | None
     references: str | None
     reference_energies: References | Sequence[str] | None

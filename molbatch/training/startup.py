@@ -25,6 +25,7 @@ from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.coverage import record_domain
 from molbatch.training.default_schedule import add_default_schedule
 from molbatch.training.frames import predict_targets, take_sample
+from molbatch.training.ions import fit_formal_charges
 from molbatch.training.loss import Loss, LossFunction, OwnLoss, RowWeights
 from molbatch.training.settings import TrainSettings
 from molbatch.training.split import Parts, Sources, divide
@@ -84,6 +85,7 @@ def plan_new_run(
     model.to(device, getattr(torch, settings.dtype or "", model.dtype)).eval()
 
     loss = _build_loss(model, parts, settings, code)
+    fit_formal_charges(model, parts.training)
     new = references.Untrained(elements, model.targets.keys() - old_targets, states)
     origin = references.calibrate(model, parts, new, settings)
     record_domain(model, parts.training, settings, origin, trained)
@@ -140,6 +142,7 @@ def fit_model(
     part.check_labels(model)
     if not any(part.holds(target.key) for target in targets_of(model)):
         raise building.nothing_to_learn_error(part)
+    fit_formal_charges(model, part)
     with eval_mode(model):
         new = (set[int](), []) if trained else (part.elements, list(model.targets))
         origin = references.calibrate(model, parts, references.Untrained(*new), settings)

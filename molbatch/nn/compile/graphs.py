@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import Key
 from molbatch.nn.compile import agreement, tracing
+from molbatch.nn.electrostatics.planning import ROWS
 from molbatch.nn.fusion.backends import FORCED
 from molbatch.nn.inputs import PackedInputs, Padding, Structures, plan_padding
 from molbatch.nn.outputs import Outputs, compute
@@ -158,6 +160,13 @@ class _Call:
             tensors += fields.values()
             self.axes += [["n" if a == "atoms" else a for a in fields.axes[key]] for key in fields]
         self._required = fields
+        planned, self._plan = pytree.tree_flatten_with_path(structures.coulomb)
+        self._planned = [leaf for _, leaf in planned]
+        for path, leaf in planned:
+            if isinstance(leaf, Tensor):
+                tensors.append(leaf)
+                # Within one part of the plan, the tensors of one kind of row have one length.
+                self.axes.append([pytree.keystr(path[:-1]) + ROWS[pytree.keystr(path[-1:])[1:]]])
         if model.form == "padded":
             own = structures.architecture_inputs()
             tensors += structures.padding or plan_padding(own, model.cutoff or 0.0)
@@ -173,7 +182,8 @@ class _Call:
         }
         self.arguments = [*tensors, *state.tensors]
         rows = tuple((t.dtype, t.shape[len(a) :]) for t, a in zip(tensors, self.axes, strict=True))
-        names = (*self._further, *(fields or ()))
+        plain = (None if isinstance(leaf, Tensor) else leaf for leaf in self._planned)
+        names = (*self._further, *(fields or ()), *plain)
         self.kind = self._asked, names, rows, model.device, state.signature, FORCED.get()
         self.fields: list[Key] = []
         self.masks: list[Key] = []
@@ -186,6 +196,8 @@ class _Call:
         further |= {name: next(given) for name in self._further}
         if self._required is not None:
             further["fields"] = self._required.with_tensors([next(given) for _ in self._required])
+        planned = [next(given) if isinstance(leaf, Tensor) else leaf for leaf in self._planned]
+        further["coulomb"] = self._plan.unflatten(planned)
         padding = Padding(*given) if self.model.form == "padded" else None
         structures = Structures(inputs, **further, padding=padding)
         with (

@@ -1,0 +1,149 @@
+"""The electrostatic potential of Gaussian charges, which is smooth and needs no sum in real space.
+
+Molecules are summed pair by pair, and periodic structures over waves (Ewald, 1921). Large ones of
+either kind go through a mesh (Essmann et al., J. Chem. Phys. 103, 8577). Along axes that are not
+periodic, the interaction is cut off before it reaches a copy of the box, which is exact (Rozzi et
+al., Phys. Rev. B 73, 205119).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from molbatch.nn.electrostatics.planning import WIDTHS, Group, Plan, Tiles, find_dual
+from molbatch.ragged import segment_sum
+
+_SPLINE_ORDER = 6
+# The weight and the width of each Gaussian in a charge.
+_Parts = Sequence[tuple[Tensor, float]]
+
+
+def find_potentials(
+    plan: Plan, charges: Tensor, positions: Tensor, cell: Tensor | None, blend: Tensor
+) -> Tensor:
+    """Return the [n] potential at each atom, in e/Å, of all other charges and of its own images.
+
+    A charged crystal has a uniform background. A charged slab has none: its potential falls off
+    as -2π|z| times its charge per area.
+
+    Args:
+        charges: [n] in e. The result has their dtype.
+        positions: [n, 3] in Å, in float64.
+        cell: [B, 3, 3] in Å, or None if no structure is periodic.
+        blend: The weight of each of `WIDTHS`. They sum to one.
+    """
+    parts = list(zip(blend.unbind(), WIDTHS, strict=True))
+    i, j = plan.pairs.T.contiguous().unbind()
+    vectors = positions.index_select(0, j) - positions.index_select(0, i)
+    distances = vectors.to(charges.dtype).norm(dim=1)
+    coupling = sum(weight * torch.erf(distances / width) for weight, width in parts) / distances
+    potentials = segment_sum(coupling * charges.index_select(0, j), i, charges.shape[0])
+    potentials = potentials.index_add(0, j, coupling * charges.index_select(0, i))
+    for group in plan.groups:
+        rows = group.spans
+        if group.dimensions and cell is not None:
+            rows = cell.double()[group.structures.unsqueeze(1), group.axes]
+        dual, volume = find_dual(rows, group.spans, group.dimensions)
+        own, places = charges.index_select(0, group.atoms), positions.index_select(0, group.atoms)
+        fractions = (dual.index_select(0, group.owners) * places.unsqueeze(1)).sum(2) % 1
+        metric = (4 * math.pi**2 * dual @ dual.mT).to(own.dtype)
+        if group.tiles is None:
+            sums = _sum_on_mesh(group, own, fractions, metric, parts)
+        else:
+            sums = _sum_over_waves(group, group.tiles, own, fractions.to(own.dtype), metric, parts)
+        sums = sums / volume.to(own.dtype).index_select(0, group.owners)
+        on_itself = own * sum(weight * (2 / width / math.sqrt(math.pi)) for weight, width in parts)
+        potentials = potentials.index_add(0, group.atoms, sums - on_itself)
+    return potentials
+
+
+def _sum_over_waves(
+    group: Group, tiles: Tiles, charges: Tensor, fractions: Tensor, metric: Tensor, parts: _Parts
+) -> Tensor:
+    """Return the [m] potentials, times the volume."""
+    indices, atoms = tiles.indices.to(charges.dtype), tiles.members.flatten()
+    places = pad(fractions * (2 * math.pi), (0, 0, 0, 1)).index_select(0, atoms)
+    phases = places.view(*tiles.members.shape, 3) @ indices.index_select(0, tiles.blocks)
+    weights = pad(charges, (0, 1)).index_select(0, atoms).view_as(tiles.members).unsqueeze(2)
+    metric, reach = metric.index_select(0, tiles.homes), group.reach[tiles.homes]
+    spectrum = (
+        _find_spectrum(group.dimensions, metric, reach, indices.unbind(1), parts) * tiles.counts
+    )
+    sums = []
+    for wave in phases.cos(), phases.sin():
+        factors = segment_sum((weights * wave).sum(1), tiles.blocks, spectrum.shape[0])
+        sums.append((wave * (spectrum * factors).index_select(0, tiles.blocks).unsqueeze(1)).sum(2))
+    return segment_sum((sums[0] + sums[1]).flatten(), atoms, charges.shape[0] + 1)[:-1]
+
+
+def _sum_on_mesh(
+    group: Group, charges: Tensor, fractions: Tensor, metric: Tensor, parts: _Parts
+) -> Tensor:
+    """Return the [m] potentials, times the volume."""
+    points, weights = group.owners.unsqueeze(1), charges.new_ones(charges.shape[0], 1)
+    indices, blur = [], charges.new_ones(())
+    for axis, size in enumerate(group.mesh):
+        places = fractions[:, axis : axis + 1] * size
+        below = places.floor()
+        near = (below.long() - torch.arange(_SPLINE_ORDER, device=places.device)) % size
+        points = (points.unsqueeze(2) * size + near.unsqueeze(1)).flatten(1)
+        splines = _find_splines((places - below).to(charges.dtype))
+        weights = (weights.unsqueeze(2) * splines.unsqueeze(1)).flatten(1)
+        index = torch.arange(size // 2 + 1 if axis == 2 else size, device=places.device)
+        index = torch.where(2 * index > size, index - size, index).to(charges.dtype)
+        indices.append(index.view([-1 if other == axis else 1 for other in range(-1, 3)]))
+        blur = blur * torch.sinc(indices[-1] / size) ** (2 * _SPLINE_ORDER)
+    shape, points = (metric.shape[0], *group.mesh), points.flatten()
+    density = segment_sum((weights * charges.unsqueeze(1)).flatten(), points, math.prod(shape))
+    spectrum = _find_spectrum(group.dimensions, metric, group.reach, indices, parts) / blur
+    waves = torch.fft.rfftn(density.view(shape), dim=(1, 2, 3)) * spectrum
+    field = torch.fft.irfftn(waves, group.mesh, dim=(1, 2, 3), norm="forward")
+    return (field.flatten().index_select(0, points).view_as(weights) * weights).sum(1)
+
+
+def _find_splines(offsets: Tensor) -> Tensor:
+    """Return [m, order] cardinal B-splines at [m, 1] offsets in [0, 1), plus 0, 1, 2 and so on."""
+    splines = torch.ones_like(offsets)
+    for order in range(2, _SPLINE_ORDER + 1):
+        x = offsets + torch.arange(order, device=offsets.device)
+        splines = (x * pad(splines, (0, 1)) + (order - x) * pad(splines, (1, 0))) / (order - 1)
+    return splines
+
+
+def _find_spectrum(
+    dimensions: int, metric: Tensor, reach: Tensor, indices: Sequence[Tensor], parts: _Parts
+) -> Tensor:
+    """Return the [G, ...] Fourier transform of the interaction, in Å².
+
+    Args:
+        metric: [G, 3, 3] the dot products of the reciprocal vectors.
+        reach: [G] where the interaction is cut off, in Å.
+        indices: The three Miller indices, which broadcast to [G, ...].
+    """
+    (h, k, l), along = indices, (-1, *[1] * (indices[0].ndim - 1))  # noqa: E741
+    g, reach = metric.view(*along, 3, 3), reach.to(metric.dtype).view(along)
+    in_plane = g[..., 0, 0] * h * h + (g[..., 1, 1] * k + 2 * g[..., 0, 1] * h) * k
+    square = in_plane + (g[..., 2, 2] * l + 2 * (g[..., 0, 2] * h + g[..., 1, 2] * k)) * l
+    is_origin = square == 0
+    square = torch.where(is_origin, 1.0, square)
+    # The far tails would be denormal numbers, which are very slow on a CPU.
+    smearing = sum(
+        weight * (square * (width**2 / -4)).clamp(min=-40).exp() for weight, width in parts
+    )
+    spectrum = 4 * math.pi * smearing / square
+    if dimensions == 3:
+        # This cancels the mean potential of the smearing, as Ewald's sum of point charges does.
+        mean = sum(weight * (-math.pi * width**2) for weight, width in parts)
+        return torch.where(is_origin, mean, spectrum)
+    if dimensions == 0:
+        cut = 1 - torch.cos(square.sqrt() * reach)
+        return torch.where(is_origin, 2 * math.pi * reach**2, spectrum * cut)
+    is_normal = in_plane == 0
+    decay = torch.exp(-torch.where(is_normal, 1.0, in_plane).sqrt() * reach)
+    cut = 1 - torch.where(is_normal, 1.0, decay) * (1 - 2 * (l % 2))
+    return torch.where(is_origin, -2 * math.pi * reach**2, spectrum * cut)

@@ -1,0 +1,154 @@
+"""Finds the ions among the training frames' molecules, and teaches a model to recognise them.
+
+No charge labels are needed. A frame's total charge and the count of each molecule's electrons
+nearly always settle which molecules are ions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from molbatch.data.dataset import numbered_chunks, numbered_view
+from molbatch.nn import Potential
+from molbatch.nn.electrostatics.charges import CATIONS, PAULING, Charges, FormalCharges, charges_of
+from molbatch.nn.inputs import PackedInputs
+from molbatch.nn.preparation import prepare
+from molbatch.ragged import segment_sum
+from molbatch.training.frames import frame_keys
+from molbatch.training.survey import Survey
+
+_SAMPLED_ATOMS, _ATOMS_A_CHUNK = 100_000, 5000
+# The fit takes the commonest ions up to this many atoms, and as many of neutral molecules.
+_FITTED_ATOMS = 5000
+_STEPS, _RATE = 500, 0.01
+
+
+class Fragment(NamedTuple):
+    """Atoms that bonds join.
+
+    Attributes:
+        kind: A number that fragments share if they have the same graph of bonds.
+        numbers: [m] atomic numbers.
+        bonds: [2, Q] places among those, with each bond in both directions.
+    """
+
+    kind: int
+    numbers: np.ndarray
+    bonds: np.ndarray
+
+
+def fit_formal_charges(model: Potential, part: Survey) -> None:
+    """Fit a model's formal charges to a sample of the frames, unless they are right already."""
+    if (charges := charges_of(model)) is None:
+        return
+    votes, examples = defaultdict[int, Counter[int]](Counter), dict[int, Fragment]()
+    stride = max(math.ceil(part.atoms / _SAMPLED_ATOMS), 1)
+    frames = numbered_view(part.frames, torch.arange(0, len(part), stride))
+    for batch in numbered_chunks(frames, frame_keys(model, part.frames), _ATOMS_A_CHUNK):
+        inputs = prepare(model, batch.to(model.device), False, with_sources=False).inputs
+        states = zip(inputs.charge.round().tolist(), inputs.multiplicity.tolist(), strict=True)
+        for (total, multiplicity), fragments in zip(
+            states, _find_fragments(model, charges, inputs), strict=True
+        ):
+            shares = _share_charge(fragments, int(total), multiplicity == 1)
+            for fragment, share in zip(fragments, shares, strict=False):
+                votes[fragment.kind][share] += 1
+                examples.setdefault(fragment.kind, fragment)
+    chosen, room = [], {False: _FITTED_ATOMS, True: _FITTED_ATOMS}
+    for kind in sorted(votes, key=lambda kind: -votes[kind].total()):
+        share = votes[kind].most_common(1)[0][0]
+        if room[bool(share)] > 0:
+            room[bool(share)] -= len(examples[kind].numbers)
+            chosen.append((examples[kind], share))
+    # A lone atom is neutral, unless the frames show it as an ion.
+    lone = {int(fragment.numbers[0]) for fragment, _ in chosen if len(fragment.numbers) == 1}
+    none = np.zeros((2, 0), int)
+    chosen += [(Fragment(0, np.array([z]), none), 0) for z in model.elements if z not in lone]
+    _fit(model, charges.formal, chosen)
+
+
+def _find_fragments(
+    model: Potential, charges: Charges, inputs: PackedInputs
+) -> Iterator[list[Fragment]]:
+    """Yield the fragments of each structure."""
+    from scipy.sparse import coo_array, csgraph  # It is slow to import.
+
+    orders = charges.bond_orders(inputs.species, inputs.i, inputs.j, inputs.vectors.norm(dim=1))
+    bonds = torch.stack([inputs.i, inputs.j])[:, orders > 0.5].cpu().numpy()
+    numbers = np.array(model.elements)[inputs.species.cpu().numpy()]
+    graph = coo_array((np.ones(bonds.shape[1]), tuple(bonds)), (len(numbers),) * 2).tocsr()
+    count, labels = csgraph.connected_components(graph, directed=False)
+    # Each round mixes the neighbours into a whole number for each atom, so sums are exact.
+    colours = numbers.astype(float)
+    for _ in range(3):
+        colours = (colours * 31 + graph @ (colours**2 % 1_000_003)) % 1_000_003
+    kinds, sizes = np.bincount(labels, colours**2 % 1_000_003), np.bincount(labels)
+    order = labels.argsort(stable=True)
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order)) - np.repeat(sizes.cumsum() - sizes, sizes)
+    bonds = bonds[:, labels[bonds[0]].argsort(stable=True)]
+    bond_ends = np.bincount(labels[bonds[0]], minlength=count).cumsum()
+    structures, owners = defaultdict(list), inputs.batch.tolist()
+    members = np.split(order, sizes.cumsum()[:-1]), np.split(places[bonds], bond_ends[:-1], 1)
+    for kind, atoms, own in zip(kinds, *members, strict=False):
+        structures[owners[atoms[0]]].append(Fragment(int(kind), numbers[atoms], own))
+    return (structures[place] for place in range(len(inputs.charge)))
+
+
+def _share_charge(fragments: list[Fragment], total: int, is_singlet: bool) -> list[int]:
+    """Return each fragment's charge, or nothing if the frame does not settle them."""
+    if len(fragments) == 1:
+        return [total]
+    shares = [CATIONS.get(int(fragment.numbers[0]), 0) for fragment in fragments]
+    rest, left = [place for place, share in enumerate(shares) if not share], total - sum(shares)
+    # In a closed shell, a fragment with an odd number of protons is an ion.
+    odd = [place for place in rest if fragments[place].numbers.sum() % 2]
+    if not is_singlet:
+        return []
+    if len({fragments[place].kind for place in rest}) == 1:
+        return [] if left % len(rest) else [share or left // len(rest) for share in shares]
+    if abs(left) > len(odd) or (len(odd) + left) % 2:
+        return []
+    odd.sort(key=lambda place: np.mean([PAULING.get(z, 2.0) for z in fragments[place].numbers]))
+    cations = (len(odd) + left) // 2
+    if {fragments[p].kind for p in odd[:cations]} & {fragments[p].kind for p in odd[cations:]}:
+        return []
+    for rank, place in enumerate(odd):
+        shares[place] = 1 if rank < cations else -1
+    return shares
+
+
+@torch.enable_grad()
+def _fit(model: Potential, formal: FormalCharges, chosen: list[tuple[Fragment, int]]) -> None:
+    fragments, shares = zip(*chosen, strict=True)
+    sizes = np.array([len(fragment.numbers) for fragment in fragments])
+    bonds = [f.bonds + start for f, start in zip(fragments, sizes.cumsum() - sizes, strict=True)]
+    arrays = np.concatenate([f.numbers for f in fragments]), *np.concatenate(bonds, 1), sizes
+    numbers, i, j, counts = (torch.as_tensor(array, device=model.device) for array in arrays)
+    species, owners = model.species_of_number[numbers], torch.repeat_interleave(counts)
+    wanted = torch.tensor(shares, device=model.device)
+
+    def measure() -> tuple[Tensor, Tensor]:
+        found, outputs, _ = formal(species, lambda x: segment_sum(x[j], i, len(x)))
+        # The gradient passes through the dead zone as if there were none.
+        found = found.detach() + (outputs - outputs.detach())
+        return segment_sum(found, owners, len(wanted)) - wanted, outputs
+
+    if measure()[0].abs().max() < 0.1:
+        return
+    optimizer = torch.optim.Adam(formal.requires_grad_().parameters())
+    for step in range(_STEPS):
+        optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS) ** 2
+        errors, outputs = measure()
+        # The second term gathers an ion's charge on few atoms, and leaves the others at zero.
+        (errors.abs().sum() + 0.2 * outputs.abs().sum()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    formal.requires_grad_(False)

@@ -1,0 +1,199 @@
+"""Models with learnt charges: what they are trained to, and how far-apart molecules behave."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from ase import Atoms, units
+from ase.build import bulk, molecule
+from ase.calculators.singlepoint import SinglePointCalculator
+from stand_in import stand_in
+from training_support import TINY, frames, same_weights, train
+
+import molbatch as mb
+from molbatch.nn.electrostatics import planning
+
+COULOMB = units.Hartree * units.Bohr
+HYDRONIUM = [[0, 0, 0.1], [0.94, 0, -0.2], [-0.47, 0.81, -0.2], [-0.47, -0.81, -0.2]]
+PARTS = {
+    "water": (molecule("H2O"), 0),
+    "methanol": (molecule("CH3OH"), 0),
+    "hydronium": (Atoms("OH3", HYDRONIUM), 1),
+    "hydroxide": (molecule("OH"), -1),
+    "sodium": (Atoms("Na"), 1),
+    "chloride": (Atoms("Cl"), -1),
+}
+
+
+def joined(*names, gap=20.0, seed=0):
+    """Molecules in a row, labelled with the energy of point charges at their first atoms."""
+    rng, atoms = np.random.default_rng(seed), Atoms()
+    for place, name in enumerate(names):
+        part = PARTS[name][0].copy()
+        part.positions += [place * gap, 0, 0] - part.positions[0]
+        atoms += part
+    atoms.rattle(0.02 * bool(seed), rng=rng)
+    charges = [PARTS[name][1] for name in names]
+    atoms.info["charge"] = sum(charges)
+    energy = COULOMB * np.prod(charges) / gap if len(names) == 2 else 0.0
+    atoms.calc = SinglePointCalculator(atoms, energy=energy, dipole=rng.normal(0, 0.3, 3))
+    return atoms
+
+
+def ask(model, *structures):
+    with torch.no_grad():
+        return model(mb.pack(mb.stack(list(structures))))
+
+
+@pytest.fixture(scope="module")
+def ionic():
+    """It has seen each molecule alone, apart from sodium and chloride, which were together."""
+    alone = [joined(name, seed=seed) for name in list(PARTS)[:4] for seed in (1, 2)]
+    data = [*alone, joined("sodium", "chloride", gap=8.0)]
+    return train(data, None, validation_size=0, steps=5).double()
+
+
+def test_charged_frames_turn_it_on_and_the_setting_decides_otherwise(ionic, tmp_path):
+    assert ("atoms", "charges") in ask(ionic, joined("water"))
+    assert ("atoms", "charges") not in ask(train(frames(6), None), joined("water"))
+    charged = [joined("water"), joined("hydronium")]
+    off = train(charged, None, validation_size=0, electrostatics=False)
+    assert ("atoms", "charges") not in ask(off, joined("water"))
+    off.save(tmp_path / "off.safetensors")
+    grown = train(
+        charged, None, tmp_path / "off.safetensors", validation_size=0, electrostatics=True
+    )
+    assert float(ask(grown, joined("hydronium"))["atoms", "charges"].sum()) == pytest.approx(1)
+
+
+def test_each_far_molecule_keeps_its_own_charge(ionic):
+    out = ask(ionic, joined("hydronium", "water", "chloride", "sodium", "hydroxide", "methanol"))
+    parts = out["atoms", "charges"].split([4, 3, 1, 1, 2, 6])
+    assert [float(part.sum()) for part in parts] == pytest.approx([1, 0, -1, 1, -1, 0], abs=0.05)
+    assert abs(parts[1].sum()) < 1e-4
+    assert parts[1][0] < -0.3  # Oxygen is the negative end.
+
+
+def test_a_distant_ion_acts_through_its_field_alone(ionic):
+    pair = joined("water", "hydronium")
+    both, alone = ask(ionic, pair), ask(ionic, joined("water"))
+    charges = both["atoms", "charges"].numpy()
+    vectors = pair.positions[:3, None] - pair.positions[3:]
+    field = (charges[3:, None] * vectors / np.linalg.norm(vectors, axis=2)[..., None] ** 3).sum(1)
+    change = (both["atoms", "forces"][:3] - alone["atoms", "forces"]).numpy()
+    assert np.abs(change).max() < 0.05
+    # The charges' own slopes add forces within the molecule, which cancel.
+    assert change.sum(0) == pytest.approx(COULOMB * charges[:3] @ field, abs=1e-7)
+
+
+def test_two_ions_attract_as_coulomb_says_beyond_their_training(ionic):
+    energies = ask(ionic, *(joined("sodium", "chloride", gap=gap) for gap in (12.0, 24.0)))[
+        "energy"
+    ]
+    assert float(energies.diff()) == pytest.approx(COULOMB / 24, rel=0.06)
+
+
+@pytest.mark.parametrize("electrostatics", [False, True])
+@pytest.mark.parametrize("name", ["moments", "schnet"])
+def test_far_neutral_molecules_keep_the_sum_of_their_dipoles(name, electrostatics):
+    data = mb.stack([joined(part, seed=seed) for part in ("water", "methanol") for seed in (1, 2)])
+    settings = {"targets": "dipole", "electrostatics": electrostatics, "validation_size": 0}
+    model = mb.train(data, None, name, steps=3, **TINY, **settings)
+    dipoles = ask(model, joined("water"), joined("methanol"), joined("water", "methanol", gap=100))
+    first, second, both = dipoles["dipole"]
+    assert first.norm() > 0.01
+    assert both.tolist() == pytest.approx((first + second).tolist(), abs=1e-4)
+
+
+def test_the_dipole_is_that_of_the_charges_and_the_calculator_gives_both(ionic):
+    atoms = joined("hydronium", "water", gap=3.0)
+    atoms.calc = mb.Calculator(ionic)
+    assert atoms.get_charges().sum() == pytest.approx(1, abs=1e-12)
+    assert atoms.get_dipole_moment() == pytest.approx(atoms.get_charges() @ atoms.positions)
+    predicted = mb.pack(mb.predict(ionic, [atoms, bulk("NaCl", "rocksalt", a=5.6)]))
+    assert mb.present(predicted, "predicted_dipole").tolist() == [True, False]
+    assert predicted.meta.units["atoms", "predicted_charges"] == "e"
+
+
+def test_symmetries_forces_and_stress_of_molecules_crystals_and_slabs(ionic):
+    assert {"forces", "stress", "supercell", "rotation"} <= set(mb.nn.check_model(ionic))
+
+
+def test_the_padded_form_gives_the_same(ionic):
+    model = mb.nn.SchNet([1, 8], 3.0, features=4, layers=1, charge=True, electrostatics=True)
+    structures = joined("hydronium", "water", gap=2.7), joined("hydroxide")
+    packed, model.form = ask(model, *structures), "padded"
+    torch.testing.assert_close(
+        ask(model, *structures)["atoms", "forces"], packed["atoms", "forces"]
+    )
+
+
+def mixed_batch():
+    crystal = bulk("NaCl", "rocksalt", a=5.6, cubic=True)
+    crystal.rattle(0.1, seed=1)
+    slab = crystal.copy()
+    slab.pbc, crystal.info["charge"] = (True, False, True), 1
+    return crystal, slab, joined("hydronium", "water", gap=3.0)
+
+
+def test_a_mesh_gives_the_same_forces_and_stress(ionic, monkeypatch):
+    exact = ask(ionic, *mixed_batch())
+    monkeypatch.setattr(planning, "_prefers_mesh", lambda exact, _: exact > 0)
+    meshed = ask(ionic, *mixed_batch())
+    for key, tolerance in (("energy", 2e-3), (("atoms", "forces"), 2e-3), ("stress", 5e-5)):
+        assert not torch.equal(meshed[key], exact[key])
+        torch.testing.assert_close(meshed[key], exact[key], atol=tolerance, rtol=0, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
+def test_it_traces_into_one_graph(ionic, monkeypatch):
+    monkeypatch.setattr(planning, "_prefers_mesh", lambda exact, _: exact > 2500)
+    model, graphs = mb.nn.SchNet([1, 8, 11, 17], 3.0, 2, 1, charge=True, electrostatics=True), []
+    expected = ask(model, *mixed_batch())["energy"]
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.testing.assert_close(ask(model, *mixed_batch())["energy"], expected, atol=1e-4, rtol=0)
+    assert len(graphs) == 1
+
+
+def test_it_trains_and_moves_atoms_on_a_device():
+    with stand_in() as gpu:
+        data = [joined("water"), joined("hydronium"), joined("sodium", "chloride", gap=4.0)]
+        model = train(data, None, validation_size=0, device=gpu.device)
+        there = mb.pack(mb.dynamics(model, mb.stack(mixed_batch()), 3))["atoms", "positions"].cpu()
+        here = mb.pack(mb.dynamics(model.cpu(), mb.stack(mixed_batch()), 3))["atoms", "positions"]
+    torch.testing.assert_close(there, here, atol=1e-5, rtol=0)
+
+
+def test_a_run_resumes_exactly(tmp_path):
+    data = [joined(name, seed=seed) for name in ("water", "hydronium") for seed in (1, 2, 3)]
+    settings = {"steps": 4, "validate_every": 2, "validation_size": 0}
+    whole = train(data, None, **settings)
+
+    def interrupt(_):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        train(data, tmp_path, callback=interrupt, **settings)
+    assert same_weights(train(data, tmp_path, resume=True), whole)
+
+
+@pytest.mark.parametrize(
+    ("pbc", "side", "fault"),
+    [((True, False, False), 8, "one axis"), (True, 5000, "too much space")],
+)
+def test_what_it_cannot_sum_is_refused(ionic, pbc, side, fault):
+    atoms = joined("water")
+    atoms.cell, atoms.pbc = [side] * 3, pbc
+    with pytest.raises(mb.MolbatchError, match=f"Structure 1 .*{fault}"):
+        ask(ionic, joined("water"), atoms)
+
+
+def test_a_kept_file_gives_the_answers_that_it_always_did():
+    kept = Path(__file__).parents[1] / "nn/files"
+    squeezed = joined("water", "water", gap=0.8)
+    structures = *mixed_batch(), squeezed, Atoms("H2", [[0, 0, 0], [2.0, 0, 0]])
+    out = ask(mb.load_model(kept / "charges-v2.safetensors"), *structures)
+    expected = json.loads((kept / "answers-charges-v2.json").read_text())
+    assert out["energy"].tolist() == pytest.approx(expected, rel=1e-5, abs=1e-4)
