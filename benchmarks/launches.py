@@ -61,7 +61,9 @@ def measure_memory(gpu, model, training):
     """Return the bytes a pair that forces take, or the gradient of a loss on them."""
     peaks, pairs = [], []
     for cells in (1, 2, 4):
-        batch = mb.neighbors(mb.pack(mb.stack([diamond(cells)])), CUTOFF).to(gpu.device, torch.float32)
+        batch = mb.neighbors(mb.pack(mb.stack([diamond(cells)])), CUTOFF).to(
+            gpu.device, torch.float32
+        )
         with gpu.count() as counts:
             forces = model.train(training)(batch, stress=False, reuse_pairs=True)["atoms", "forces"]
             if training:

@@ -30,8 +30,11 @@ PARTS = ("surface", "files", "training", "speed")
 SMALLEST_SCALE = 1e-3
 LINES_SHOWN = 12
 
-# Differences that no program can notice. The models of the release still get no averaging.
-HARMLESS = {"train / --averaging / default was '0.0', is 'None'"}
+# Defaults that the model or the data now decide. Any value that a program gives means what it did.
+HARMLESS = {
+    "train / --averaging / default was '0.0', is 'None'",
+    "train / --energy-weight / default was '1.0', is 'None'",
+}
 
 
 class CaseError(Exception):

@@ -171,7 +171,8 @@ class StandIn:
         weakref.finalize(storage, self._free, size)
         for counts in self._open:
             counts.peak_bytes = max(counts.peak_bytes, self.used - counts.start_bytes)
-        tensor = _blank(host.dtype).detach() if into is None else into
+        # With `detach`, all tensors would share one count of changes in place.
+        tensor = _blank(host.dtype).data if into is None else into
         torch.ops.aten.set_.source_Storage_storage_offset.redispatch(
             _CPU_KERNEL, tensor, storage, host.storage_offset(), host.shape, host.stride()
         )

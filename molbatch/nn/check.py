@@ -16,6 +16,7 @@ from molbatch.data.opening import Data, open_dataset
 from molbatch.errors import MolbatchError
 from molbatch.keys import ENERGY, FORCES, NUMBERS, POSITIONS, STRESS, Key
 from molbatch.nn import specimens
+from molbatch.nn.charges import charges_of
 from molbatch.nn.fields import Fields
 from molbatch.nn.inputs import PaddedInputs, pad_inputs
 from molbatch.nn.outputs import OF_CHARGES, call_per_atom
@@ -25,7 +26,6 @@ from molbatch.nn.preparation import prepare
 from molbatch.nn.specimens import FieldSource, Specimen
 from molbatch.nn.targets import Dipole, targets_of
 from molbatch.nn.terms import has_electrostatics, reach_of
-from molbatch.nn.electrostatics.charges import charges_of
 from molbatch.ragged import Batch, show_key
 
 # As fractions of the largest value compared. Finite differences are the less exact.

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from molbatch import __version__
 from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
+from molbatch.nn.charges import charges_of
 from molbatch.nn.domain import domain_of, set_domain
-from molbatch.nn.electrostatics.charges import charges_of
 from molbatch.nn.terms import Term
 from molbatch.paths import PathLike, as_path, replacing
 from molbatch.ragged import as_keys

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from molbatch.nn.electrostatics.charges import charges_of
+from molbatch.nn.charges import charges_of
 from molbatch.nn.inputs import PackedInputs, PaddedInputs
 from molbatch.nn.outputs import correction_name
 from molbatch.nn.potential import Potential

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.keys import DIPOLE, ENERGIES, FORCES, PARTIAL_CHARGES, POSITIONS, STRESS, Key
+from molbatch.nn.charges import CHARGES, LocalCharges, charges_of
 from molbatch.nn.domain import domain_of
-from molbatch.nn.electrostatics.charges import CHARGES, LocalCharges, charges_of
 from molbatch.nn.fields import Fields
 from molbatch.nn.inputs import PackedInputs, PaddedInputs, Structures, pad_inputs
 from molbatch.nn.operations import SharedInputs

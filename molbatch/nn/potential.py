@@ -19,8 +19,8 @@ from molbatch.checks import check_choice, check_finite
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.neighbors import check_cutoff
 from molbatch.keys import BOND_I, CELL, ENERGY, PARTIAL_CHARGES, POSITIONS, UNITS, Key
+from molbatch.nn.charges import CHARGES, Charges
 from molbatch.nn.domain import DOMAIN, set_domain
-from molbatch.nn.electrostatics.charges import CHARGES, Charges
 from molbatch.nn.elements import References, as_elements, as_references, list_symbols, symbol_of
 from molbatch.nn.fields import check_requires, direct_bonds, stored_keys
 from molbatch.nn.files import save_model
@@ -163,7 +163,7 @@ class Potential(nn.Module):
         self.terms = nn.ModuleList([ZBL(self.elements, self.cutoff)] if zbl and self.cutoff else [])
         if electrostatics:
             self.terms.append(Coulomb())
-        if electrostatics or local_charges:
+        if self.cutoff and (electrostatics or local_charges):
             self.add_module(CHARGES, Charges(self.elements, self.cutoff))
         table = torch.full((len(chemical_symbols) + 1,), -1)
         table[list(self.elements)] = torch.arange(len(self.elements))

@@ -11,7 +11,7 @@ from ase import units
 from ase.data import covalent_radii
 from torch import Tensor, nn
 
-from molbatch.nn.electrostatics.charges import CHARGES
+from molbatch.nn.charges import CHARGES
 from molbatch.nn.electrostatics.ewald import find_potentials
 from molbatch.nn.electrostatics.planning import WIDTHS
 from molbatch.nn.inputs import PackedInputs, Structures

@@ -76,6 +76,7 @@ class CapturedStep(Generic[Fixed]):
         known = self._graphs.setdefault(self._kind, [])
         self._is_eager = known is None or any(model.hooked for model in self._models)
         fitting = (entry for entry in known or () if entry[0].holds_for(self._sizes))
+        self._graph: tracing.Graph | None
         self._graph, self._changed = next(fitting, (None, list[Key]()))
 
     @torch.no_grad()

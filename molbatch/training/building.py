@@ -211,6 +211,8 @@ def grow_model(
     if settings.electrostatics and not has_electrostatics(model):
         say("The model gains electrostatics.")
         model = grow(model, electrostatics=True)
+    elif settings.electrostatics is None and model.uses_charge and not old.uses_charge:
+        say("It sees no further than its cutoff, unless you add electrostatics (--electrostatics).")
     return model
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from molbatch.data.dataset import numbered_chunks, numbered_view
 from molbatch.nn import Potential
-from molbatch.nn.electrostatics.charges import CATIONS, PAULING, Charges, FormalCharges, charges_of
+from molbatch.nn.charges import CATIONS, PAULING, Charges, FormalCharges, charges_of
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.preparation import prepare
 from molbatch.ragged import segment_sum

@@ -64,7 +64,8 @@ class RowWeights:
     def of_target(self, target: Target) -> float:
         """Return the weight of a target's whole term."""
         if target in ENERGY_AND_DERIVATIVES:
-            return getattr(self.settings, f"{target.name}_weight")
+            weight = getattr(self.settings, f"{target.name}_weight")
+            return 1.0 if weight is None else weight  # It is chosen once the references are known.
         return (self.settings.target_weights or {}).get(target.name, 1.0)
 
     def total(self, target: Target, batch: Batch) -> float:

@@ -120,7 +120,12 @@ class TrainSettings:
     loss: str = option(
         "norm", "norm (the length of each error) or squared.", choices=("norm", "squared", OWN_LOSS)
     )
-    energy_weight: float = option(1.0, "Weight of the energy an atom; 0 ignores it.", zero=True)
+    energy_weight: float | None = option(
+        None,
+        "Weight of the energy an atom; 0 ignores it. By default 1, or up to 30 where energies "
+        "vary more than the forces explain.",
+        zero=True,
+    )
     forces_weight: float = option(1.0, "Weight of the forces; 0 computes none.", zero=True)
     stress_weight: float = option(5.0, "Weight of the stress; 0 computes none.", zero=True)
     target_weights: Mapping[str, float] | None = _table("Weight of a further target, as gap=0.5.")

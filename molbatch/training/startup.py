@@ -17,7 +17,13 @@ from molbatch.nn.committee import eval_mode
 from molbatch.nn.elements import References, list_symbols
 from molbatch.nn.prediction import require_as_trained, spare_conformers
 from molbatch.nn.preparation import accepts_state
-from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, make_targets, targets_of
+from molbatch.nn.targets import (
+    ENERGY_AND_DERIVATIVES,
+    ENERGY_TARGET,
+    FORCES_TARGET,
+    make_targets,
+    targets_of,
+)
 from molbatch.nn.wrapped import Wrapped
 from molbatch.ragged import Layout, show_key
 from molbatch.training import building, references, resuming
@@ -30,6 +36,9 @@ from molbatch.training.loss import Loss, LossFunction, OwnLoss, RowWeights
 from molbatch.training.settings import TrainSettings
 from molbatch.training.split import Parts, Sources, divide
 from molbatch.training.survey import Survey
+
+# Along a trajectory, the spread of the energy an atom is less than the forces times this many Å.
+_THERMAL_LENGTH, _MOST_ENERGY_WEIGHT = 0.1, 30.0
 
 
 class Code(NamedTuple):
@@ -98,6 +107,10 @@ def plan_new_run(
         for target in loss.targets
         if target not in ENERGY_AND_DERIVATIVES and not target.is_class
     }
+    if settings.energy_weight is None:
+        weight = _choose_energy_weight(model, parts.training, loss)
+        settings = dataclasses.replace(settings, energy_weight=weight)
+        loss.weights = RowWeights(settings)
     settings = add_default_schedule(settings, model, parts.training, loss, trained)
     if origin not in (None, "given"):
         settings = dataclasses.replace(settings, references=origin)
@@ -210,6 +223,15 @@ def _build_loss(model: Potential, parts: Parts, settings: TrainSettings, code: C
             f"data's fields are {parts.test.frames.keys()}."
         )
     return loss
+
+
+def _choose_energy_weight(model: Potential, part: Survey, loss: Loss) -> float:
+    """Return a weight that grows as the energies differ by more than forces can teach."""
+    if not {ENERGY_TARGET, FORCES_TARGET} <= set(loss.targets):
+        return 1.0
+    energies = references.measure_spread(model, ENERGY_TARGET, part, -1.0)
+    length = energies / references.measure_spread(model, FORCES_TARGET, part)
+    return round(min(max(length / _THERMAL_LENGTH, 1.0), _MOST_ENERGY_WEIGHT), 1)
 
 
 def _try_own_loss(model: Potential, part: Survey, loss: OwnLoss) -> OwnLoss:

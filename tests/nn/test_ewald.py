@@ -12,17 +12,22 @@ from scipy.special import erf, erfc
 import molbatch as mb
 from molbatch.nn.electrostatics import planning
 from molbatch.nn.electrostatics.ewald import find_potentials
-from molbatch.nn.electrostatics.planning import WIDTH, plan_sums
+from molbatch.nn.electrostatics.planning import WIDTHS, plan_sums
+
+NARROW, BLEND = (1.0, 0.0, 0.0), (0.9, 0.3, -0.2)
 
 
-def potentials(structures, charges):
+def smeared(r):
+    return sum(share * erf(r / width) for share, width in zip(BLEND, WIDTHS, strict=True))
+
+
+def potentials(structures, charges, blend=BLEND):
     batch = mb.pack(mb.stack(structures))
     positions = batch["atoms", "positions"]
     cell = batch["cell"] * batch["pbc"].any(1)[:, None, None] if batch["pbc"].any() else None
     plan = plan_sums(batch, positions, cell, None)
-    return find_potentials(
-        plan, torch.tensor(np.concatenate(charges)), positions, cell
-    ).numpy(), plan
+    charges, blend = torch.tensor(np.concatenate(charges)), torch.tensor(np.array(blend))
+    return find_potentials(plan, charges, positions, cell, blend).numpy(), plan
 
 
 def random_structure(seed, pbc, size=9, total=0.0):
@@ -40,17 +45,21 @@ def images(atoms, reach):
     return np.array(list(itertools.product(*ranges)))
 
 
-def real_space(atoms, kernel):
+def real_space(atoms, kernel, reach=6):
     vectors = atoms.positions[:, None] - atoms.positions
-    r = np.linalg.norm(vectors[:, :, None] + images(atoms, 4) @ atoms.cell, axis=3)
+    r = np.linalg.norm(vectors[:, :, None] + images(atoms, reach) @ atoms.cell, axis=3)
     return np.where(r > 0, kernel(r) / np.where(r > 0, r, 1), 0).sum(2)
 
 
 def textbook(atoms, charges, alpha=0.3):
     """Ewald's sum for crystals and Parry's for slabs, split at another width than the charges'."""
     if not atoms.pbc.any():
-        return real_space(atoms, lambda r: erf(r / WIDTH)) @ charges
-    matrix = real_space(atoms, lambda r: erf(r / WIDTH) - erf(alpha * r))
+        return real_space(atoms, smeared) @ charges
+    if atoms.pbc.sum() == 1:  # A long rod, less the logarithm of its length.
+        length = atoms.cell.lengths()[atoms.pbc][0]
+        rod = real_space(atoms, smeared, 2000) - 2 / length * np.log(4001 * length)
+        return rod @ charges
+    matrix = real_space(atoms, lambda r: smeared(r) - erf(alpha * r))
     matrix -= np.eye(len(atoms)) * 2 * alpha / np.sqrt(np.pi)
     vectors, periodic = atoms.positions[:, None] - atoms.positions, atoms.cell[atoms.pbc]
     indices = images(atoms, 6)[:, atoms.pbc]
@@ -76,18 +85,25 @@ def test_madelung_constants(crystal, lattice, a, constant, repeat):
     # The ions are so far apart that their smearing does not overlap.
     atoms = bulk(crystal, lattice, a=a).repeat(repeat)
     charges = np.where(atoms.numbers == 17, -1.0, 1.0)
-    found, plan = potentials([atoms], [charges])
+    found, plan = potentials([atoms], [charges], NARROW)
     assert bool(plan.groups[0].mesh) == (repeat > 1)
     nearest = atoms.get_distances(0, range(1, len(atoms)), mic=True).min()
     assert -found * charges * nearest == pytest.approx(constant, abs=1e-6 if repeat == 1 else 1e-3)
 
 
-PBC = [False, True, (True, True, False), (True, False, True), (False, True, True)]
+PBC = [
+    False,
+    True,
+    (True, True, False),
+    (True, False, True),
+    (False, True, True),
+    (False, True, False),
+]
 
 
 @pytest.mark.parametrize("total", [0.0, 2.0])
 @pytest.mark.parametrize("route", ["exact", "mesh"])
-def test_molecules_crystals_and_slabs_in_one_batch(route, total, monkeypatch):
+def test_molecules_crystals_slabs_and_wires_in_one_batch(route, total, monkeypatch):
     if route == "mesh":
         monkeypatch.setattr(planning, "_prefers_mesh", lambda exact, _: exact > 0)
     cases = [random_structure(seed, pbc, 3 + 4 * seed, total) for seed, pbc in enumerate(PBC * 2)]

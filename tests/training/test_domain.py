@@ -39,7 +39,7 @@ def model():
     return train(frames(120) + lone, None, validation_size=0, steps=10).double()
 
 
-@pytest.mark.parametrize("pair", itertools.combinations_with_replacement(ELEMENTS, 2))
+@pytest.mark.parametrize("pair", [*itertools.combinations_with_replacement(ELEMENTS, 2)])
 def test_below_the_shortest_distance_the_energy_only_rises(model, pair):
     shortest = shortest_in(frames(120), pair)
     assert domain_of(model).shortest[*map(ELEMENTS.index, pair)] == pytest.approx(shortest, 1e-5)
@@ -70,7 +70,8 @@ def test_a_lone_atom_has_its_reference_and_dimers_go_smoothly_to_that(model):
     lone = energies(model, [Atoms([number]) for number in ELEMENTS])
     assert lone == pytest.approx([REFERENCES[number] + 3.0 for number in ELEMENTS], abs=1e-9)
     tail = energies(model, dimers((6, 8), [2.0, 2.9, 2.99, 3.01])) - lone[1] - lone[2]
-    assert abs(tail[0]) > 0.1 > 1e-2 > abs(tail[1]) > 1e-6 > abs(tail[2]) > 1e-11 > abs(tail[3])
+    assert abs(tail[0]) > 0.1 > 1e-2 > abs(tail[1]) > 1e-7 > abs(tail[2])
+    assert abs(tail[3]) < 1e-11
 
 
 def test_given_references_hold_for_lone_atoms_but_not_for_lone_ions():

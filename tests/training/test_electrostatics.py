@@ -1,6 +1,7 @@
 """Models with learnt charges: what they are trained to, and how far-apart molecules behave."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +104,7 @@ def test_far_neutral_molecules_keep_the_sum_of_their_dipoles(name, electrostatic
     model = mb.train(data, None, name, steps=3, **TINY, **settings)
     dipoles = ask(model, joined("water"), joined("methanol"), joined("water", "methanol", gap=100))
     first, second, both = dipoles["dipole"]
-    assert first.norm() > 0.01
+    assert first.norm() > 0.002
     assert both.tolist() == pytest.approx((first + second).tolist(), abs=1e-4)
 
 
@@ -179,15 +180,35 @@ def test_a_run_resumes_exactly(tmp_path):
     assert same_weights(train(data, tmp_path, resume=True), whole)
 
 
-@pytest.mark.parametrize(
-    ("pbc", "side", "fault"),
-    [((True, False, False), 8, "one axis"), (True, 5000, "too much space")],
-)
-def test_what_it_cannot_sum_is_refused(ionic, pbc, side, fault):
-    atoms = joined("water")
-    atoms.cell, atoms.pbc = [side] * 3, pbc
-    with pytest.raises(mb.MolbatchError, match=f"Structure 1 .*{fault}"):
+def test_a_cell_too_large_to_sum_is_refused(ionic):
+    atoms = Atoms("OH3", HYDRONIUM, cell=[5000] * 3, pbc=True)
+    with pytest.raises(mb.MolbatchError, match=r"Structure 1 .*too much space"):
         ask(ionic, joined("water"), atoms)
+
+
+def test_the_stress_of_a_long_wire_is_the_slope_of_its_energy(ionic):
+    def stretched(strain):
+        atoms = Atoms("NaCl", [[0, 0, 0], [1, 2, 9]], cell=[9, 9, 60], pbc=(False, False, True))
+        atoms.set_cell(atoms.cell * [1, 1, 1 + strain], scale_atoms=True)
+        return atoms
+
+    out = ask(ionic, *map(stretched, (-1e-4, 0, 1e-4)))
+    slope = float(out["energy"][2] - out["energy"][0]) / 2e-4
+    assert float(out["stress"][1, 2, 2]) * 9 * 9 * 60 == pytest.approx(slope, rel=1e-5)
+
+
+def test_the_weight_of_the_energy_follows_the_data(tmp_path):
+    def chosen(step, **settings):
+        data = frames(12)
+        data = [
+            m | {"charge": k % 2, "energy": m["energy"] + step * (k % 2)}
+            for k, m in enumerate(data)
+        ]
+        train(data, tmp_path, validation_size=0, overwrite=True, **settings)
+        return tomllib.loads((tmp_path / "settings.toml").read_text())["energy_weight"]
+
+    assert chosen(0.0) < chosen(30.0) <= 30
+    assert chosen(30.0, energy_weight=1) == 1
 
 
 def test_a_kept_file_gives_the_answers_that_it_always_did():

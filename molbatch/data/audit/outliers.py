@@ -92,9 +92,12 @@ class _Judge:
         self._zero_is_wrong = False
         if key == ENERGY and has_numeric_field(sample, ENERGY):
             energies = sample.column(ENERGY).double() / sample.counts()
-            others = energies.where(counted(key, sample) & (energies != 0), torch.nan)
-            # Relative and formation energies come near zero, and may well be exactly that.
-            self._zero_is_wrong = bool(others.nanquantile(0.98) < -0.5)
+            is_zero, is_other = (counted(key, sample) & m for m in (energies == 0, energies != 0))
+            # Relative and formation energies come near zero, and may well be exactly that. Zeros
+            # that are not rare are wrong only beside total energies.
+            nearest = -_POSSIBLE[ENERGY][0 if 3 * is_zero.sum() < is_other.sum() else -1]
+            highest = energies.where(is_other, torch.nan).nanquantile(0.98)
+            self._zero_is_wrong = bool(highest < nearest)
         self._yardstick = fit_yardstick(
             key, sample, lambda key, batch: counted(key, batch) & ~self._is_false_zero(batch)
         )

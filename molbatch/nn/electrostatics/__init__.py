@@ -1,1 +1,1 @@
-"""Learnt charges, and the sums of their Coulomb potential over molecules, slabs and crystals."""
+"""The Coulomb potential of smeared charges, summed over molecules, wires, slabs and crystals."""

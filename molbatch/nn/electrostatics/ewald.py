@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, special
 from torch.nn.functional import pad
 
 from molbatch.nn.electrostatics.planning import WIDTHS, Group, Plan, Tiles, find_dual
@@ -28,8 +28,8 @@ def find_potentials(
 ) -> Tensor:
     """Return the [n] potential at each atom, in e/Å, of all other charges and of its own images.
 
-    A charged crystal has a uniform background. A charged slab has none: its potential falls off
-    as -2π|z| times its charge per area.
+    A charged crystal has a uniform background. A slab or a wire has none: far off, its potential is
+    -2π|z| times its charge per area, or -2 ln(r / Å) times its charge per length.
 
     Args:
         charges: [n] in e. The result has their dtype.
@@ -143,7 +143,23 @@ def _find_spectrum(
     if dimensions == 0:
         cut = 1 - torch.cos(square.sqrt() * reach)
         return torch.where(is_origin, 2 * math.pi * reach**2, spectrum * cut)
+    if dimensions == 1:
+        across = (g[..., 1, 1] * k * k + g[..., 2, 2] * l * l).detach()
+        cut = _cut_cylinder(g[..., 0, 0].sqrt() * h.abs() * reach, across.sqrt() * reach, reach)
+        return torch.where(is_origin, math.pi * reach**2 * (1 - 2 * reach.log()), spectrum * cut)
     is_normal = in_plane == 0
     decay = torch.exp(-torch.where(is_normal, 1.0, in_plane).sqrt() * reach)
     cut = 1 - torch.where(is_normal, 1.0, decay) * (1 - 2 * (l % 2))
     return torch.where(is_origin, -2 * math.pi * reach**2, spectrum * cut)
+
+
+def _cut_cylinder(along: Tensor, across: Tensor, reach: Tensor) -> Tensor:
+    """Return the factor that ends a wire's interaction at `reach`, given wave numbers times it."""
+    # torch does not differentiate these functions. A strain changes only `along`, and the stress
+    # needs only the first derivatives, which are written out.
+    x, y = torch.where(along == 0, 1.0, along), across
+    at, step = x.detach(), x - x.detach()
+    k0, k1 = special.modified_bessel_k0(at), special.modified_bessel_k1(at)
+    k0, x_k1 = k0 - k1 * step, at * (k1 - k0 * step)
+    k0, x_k1 = torch.where(along == 0, -reach.log(), k0), torch.where(along == 0, 1.0, x_k1)
+    return 1 + y * special.bessel_j1(y) * k0 - special.bessel_j0(y) * x_k1

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
 from molbatch.geometry.structures import periodic_axes, structure_error
 from molbatch.ragged import Batch, max_by_molecule, offsets_of
@@ -45,7 +46,7 @@ class Group(NamedTuple):
     """G structures with m atoms in all, whose sums are taken together in reciprocal space.
 
     Attributes:
-        dimensions: How many axes are periodic: 0, 2 or 3.
+        dimensions: How many axes are periodic.
         structures: [G] their places in the batch.
         axes: [G, 3] the order of the cell's vectors that puts the periodic ones first.
         spans: [G, 3] the lengths in Å of the box along the axes that are not periodic.
@@ -91,11 +92,6 @@ def plan_sums(batch: Batch, positions: Tensor, cell: Tensor | None, real: Tensor
         return Plan(_pair_all(starts, counts), ())
     pbc = periodic_axes(batch) & (cell is not None)
     dimensions, axes = pbc.sum(1), pbc.logical_not().byte().argsort(dim=1, stable=True)
-    wire = (
-        "is periodic along one axis alone, which the electrostatics does not cover. Make all three "
-        "axes periodic, with vacuum around it, or use a model without electrostatics."
-    )
-    _refuse(batch, (dimensions == 1) & (counts > 0), wire)
     rows = direct.new_zeros(batch.size, 3, 3) if cell is None else cell.double()
     rows = rows.gather(1, axes.unsqueeze(2).expand(-1, 3, 3))
     spans, reach = _measure_boxes(batch, positions.double(), rows, dimensions)
@@ -140,8 +136,11 @@ def find_dual(rows: Tensor, spans: Tensor, dimensions: int) -> tuple[Tensor, Ten
         rows: [G, 3, 3] the cells' vectors, with the periodic ones first.
     """
     a, b, c = (rows if dimensions else spans.diag_embed()).unbind(1)
+    if dimensions == 1:
+        b = torch.linalg.cross(a, torch.eye(3).to(a)[a.abs().argmin(1)])
+        b = b * (spans[:, 1:2] / b.norm(dim=1, keepdim=True))
     normal = torch.linalg.cross(a, b)
-    if dimensions == 2:
+    if dimensions in (1, 2):
         c = normal * (spans[:, 2:] / normal.norm(dim=1, keepdim=True))
     volume = (normal * c).sum(1)
     crossed = torch.stack([torch.linalg.cross(b, c), torch.linalg.cross(c, a), normal], 1)
@@ -156,15 +155,16 @@ def _prefers_mesh(exact: Tensor, meshed: Tensor) -> Tensor:
 def _measure_boxes(
     batch: Batch, positions: Tensor, rows: Tensor, dimensions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the [B, 3] spans of the boxes of molecules and slabs, and their [B] reach, in Å."""
-    normal = torch.nn.functional.normalize(torch.linalg.cross(rows[:, 0], rows[:, 1]), dim=1)
-    heights = (positions * normal[batch.batch_ids()]).sum(1, keepdim=True)
-    along = torch.cat([positions, heights], 1)
+    """Return the boxes' [B, 3] spans along the open axes, and their [B] reach, in Å."""
+    is_slab, is_wire, ids = dimensions == 2, dimensions == 1, batch.batch_ids()
+    normal = normalize(torch.linalg.cross(rows[:, 0], rows[:, 1]), dim=1)[ids]
+    axis = (normalize(rows[:, 0], dim=1) * is_wire.unsqueeze(1))[ids]
+    across = positions - axis * (positions * axis).sum(1, keepdim=True)
+    along = torch.cat([across, (positions * normal).sum(1, keepdim=True)], 1)
     extents = max_by_molecule(batch, along) + max_by_molecule(batch, -along)
-    is_slab = dimensions == 2
     reach = torch.where(is_slab, extents[:, 3], extents[:, :3].norm(dim=1)) + _MARGIN
     around = extents[:, :3] + (reach + _MARGIN).unsqueeze(1)
-    return torch.where(is_slab.unsqueeze(1), 2 * reach.unsqueeze(1), around), reach
+    return torch.where(dimensions.unsqueeze(1) > 0, 2 * reach.unsqueeze(1), around), reach
 
 
 def _tile(counts: Tensor, highest: Tensor, dual: Tensor) -> Tiles:
@@ -182,7 +182,7 @@ def _tile(counts: Tensor, highest: Tensor, dual: Tensor) -> Tiles:
 
     found = torch.bincount(owners[kept], minlength=len(counts))
     wave_rows, wave_owners, wave_blocks = _cut_blocks(found, _WAVES_A_TILE)
-    table = torch.nn.functional.pad(table, (0, 0, 0, 1))[wave_rows].mT.float()
+    table = pad(table, (0, 0, 0, 1))[wave_rows].mT.float()
     atom_rows, atom_owners, _ = _cut_blocks(counts, _ATOMS_A_TILE)
     tiles, places = _number_rows(wave_blocks[atom_owners])
     blocks = offsets_of(wave_blocks)[atom_owners][tiles] + places

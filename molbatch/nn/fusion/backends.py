@@ -50,7 +50,9 @@ def choose_backend(*tensors: Tensor, has_loops: bool = True) -> Backend:
     if torch.compiler.is_dynamo_compiling():
         return "torch"
     first = tensors[0]
-    own = "loops" if first.is_cpu else "triton" if first.device.type in GPU_TYPES else "torch"
+    own: Backend = (
+        "loops" if first.is_cpu else "triton" if first.device.type in GPU_TYPES else "torch"
+    )
     name = FORCED.get() or own
     if name not in (own, "torch") and not first.is_cpu:
         raise MolbatchError(
