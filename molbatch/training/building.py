@@ -132,12 +132,23 @@ def wrap_for_training(
     return wrap_module(module, take_sample(data), layout, settings.cutoff, kinds, infer)
 
 
+def wants_electrostatics(settings: TrainSettings, part: Survey) -> bool:
+    """Return whether a new built-in model with a cutoff gets the Coulomb energy."""
+    if settings.electrostatics is not None:
+        return settings.electrostatics
+    return CHARGE in part.states and _fits_energy(settings, part)
+
+
+def _fits_energy(settings: TrainSettings, part: Survey) -> bool:
+    weights = RowWeights(settings)
+    return any(weights.of_target(t) and part.holds(t.key) for t in ENERGY_AND_DERIVATIVES)
+
+
 def build_model(
     parts: Parts, kinds: dict[str, str], settings: TrainSettings, wrapped: Wrapped | None
 ) -> Potential:
     """Return a new model of the training part's elements, with weights from torch's seed."""
-    part, weights = parts.training, RowWeights(settings)
-    energy = any(weights.of_target(t) and part.holds(t.key) for t in ENERGY_AND_DERIVATIVES)
+    part, energy = parts.training, _fits_energy(settings, parts.training)
     if wrapped is not None:
         kinds = {name: kind for name, kind in wrapped.targets.items() if name != "energy"}
         energy = "energy" in wrapped.targets
@@ -158,8 +169,7 @@ def build_model(
         return wrapped._rebuild({**wrapped.settings, **common})
     sizes = {k: value for k in (*_SIZES, "zbl") if (value := getattr(settings, k)) is not None}
     if settings.cutoff is not None:
-        by_default = energy and CHARGE in part.states
-        if by_default if settings.electrostatics is None else settings.electrostatics:
+        if wants_electrostatics(settings, part):
             common["electrostatics"] = True
         elif "dipole" in kinds.values():
             common["local_charges"] = True

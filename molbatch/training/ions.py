@@ -9,25 +9,32 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.data.dataset import numbered_chunks, numbered_view
+from molbatch.data.dataset import Dataset, numbered_chunks, numbered_view
+from molbatch.geometry.neighbors import count_pairs, neighbors
+from molbatch.keys import PAIR_I, PAIR_J
 from molbatch.nn import Potential
 from molbatch.nn.charges import CATIONS, PAULING, Charges, FormalCharges, charges_of
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.preparation import prepare
 from molbatch.ragged import segment_sum
-from molbatch.training.frames import frame_keys
+from molbatch.training.frames import FRAME_KEYS, frame_keys
 from molbatch.training.survey import Survey
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 _SAMPLED_ATOMS, _ATOMS_A_CHUNK = 100_000, 5000
 # The fit takes the commonest ions up to this many atoms, and as many of neutral molecules.
 _FITTED_ATOMS = 5000
 _STEPS, _RATE = 500, 0.01
+# Out to this many Å, ions polarise each other and trade charge, which a field does not describe.
+_ION_CUTOFF, _MOST_NEIGHBORS, _LEAST_SHARE_APART = 8.0, 30, 0.1
 
 
 class Fragment(NamedTuple):
@@ -44,13 +51,25 @@ class Fragment(NamedTuple):
     bonds: np.ndarray
 
 
+def choose_ion_cutoff(part: Survey, usual: float) -> float:
+    """Return a longer cutoff than usual if it costs few pairs and joins parts of many frames."""
+    batch = next(iter(numbered_chunks(_sample(part, _ATOMS_A_CHUNK), FRAME_KEYS, _SAMPLED_ATOMS)))
+    if count_pairs(batch, _ION_CUTOFF).sum() > _MOST_NEIGHBORS * batch.rows():
+        return usual
+    parts = []
+    for cutoff in (usual, _ION_CUTOFF):
+        near = neighbors(batch, cutoff)
+        pairs = torch.stack([near.column(PAIR_I), near.column(PAIR_J)]).numpy()
+        parts.append(_label_components(pairs, batch.rows())[1])
+    return _ION_CUTOFF if parts[0] - parts[1] >= _LEAST_SHARE_APART * batch.size else usual
+
+
 def fit_formal_charges(model: Potential, part: Survey) -> None:
     """Fit a model's formal charges to a sample of the frames, unless they are right already."""
     if (charges := charges_of(model)) is None:
         return
     votes, examples = defaultdict[int, Counter[int]](Counter), dict[int, Fragment]()
-    stride = max(math.ceil(part.atoms / _SAMPLED_ATOMS), 1)
-    frames = numbered_view(part.frames, torch.arange(0, len(part), stride))
+    frames = _sample(part, _SAMPLED_ATOMS)
     for batch in numbered_chunks(frames, frame_keys(model, part.frames), _ATOMS_A_CHUNK):
         inputs = prepare(model, batch.to(model.device), False, with_sources=False).inputs
         states = zip(inputs.charge.round().tolist(), inputs.multiplicity.tolist(), strict=True)
@@ -74,17 +93,28 @@ def fit_formal_charges(model: Potential, part: Survey) -> None:
     _fit(model, charges.formal, chosen)
 
 
+def _sample(part: Survey, atoms: int) -> Dataset:
+    """Return evenly spaced frames that have about this many atoms."""
+    stride = max(math.ceil(part.atoms / atoms), 1)
+    return numbered_view(part.frames, torch.arange(0, len(part), stride))
+
+
+def _label_components(pairs: np.ndarray, atoms: int) -> tuple[csr_array, int, np.ndarray]:
+    """Return the graph of [2, P] pairs, its number of connected parts, and each atom's part."""
+    from scipy.sparse import coo_array, csgraph  # It is slow to import.
+
+    graph = coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (atoms, atoms)).tocsr()
+    return graph, *csgraph.connected_components(graph, directed=False)
+
+
 def _find_fragments(
     model: Potential, charges: Charges, inputs: PackedInputs
 ) -> Iterator[list[Fragment]]:
     """Yield the fragments of each structure."""
-    from scipy.sparse import coo_array, csgraph  # It is slow to import.
-
     orders = charges.bond_orders(inputs.species, inputs.i, inputs.j, inputs.vectors.norm(dim=1))
     bonds = torch.stack([inputs.i, inputs.j])[:, orders > 0.5].cpu().numpy()
     numbers = np.array(model.elements)[inputs.species.cpu().numpy()]
-    graph = coo_array((np.ones(bonds.shape[1]), tuple(bonds)), (len(numbers),) * 2).tocsr()
-    count, labels = csgraph.connected_components(graph, directed=False)
+    graph, count, labels = _label_components(bonds, len(numbers))
     # Each round mixes the neighbours into a whole number for each atom, so sums are exact.
     colours = numbers.astype(float)
     for _ in range(3):

@@ -49,7 +49,9 @@ class TrainSettings:
         "moments, painn, schnet, mpnn, or a model file to fine-tune. By default moments, or mpnn "
         "for data without positions.",
     )
-    cutoff: float | None = option(None, "The neighbour cutoff in Å; by default 5.")
+    cutoff: float | None = option(
+        None, "The neighbour cutoff in Å; by default 5, or 8 for small clusters of ions."
+    )
     features: int | None = option(None, "Channels; for moments 32, or 48 from 15 minutes up.")
     layers: int | None = option(None, "Layers; for moments 2, or 3 from 15 minutes up.")
     radial: int | None = option(None, "Radial basis functions; for moments 8.")

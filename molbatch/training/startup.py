@@ -31,7 +31,7 @@ from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.coverage import record_domain
 from molbatch.training.default_schedule import add_default_schedule
 from molbatch.training.frames import predict_targets, take_sample
-from molbatch.training.ions import fit_formal_charges
+from molbatch.training.ions import choose_ion_cutoff, fit_formal_charges
 from molbatch.training.loss import Loss, LossFunction, OwnLoss, RowWeights
 from molbatch.training.settings import TrainSettings
 from molbatch.training.split import Parts, Sources, divide
@@ -66,7 +66,7 @@ def plan_new_run(
     say: Callable[[str], None],
 ) -> Plan:
     """Divide the data, and build, grow and calibrate the model, which is from `find_model`."""
-    given, wrapped = code.model, None
+    given, wrapped, asked_cutoff = code.model, None, settings.cutoff
     if given is None:
         settings = building.choose_architecture(settings, sources.data)
     elif not isinstance(given, Potential):
@@ -81,6 +81,13 @@ def plan_new_run(
     cutoff = settings.cutoff if given is None else given.cutoff
     fidelity_key = None if given is None else given.fidelity_key
     parts = divide(sources, settings, cutoff, targets, positions, fidelity_key)
+    is_open = given is None and asked_cutoff is None
+    if is_open and cutoff and building.wants_electrostatics(settings, parts.training):
+        settings = dataclasses.replace(settings, cutoff=choose_ion_cutoff(parts.training, cutoff))
+        if settings.cutoff != cutoff:
+            say(f"The cutoff is {settings.cutoff:g} Å, since the frames hold ions that far apart.")
+            if len(parts.isolated):  # Which atoms are isolated depends on it.
+                parts = divide(sources, settings, settings.cutoff, targets, positions)
     is_new = given is None or wrapped is not None
     model = building.build_model(parts, kinds, settings, wrapped) if is_new else given
     assert model is not None

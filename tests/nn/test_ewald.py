@@ -104,8 +104,7 @@ PBC = [
 @pytest.mark.parametrize("total", [0.0, 2.0])
 @pytest.mark.parametrize("route", ["exact", "mesh"])
 def test_molecules_crystals_slabs_and_wires_in_one_batch(route, total, monkeypatch):
-    if route == "mesh":
-        monkeypatch.setattr(planning, "_prefers_mesh", lambda exact, _: exact > 0)
+    monkeypatch.setattr(planning, "_prefers_mesh", lambda exact, _: (exact > 0) & (route == "mesh"))
     cases = [random_structure(seed, pbc, 3 + 4 * seed, total) for seed, pbc in enumerate(PBC * 2)]
     found, plan = potentials(*map(list, zip(*cases, strict=True)))
     assert {bool(group.mesh) for group in plan.groups} == {route == "mesh"}

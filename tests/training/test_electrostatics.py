@@ -69,6 +69,18 @@ def test_charged_frames_turn_it_on_and_the_setting_decides_otherwise(ionic, tmp_
     assert float(ask(grown, joined("hydronium"))["atoms", "charges"].sum()) == pytest.approx(1)
 
 
+def test_ions_that_are_seen_apart_get_a_longer_cutoff_unless_one_is_given():
+    def cutoff(gaps, **settings):
+        data = mb.stack([joined("hydronium", "water", gap=gap) for gap in gaps])
+        sizes = {"features": 2, "layers": 1, "steps": 1, "validation_size": 0}
+        return mb.train(data, None, progress=False, **sizes, **settings).cutoff
+
+    assert cutoff([3, 4, 7, 12]) == 8
+    assert (
+        cutoff([3, 4, 12]) == cutoff([3, 7], cutoff=5) == cutoff([3, 7], electrostatics=False) == 5
+    )
+
+
 def test_each_far_molecule_keeps_its_own_charge(ionic):
     out = ask(ionic, joined("hydronium", "water", "chloride", "sodium", "hydroxide", "methanol"))
     parts = out["atoms", "charges"].split([4, 3, 1, 1, 2, 6])
