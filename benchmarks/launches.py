@@ -9,9 +9,9 @@ that it leaves out what happens once. The structures are diamond, and no data is
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
 from ase.build import bulk
+from ase.calculators.morse import MorsePotential
 from harness import Report
 
 import molbatch as mb
@@ -22,29 +22,31 @@ from stand_in import stand_in
 CUTOFF = 5.0
 
 
-def diamond(cells=1, seed=0):
+def diamond(cells=1, seed=0, noise=0.03):
     atoms = bulk("C", cubic=True) * (cells, 1, 1)
-    atoms.rattle(0.03, seed=seed)
+    atoms.rattle(noise, seed=seed)
     return atoms
 
 
-def train(gpu, steps, cells=1, **settings):
+def train(gpu, steps, device=None):
     """Return a model that has seen energies and forces, and its counts in the training loop."""
-    rng, frames = np.random.default_rng(0), [diamond(cells, seed) for seed in range(8)]
-    for atoms in frames:  # No count depends on the labels.
-        atoms.info["energy"], atoms.arrays["forces"] = rng.normal(), rng.normal(size=(8 * cells, 3))
+    frames = [diamond(seed=seed, noise=0.08) for seed in range(8)]
+    for atoms in frames:
+        springs = MorsePotential(epsilon=3.7, r0=1.545, rho0=3.0, rcut1=1.3, rcut2=1.4)
+        atoms.info["energy"] = springs.get_potential_energy(atoms)
+        atoms.arrays["forces"] = springs.get_forces(atoms)
     with gpu.count() as counts:
         model = mb.train(
             mb.stack(frames), None, steps=steps, batch_size=2, validation_size=0, cutoff=CUTOFF,
-            validate_every=10**6, device=str(gpu.device), progress=False, **settings,
+            validate_every=10**6, device=device or str(gpu.device), progress=False,
         )  # fmt: skip
     return model, counts
 
 
-def count_training(gpu, short, long, **settings):
+def count_training(gpu, short, long):
     """Return the launches and the host reads of a training step."""
-    train(gpu, 1, **settings)  # Kernels are checked at their first use.
-    return _per_step([train(gpu, steps, **settings)[1] for steps in (short, long)], long - short)
+    train(gpu, 1)  # Kernels are checked at their first use.
+    return _per_step([train(gpu, steps)[1] for steps in (short, long)], long - short)
 
 
 def count_dynamics(gpu, model, short, long):
@@ -87,8 +89,9 @@ def main():
         report.figure("launches in a training step, with SOAP's refreshes", launches)
         report.figure("launches in a training step between those", count_training(gpu, 1, 3)[0])
         report.figure("host reads in a training step", reads)
-        model = train(gpu, 1)[0]
-        launches, reads = count_dynamics(gpu, model, 10, 110)
+        # An untrained crystal falls apart, and then its pairs are searched for again and again.
+        model = train(gpu, 100, "cpu")[0].to(gpu.device)
+        launches, reads = count_dynamics(gpu, model, 50, 250)
         report.figure("launches in an MD step of a crystal", launches)
         report.figure("host reads in an MD step of a crystal", reads)
         for name, training in (("forces", False), ("training", True)):

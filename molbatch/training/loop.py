@@ -303,7 +303,7 @@ class Trainer:
             )
         optimizer.gather(gradients if terms.requires_grad else [None] * len(optimizer.parameters))
         norm = self.ranks.sum_(optimizer.gradient).norm()
-        record = torch.cat([terms.detach(), norm.double().unsqueeze(0)])
+        record = torch.cat([terms.detach(), norm.unsqueeze(0)])
         self.ranks.sum_(record[:-1])
         self._unread.append((record, frames.on_host.without(["pairs"])))
         optimizer.halted.logical_or_(~(record.norm(1) < math.inf))

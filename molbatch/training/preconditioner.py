@@ -174,4 +174,4 @@ class Stack:
         rows = (variances / columns).mean(2, keepdim=True)
         for side, factors in self.whitening.items():
             other = columns if side == 1 else rows
-            factors.copy_((other / other.mean((1, 2), keepdim=True)).rsqrt())
+            torch.rsqrt(other / other.mean((1, 2), keepdim=True), out=factors)

@@ -64,6 +64,7 @@ class Soap:
         pieces = zip(self._work.split(sizes), self.parameters, strict=True)
         self._updates = [piece.view(parameter.shape) for piece, parameter in pieces]
         self.halted = self.gradient.new_zeros((), dtype=torch.bool)
+        self._zero = self.gradient.new_zeros(())
         self._rates = self.gradient.new_zeros(2)  # Of the decay and of the update.
 
         spans, start = {}, 0
@@ -94,7 +95,8 @@ class Soap:
     def step(self, rate: float) -> None:
         """Move the parameters along `gradient`, at this learning rate."""
         self.steps += 1
-        self._rates[0].fill_(rate * self.weight_decay)
+        if self.weight_decay:
+            self._rates[0].fill_(rate * self.weight_decay)
         self._rates[1].fill_(rate * (1 - MEMORY**self.steps) ** 0.5 / (1 - MOMENTUM**self.steps))
         self._update()
         if self.steps == REFRESH_EVERY:
@@ -118,7 +120,7 @@ class Soap:
         return state
 
     def _update_parameters(self) -> None:
-        self._work.copy_(self.gradient).masked_fill_(self.halted, 0)
+        torch.where(self.halted, self._zero, self.gradient, out=self._work)
         self._rotation.apply(Block.rotate, Block.observe)
         self._first.lerp_(self._work, 1 - MOMENTUM)
         self._second.mul_(MEMORY).addcmul_(self._work, self._work, value=1 - MEMORY)
