@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from ase import Atoms
 from ase.build import bulk
+from ase.units import GPa
 from harness import Report, public_data, time_together
 
 import molbatch as mb
@@ -39,7 +40,9 @@ def ion_pairs(report):
     frames = mb.pack(mb.read(SETS / "ion_pairs/charge-charge.xyz"))
     far = torch.arange(len(frames)) % 13 >= 10
     for on in (False, True):
-        model = train(frames[~far], report, 0.15, electrostatics=on, validation_size=0)
+        model = mb.train(
+            frames[~far], None, steps=400, electrostatics=on, validation_size=0, progress=False
+        )
         error = mb.evaluate(model, frames[far])["energy"]["mae"]
         report.figure(f"ion_pairs: energy MAE of the far frames, electrostatics={on}", error, "meV")
 
@@ -62,7 +65,7 @@ def silicon(report):
     crystal = bulk("Si", cubic=True)
     crystal.rattle(0.02, seed=0)
     for pressure in (0, 30, 100):
-        relaxed = mb.pack(mb.relax(model, crystal, cell=True, pressure=pressure))
+        relaxed = mb.pack(mb.relax(model, crystal, cell=True, pressure=pressure * GPa))
         volume = float(relaxed["cell"].det().abs()) / len(crystal)
         report.figure(f"silicon: volume an atom at {pressure} GPa", volume, "Å³")
 
@@ -72,7 +75,6 @@ def hot_dynamics(report):
     starts = mb.pack(mb.read(SETS / "acac/test_MD_300K.xyz"))[::40][:16]
     ends = mb.pack(mb.dynamics(model, starts, 20_000, timestep=0.5, temperature=2000))
     report.figure("acac, 10 ps at 2,000 K: failed runs of 16", int(ends["failed"].sum()))
-    report.figure("acac, 10 ps at 2,000 K: intact runs of 16", int(ends["intact"].sum()))
     closest = mb.neighbors(ends, 2.0)["pairs", "distances"].min()
     report.figure("acac, 10 ps at 2,000 K: closest atoms at the end", float(closest), "Å")
 

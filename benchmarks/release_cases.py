@@ -32,6 +32,7 @@ from harness import ARCHITECTURES
 from tensordict import TensorDict, TensorDictBase
 
 import molbatch as mb
+from molbatch.training.settings import TrainSettings
 
 ELEMENTS, POSITIONS = [1, 6, 7, 8], ("atoms", "positions")
 # The fused loops compile once for each width and dtype, so the cases share one small size.
@@ -418,7 +419,10 @@ def train(data, out="run", **settings):
     if not settings.get("resume"):
         new = {} if "." in settings.get("model", "") else SIZE
         usual = {"steps": 10, "batch_size": 5, "validate_every": 4, "dtype": "float64", "seed": 1}
-        settings = {**new, **usual, **settings}
+        settings = {**new, **usual, "energy_weight": 1.0, **settings}
+        # What later versions add to a new model by default.
+        later = {"wall", "electrostatics"} & vars(TrainSettings()).keys()
+        settings |= dict.fromkeys(later, False)
     model = mb.train(data, out, device="cpu", progress=False, **settings)
     lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     summary = json.loads(Path(out, "summary.json").read_text())

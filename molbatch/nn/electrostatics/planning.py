@@ -21,7 +21,7 @@ _MESH_SPACING = 0.8
 _MARGIN = 3.5 * max(WIDTHS) + 2.0
 _ATOMS_A_TILE, _WAVES_A_TILE = 16, 128
 # Sums with fewer terms are exact whatever a mesh would cost, and none may have more.
-_CHEAP_TERMS, _MOST_TERMS = 1e6, 2e9
+_CHEAP_TERMS, _MOST_TERMS = 3e5, 2e9
 
 
 class Tiles(NamedTuple):
