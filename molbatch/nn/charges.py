@@ -64,7 +64,6 @@ class Charges(nn.Module):
     """Places a structure's charge and unpaired electrons on its atoms.
 
     Attributes:
-        ionicity: What the formal charges are multiplied by, so that training can overrule them.
         electronegativity: [E] each element's, in e, to which the architecture adds.
     """
 
@@ -73,7 +72,6 @@ class Charges(nn.Module):
     def __init__(self, elements: Sequence[int], cutoff: float) -> None:
         super().__init__()
         self.cutoff, self.formal = cutoff, FormalCharges(len(elements))
-        self.ionicity = nn.Parameter(torch.ones(()))
         self.softness = nn.Parameter(torch.zeros(_FEATURES, 2))
         # This scale gives water about the charges of classical force fields.
         pauling = [0.4 * PAULING.get(number, 2.0) for number in elements]
@@ -94,7 +92,7 @@ class Charges(nn.Module):
         # What the formal charges leave of the total goes to the ions, if there are any.
         for_charge, for_spin = (softplus(features @ self.softness) + 1e-3).unbind(1)
         weights = torch.stack([for_charge * (formal.square() + 1e-3), for_spin], 1)
-        placed = torch.stack([formal * self.ionicity, torch.zeros_like(formal)], 1)
+        placed = torch.stack([formal, torch.zeros_like(formal)], 1)
         sums = segment_sum(torch.cat([placed, weights], 1), inputs.batch, inputs.charge.shape[0])
         totals = torch.stack([inputs.charge, inputs.multiplicity - 1], 1)
         missing, whole = totals - sums[:, :2], sums[:, 2:]

@@ -22,6 +22,8 @@ DOMAIN = "_domain"
 # Without data on two elements, their wall starts at this share of their covalent radii. The
 # shortest bonds, such as those of metal oxides, are at 0.7.
 UNSEEN_START = 0.6
+# In Å. Atoms that are closer than this have fallen into a hole in a model, or are a faulty frame's.
+FUSED = 0.3
 # That of diamond. Below it a model of small molecules may try a liquid, which has a third of it.
 _DENSE_PACKING = 0.3
 # Model files keep their answers only while these stay. All are in eV.
@@ -50,6 +52,7 @@ class Domain(nn.Module):
         starts: [E, E] the distance in Å below which a pair is unfamiliar, and any wall rises.
         loneliest: [E] the longest distance in Å from an atom to its nearest neighbour.
         packing_start: The packing above which an atom is unfamiliar, and any wall rises.
+        stiffness: What the wall is multiplied by, so that it rises above the training labels.
         open_compositions: [E, E] projects the counts of elements onto those combinations whose
             reference energy the training frames left open.
         saw_stress: Whether stress was fitted.
@@ -61,6 +64,7 @@ class Domain(nn.Module):
     starts: Tensor
     loneliest: Tensor
     packing_start: Tensor
+    stiffness: Tensor
     open_compositions: Tensor
     saw_stress: Tensor
     has_wall: Tensor
@@ -77,6 +81,7 @@ class Domain(nn.Module):
         self.register_buffer("starts", starts)
         self.register_buffer("loneliest", torch.zeros_like(radii))
         self.register_buffer("packing_start", torch.tensor(_DENSE_PACKING))
+        self.register_buffer("stiffness", torch.tensor(1.0))
         self.register_buffer("open_compositions", torch.zeros_like(starts))
         for name in ("saw_stress", "has_wall", "has_lone_atoms"):
             self.register_buffer(name, torch.tensor(False))
@@ -100,7 +105,7 @@ class Domain(nn.Module):
             charges: [n] in e. An ion alone has an energy of its own.
         """
         sums = self._sum_neighbors(inputs)
-        settings = charges, self.packing_start, self.has_wall, self.has_lone_atoms
+        settings = charges, self.packing_start, self.stiffness, self.has_wall, self.has_lone_atoms
         # A CPU can look for free, and then spares the derivatives of what changes nothing.
         if choose_backend(sums) == "loops":
             wall, alone = Fading.measure(sums.detach().unbind(1), settings)
@@ -120,14 +125,14 @@ class Domain(nn.Module):
 class Fading(Operation):
     """Gives [n, 1] energies with the wall, and [n, 1] how far each atom counts as alone.
 
-    It takes the network's [n, 1] energies, [n, 3] `Surroundings`, and [n, 4] settings: each atom's
-    charge, and the domain's `packing_start`, `has_wall` and `has_lone_atoms`.
+    It takes the network's [n, 1] energies, [n, 3] `Surroundings`, and [n, 5] settings: each atom's
+    charge, and the domain's `packing_start`, `stiffness`, `has_wall` and `has_lone_atoms`.
     """
 
     has_loops = False
 
     def __init__(self) -> None:
-        super().__init__([Operand(), Operand(3), Operand(4)], [Operand(), Operand()])
+        super().__init__([Operand(), Operand(3), Operand(5)], [Operand(), Operand()])
 
     def plain(self, *inputs: Tensor) -> list[Tensor]:
         return [value for (value,) in self.formula(*(rows.split(1, dim=1) for rows in inputs))]
@@ -135,14 +140,17 @@ class Fading(Operation):
     def formula(self, energy: Any, sums: Any, settings: Any) -> list[Any]:
         wall, alone = self.measure(sums, settings)
         # However wild the network is behind the wall, its part falls as the wall rises.
-        height, size = wall * (1 / _FADED_BY), energy[0] * (1 / _LARGEST_TRUSTED)
+        stiffness = settings[2]
+        height = wall * (1 / _FADED_BY)
+        size = energy[0] * (stiffness * _LARGEST_TRUSTED).reciprocal()
         faded = energy[0] * (1 + height * height * (1 + size * size)).rsqrt()
-        return [[faded * (1 - alone) + wall], [alone]]
+        return [[faded * (1 - alone) + wall * stiffness], [alone]]
 
     @staticmethod
     def measure(sums: Any, settings: Any) -> tuple[Any, Any]:
-        """Return the wall in eV, and how far an atom counts as alone, from 0 to 1."""
-        (repulsion, packing, company), (charge, packing_start, has_wall, has_lone) = sums, settings
+        """Return the wall in eV at a stiffness of 1, and how far an atom counts as alone, from 0 to 1."""
+        repulsion, packing, company = sums
+        charge, packing_start, _, has_wall, has_lone = settings
         squeezed = (packing * packing_start.reciprocal() - 1).relu()
         apart = (1 - company - 4 * charge * charge).relu()
         wall = repulsion + _PACKING_WALL * squeezed * squeezed * squeezed

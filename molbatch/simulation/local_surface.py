@@ -26,6 +26,7 @@ from molbatch.keys import (
     Key,
 )
 from molbatch.nn.committee import eval_mode
+from molbatch.nn.domain import FUSED
 from molbatch.nn.inputs import Structures, select_pairs
 from molbatch.nn.outputs import compute
 from molbatch.nn.preparation import input_keys, prepare
@@ -33,8 +34,6 @@ from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, Column
 from molbatch.simulation.surface import Prediction, Surface, true_indices
 
-# In Å. Atoms that are closer than this have fallen into a hole in the model.
-FUSED = 0.3
 # In Å. The model never gets the skin's pairs, so a wide one costs little where a search stalls.
 _SKIN_ON_CPU, _SKIN_ON_GPU = 0.5, 2.0
 # A list of fixed length has room for the pairs this many Å further out, and this share more.

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
-from molbatch.data.dataset import numbered_chunks, numbered_view
-from molbatch.errors import MolbatchError
-from molbatch.keys import ENERGY, STRESS
+from molbatch.data.dataset import Dataset, numbered_chunks, numbered_view
+from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.geometry.structures import is_periodic
+from molbatch.keys import CHARGE, ENERGY, STRESS
 from molbatch.nn import Potential
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.domain import UNSEEN_START, Domain, domain_of, set_domain
+from molbatch.nn.domain import FUSED, UNSEEN_START, Domain, domain_of, set_domain
+from molbatch.nn.inputs import PackedInputs, select_pairs
 from molbatch.nn.preparation import prepare
-from molbatch.training.frames import frame_keys
+from molbatch.nn.targets import ENERGY_TARGET, FORCES_TARGET
+from molbatch.ragged import Batch
+from molbatch.training.frames import FRAME_KEYS, frame_keys, name_frames
+from molbatch.training.references import reference_rows
 from molbatch.training.settings import TrainSettings
-from molbatch.training.survey import Survey
+from molbatch.training.survey import Survey, has_state
 
 # Larger sets are sampled evenly, to keep this pass to a few seconds.
 _MOST_PAIRS, _PAIRS_A_CHUNK = 30_000_000, 200_000
@@ -27,7 +33,11 @@ _RUNS, _CLOSEST_RUNS, _MOST_RUNS = 32, 8, 24
 _LEAST_MARGIN, _WIDEST_MARGIN = 0.1, 0.15
 # Any two atoms repel at this many Å beyond their covalent radii, so no wall starts further out.
 _CONTACT = 0.9
-_PACKING_MARGIN = 1.2
+_PACKING_MARGIN = 1.15
+# Metals, whose covalent radii exceed this many Å, pack nearly this densely in ordinary crystals.
+_METAL_RADIUS, _METAL_PACKING = 1.2, 0.85
+# The wall suits energies up to this many eV an atom, and forces up to this many eV/Å.
+_USUAL_SIZES = {ENERGY_TARGET: 3.0, FORCES_TARGET: 30.0}
 
 
 def record_domain(
@@ -38,7 +48,8 @@ def record_domain(
     Args:
         origin: Where its reference energies are from.
         trained: Whether it was trained before. If it has no record of that, it starts none
-            unless a wall is asked for, since the new frames may cover far less than the old.
+            unless a wall is asked for, since the new frames may cover far less than the old. If it
+            has one, `widen_domain` comes before the fit of its references.
     """
     if "energy" not in model.targets or model.cutoff is None or model._holds_module:
         if settings.wall:
@@ -58,9 +69,36 @@ def record_domain(
     elif is_new:
         domain.has_wall.fill_(is_built_in and not model.settings.get("zbl"))
     domain.has_lone_atoms |= is_built_in and origin in ("isolated", "given")
+    if model.uses_multiplicity and _holds_neutral_atoms(part):  # They may be in several states.
+        domain.has_lone_atoms.fill_(False)
     domain.saw_stress |= part.totals.get(STRESS, 0) > 0
-    _widen(model, domain, part)
+    if is_new or not trained:
+        widen_domain(model, part)
+    _stiffen_wall(model, domain, part)
     _record_open_fit(model, domain, part, origin, trained)
+
+
+def _holds_neutral_atoms(part: Survey) -> bool:
+    lone = numbered_view(part.frames, (part.frames.counts() == 1).nonzero().flatten())
+    return any(not has_state(batch, CHARGE).all() for batch in numbered_chunks(lone, FRAME_KEYS))
+
+
+def _stiffen_wall(model: Potential, domain: Domain, part: Survey) -> None:
+    """Scale the wall to the largest labels, or the energy would drop where the network fades."""
+    targets = [target for target in _USUAL_SIZES if part.holds(target.key)]
+    keys = [*frame_keys(model, part.frames), *(k for t in targets for k in part.label_keys(t))]
+    for batch in numbered_chunks(_sample(model, part), list(dict.fromkeys(keys))):
+        for target in targets:
+            left = target.intensive(
+                target.rows(batch) - reference_rows(model, target, batch), batch
+            )
+            largest = left.amax(1).where(part.is_counted(target, batch), 0).max()
+            domain.stiffness.clamp_(min=float(largest) / _USUAL_SIZES[target])
+
+
+def _sample(model: Potential, part: Survey) -> Dataset:
+    stride = math.ceil(part.atoms * float(model.average_neighbors) / _MOST_PAIRS)
+    return numbered_view(part.frames, torch.arange(0, len(part), max(stride, 1)))
 
 
 def _record_open_fit(
@@ -78,15 +116,18 @@ def _record_open_fit(
 
 
 @torch.no_grad()
-def _widen(model: Potential, domain: Domain, part: Survey) -> None:
+def widen_domain(model: Potential, part: Survey) -> None:
     """Make a model's domain take in the frames of a part, besides all that it held."""
+    if (domain := domain_of(model)) is None:
+        return
     elements, neighbors = len(model.elements), float(model.average_neighbors)
-    stride = math.ceil(part.atoms * neighbors / _MOST_PAIRS)
-    frames = numbered_view(part.frames, torch.arange(0, len(part), max(stride, 1)))
+    frames, has_cells = _sample(model, part), False
     by_run = domain.shortest.new_full((_RUNS * elements**2,), torch.inf)
     keys, done = frame_keys(model, part.frames), 0
     for batch in numbered_chunks(frames, keys, math.ceil(_PAIRS_A_CHUNK / neighbors)):
         inputs = prepare(model, batch.to(model.device), False, with_sources=False).inputs
+        inputs = _without_overlaps(batch, inputs) if domain.has_wall else inputs
+        has_cells |= bool(is_periodic(batch).any())
         species, distances = inputs.species, inputs.vectors.norm(dim=1)
         runs = (done + inputs.batch) * _RUNS // len(frames)
         slots = ((runs * elements + species) * elements)[inputs.i] + species[inputs.j]
@@ -98,11 +139,29 @@ def _widen(model: Potential, domain: Domain, part: Survey) -> None:
         packing = _PACKING_MARGIN * domain.surroundings(inputs).packing
         domain.packing_start.copy_(torch.cat([packing, domain.packing_start.view(1)]).max())
         done += batch.size
+    if not has_cells and domain.radii.max() > _METAL_RADIUS:  # Clusters say nothing of crystals.
+        domain.packing_start.clamp_(min=_METAL_PACKING)
     closest = by_run.view(_RUNS, elements, elements).sort(0).values
     starts = _choose_starts(domain, closest)
     starts = torch.where(domain.has_met(), starts.minimum(domain.starts), starts)
     domain.starts.copy_(torch.where(closest[0].isfinite(), starts, domain.starts))
     domain.shortest.copy_(domain.shortest.minimum(closest[0]))
+
+
+def _without_overlaps(batch: Batch, inputs: PackedInputs) -> PackedInputs:
+    """Drop the pairs of the frames in which atoms overlap, which would leave no wall at all."""
+    owners = inputs.batch[inputs.i]
+    faulty = owners[inputs.vectors.norm(dim=1) < FUSED]
+    if not len(faulty):
+        return inputs
+    frames = name_frames(batch, torch.isin(torch.arange(batch.size), faulty.cpu()))
+    warnings.warn(
+        f"Atoms are closer than {FUSED} Å in {frames}, which a model with a wall cannot fit. Check "
+        "the positions and their unit, or if they are right give wall=False (--no-wall).",
+        MolbatchWarning,
+        stacklevel=2,
+    )
+    return select_pairs(inputs, torch.isin(owners, faulty, invert=True).nonzero().flatten())
 
 
 def _choose_starts(domain: Domain, closest: Tensor) -> Tensor:

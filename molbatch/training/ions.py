@@ -7,8 +7,9 @@ nearly always settle which molecules are ions.
 from __future__ import annotations
 
 import math
+import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from molbatch.data.dataset import Dataset, numbered_chunks, numbered_view
+from molbatch.errors import MolbatchWarning
 from molbatch.geometry.neighbors import count_pairs, neighbors
 from molbatch.keys import PAIR_I, PAIR_J
 from molbatch.nn import Potential
@@ -64,7 +66,7 @@ def choose_ion_cutoff(part: Survey, usual: float) -> float:
     return _ION_CUTOFF if parts[0] - parts[1] >= _LEAST_SHARE_APART * batch.size else usual
 
 
-def fit_formal_charges(model: Potential, part: Survey) -> None:
+def fit_formal_charges(model: Potential, part: Survey, new_elements: Collection[int]) -> None:
     """Fit a model's formal charges to a sample of the frames, unless they are right already."""
     if (charges := charges_of(model)) is None:
         return
@@ -86,10 +88,14 @@ def fit_formal_charges(model: Potential, part: Survey) -> None:
         if room[bool(share)] > 0:
             room[bool(share)] -= len(examples[kind].numbers)
             chosen.append((examples[kind], share))
-    # A lone atom is neutral, unless the frames show it as an ion.
+    # A lone atom that the frames do not show keeps its charge, or is neutral if it is new.
     lone = {int(fragment.numbers[0]) for fragment, _ in chosen if len(fragment.numbers) == 1}
-    none = np.zeros((2, 0), int)
-    chosen += [(Fragment(0, np.array([z]), none), 0) for z in model.elements if z not in lone]
+    species = torch.arange(len(model.elements), device=model.device)
+    known = charges.formal(species, torch.zeros_like)[0].round().long().tolist()
+    for number, share in zip(model.elements, known, strict=True):
+        if number not in lone:
+            atom = Fragment(0, np.array([number]), np.zeros((2, 0), int))
+            chosen.append((atom, share * (number not in new_elements)))
     _fit(model, charges.formal, chosen)
 
 
@@ -171,14 +177,27 @@ def _fit(model: Potential, formal: FormalCharges, chosen: list[tuple[Fragment, i
         found = found.detach() + (outputs - outputs.detach())
         return segment_sum(found, owners, len(wanted)) - wanted, outputs
 
-    if measure()[0].abs().max() < 0.1:
+    errors, before = measure()
+    if errors.abs().max() < 0.1:
         return
+    weights, is_fitted = list(formal.parameters()), bool(formal.readout.any())
+    if is_fitted:
+        warnings.warn(
+            "The model learns the charges of molecules that are new to it, and may forget those of "
+            "ions that these frames lack. To keep them, give the old data as replay (--replay).",
+            MolbatchWarning,
+            stacklevel=2,
+        )
+    old = [weight.clone() for weight in weights]
     optimizer = torch.optim.Adam(formal.requires_grad_().parameters())
     for step in range(_STEPS):
         optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS) ** 2
         errors, outputs = measure()
-        # The second term gathers an ion's charge on few atoms, and leaves the others at zero.
-        (errors.abs().sum() + 0.2 * outputs.abs().sum()).backward()
+        # The second term gathers an ion's charge on few atoms, and leaves the others as they were.
+        loss = errors.abs().sum() + 0.2 * (outputs - before).abs().sum()
+        if is_fitted:
+            loss = loss + sum((w - o).square().sum() for w, o in zip(weights, old, strict=True))
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     formal.requires_grad_(False)

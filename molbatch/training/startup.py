@@ -28,7 +28,7 @@ from molbatch.nn.wrapped import Wrapped
 from molbatch.ragged import Layout, show_key
 from molbatch.training import building, references, resuming
 from molbatch.training.checkpoints import Checkpoint
-from molbatch.training.coverage import record_domain
+from molbatch.training.coverage import record_domain, widen_domain
 from molbatch.training.default_schedule import add_default_schedule
 from molbatch.training.frames import predict_targets, take_sample
 from molbatch.training.ions import choose_ion_cutoff, fit_formal_charges
@@ -101,7 +101,9 @@ def plan_new_run(
     model.to(device, getattr(torch, settings.dtype or "", model.dtype)).eval()
 
     loss = _build_loss(model, parts, settings, code)
-    fit_formal_charges(model, parts.training)
+    fit_formal_charges(model, parts.training, elements)
+    if trained:  # References are fitted to its errors, in which its old wall must have no part.
+        widen_domain(model, parts.training)
     new = references.Untrained(elements, model.targets.keys() - old_targets, states)
     origin = references.calibrate(model, parts, new, settings)
     record_domain(model, parts.training, settings, origin, trained)
@@ -162,7 +164,9 @@ def fit_model(
     part.check_labels(model)
     if not any(part.holds(target.key) for target in targets_of(model)):
         raise building.nothing_to_learn_error(part)
-    fit_formal_charges(model, part)
+    fit_formal_charges(model, part, set() if trained else part.elements)
+    if trained:
+        widen_domain(model, part)
     with eval_mode(model):
         new = (set[int](), []) if trained else (part.elements, list(model.targets))
         origin = references.calibrate(model, parts, references.Untrained(*new), settings)

@@ -1,5 +1,6 @@
 """Trained models away from their data: the wall, lone atoms, and the notices."""
 
+import copy
 import itertools
 import warnings
 
@@ -110,6 +111,49 @@ def test_fine_tuning_only_widens_the_domain(model, tmp_path):
     tuned = domain_of(train(data, None, tmp_path / "model.safetensors", validation_size=0))
     assert (tuned.starts <= domain_of(model).starts).all()
     assert tuned.shortest.min() < 0.7 < domain_of(model).shortest.min()
+
+
+def test_fine_tuning_fits_references_with_the_wall_out_of_the_way(model):
+    (close,) = dimers((1, 8), [0.45])
+    close.info["energy"] = REFERENCES[1] + REFERENCES[8]
+    tuned = train([close], None, copy.deepcopy(model), validation_size=0, learning_rate=1e-9)
+    assert energies(model, [close])[0] > close.info["energy"] + 5
+    assert energies(tuned, [close]) == pytest.approx(close.info["energy"], abs=1e-3)
+
+
+def test_a_frame_with_overlapping_atoms_is_named_and_leaves_the_wall_standing():
+    data = frames(40)
+    data[3]["atoms"]["positions"] = data[3]["atoms"]["positions"] * 0.1
+    with pytest.warns(mb.MolbatchWarning, match="closer than 0.3 Å in frame 3"):
+        spoilt = train(data, None, validation_size=0)
+    for pair in itertools.combinations_with_replacement(ELEMENTS, 2):
+        close, apart = energies(spoilt, dimers(pair, [0.25, 50]))
+        assert close > apart + 5
+
+
+def test_the_wall_rises_on_from_steep_training_data():
+    curve = dimers((8, 8), np.linspace(0.7, 2.0, 14))
+    for atoms in curve:
+        atoms.info["energy"] = 60 / atoms.get_distance(0, 1) ** 4
+    settings = {"steps": 60, "learning_rate": 0.02, "validation_size": 0}
+    steep = train(curve, None, reference_energies={8: 0.0}, **settings).double()
+    found = energies(steep, dimers((8, 8), np.linspace(0.1, 0.7, 40)))
+    assert found[-1] > 100 and found.min() > 0.9 * found[-1]
+
+
+def test_a_model_of_metal_clusters_has_no_wall_in_the_crystal():
+    pairs = [Atoms("Cu2", [[0, 0, 0], [r, 0, 0]], info={"energy": -r}) for r in (2.2, 2.4)]
+    cluster = train(pairs, None, validation_size=0)
+    with warnings.catch_warnings(action="error", category=mb.MolbatchWarning):
+        mb.predict(cluster, [bulk("Cu")])
+
+
+def test_lone_atoms_are_learnt_if_they_come_in_several_states():
+    singlet = lone_atom(8, REFERENCES[8] + 2) | {"config_type": "singlet", "multiplicity": 1}
+    data = [*(m | {"multiplicity": 3} for m in frames(4)), singlet]
+    model = train(data, None, reference_energies=REFERENCES, validation_size=0)
+    states = energies(model, [Atoms("O", info={"multiplicity": m}) for m in (1, 3)])
+    assert abs(states[0] - states[1]) > 1e-3
 
 
 def test_a_model_with_no_record_of_its_training_gets_a_wall_only_if_asked():

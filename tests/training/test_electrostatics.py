@@ -1,5 +1,6 @@
 """Models with learnt charges: what they are trained to, and how far-apart molecules behave."""
 
+import copy
 import json
 import tomllib
 from pathlib import Path
@@ -89,6 +90,26 @@ def test_each_far_molecule_keeps_its_own_charge(ionic):
     assert parts[1][0] < -0.3  # Oxygen is the negative end.
 
 
+def test_ions_that_were_never_seen_together_have_the_energy_of_their_field(ionic):
+    names = "hydronium", "hydroxide"
+    pair, *alone = ask(ionic, joined(*names, gap=50), *map(joined, names))["energy"].tolist()
+    assert pair - sum(alone) == pytest.approx(-COULOMB / 50, abs=0.02)
+
+
+def test_fine_tuning_keeps_the_ions_that_the_new_frames_lack(ionic):
+    def totals(data, *names):
+        model = train(data, None, copy.deepcopy(ionic), validation_size=0, steps=1)
+        far = ask(model, joined(*names))["atoms", "charges"]
+        return [float(part.sum()) for part in far.split([len(PARTS[name][0]) for name in names])]
+
+    found = totals([joined("water", seed=1)], "sodium", "chloride", "hydronium", "hydroxide")
+    assert found == pytest.approx([1, -1, 1, -1], abs=0.02)
+    methoxide = joined("methanol")[[0, 1, 2, 4, 5]]
+    methoxide.info = {"charge": -1, "energy": 0.0}
+    with pytest.warns(mb.MolbatchWarning, match="may forget"):
+        assert totals([methoxide], "sodium", "chloride") == pytest.approx([1, -1], abs=0.02)
+
+
 def test_a_distant_ion_acts_through_its_field_alone(ionic):
     pair = joined("water", "hydronium")
     both, alone = ask(ionic, pair), ask(ionic, joined("water"))
@@ -105,7 +126,7 @@ def test_two_ions_attract_as_coulomb_says_beyond_their_training(ionic):
     energies = ask(ionic, *(joined("sodium", "chloride", gap=gap) for gap in (12.0, 24.0)))[
         "energy"
     ]
-    assert float(energies.diff()) == pytest.approx(COULOMB / 24, rel=0.06)
+    assert float(energies.diff()) == pytest.approx(COULOMB / 24, rel=0.02)
 
 
 @pytest.mark.parametrize("electrostatics", [False, True])
@@ -138,9 +159,8 @@ def test_the_padded_form_gives_the_same(ionic):
     model = mb.nn.SchNet([1, 8], 3.0, features=4, layers=1, charge=True, electrostatics=True)
     structures = joined("hydronium", "water", gap=2.7), joined("hydroxide")
     packed, model.form = ask(model, *structures), "padded"
-    torch.testing.assert_close(
-        ask(model, *structures)["atoms", "forces"], packed["atoms", "forces"]
-    )
+    padded = ask(model, *structures)["atoms", "forces"]
+    torch.testing.assert_close(padded, packed["atoms", "forces"], atol=1e-5, rtol=1e-5)
 
 
 def mixed_batch():

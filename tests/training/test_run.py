@@ -294,5 +294,5 @@ def test_each_frame_is_read_twice_before_the_first_step(tmp_path, monkeypatch):
     with pytest.raises(InterruptedError):
         train(frames(100), tmp_path, test_size=10, group_by="config_type")
     # Besides the search for outliers and the survey, samples give the usual energies and forces,
-    # the scale, neighbours, gaps in the energies and the domain.
-    assert 2 * 100 <= read["frames"] <= 2 * 100 + 5 * 5 + 1
+    # the scale, neighbours, gaps in the energies, the energy's weight and the domain.
+    assert 2 * 100 <= read["frames"] <= 2 * 100 + 7 * 5 + 2
