@@ -8,6 +8,7 @@ import argparse
 import itertools
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -91,31 +92,17 @@ def cost(report):
         return model, min(np.diff(times))
 
     (plain, without), (charged, with_them) = time_steps(False), time_steps(True)
-    report.figure(
-        "water: a training step with electrostatics, over one without", with_them / without
-    )
+    report.figure("water: a training step with electrostatics, over without", with_them / without)
     (water,) = mb.to_ase(frames[:1])
+    water = Atoms(water.numbers, water.positions, cell=water.cell, pbc=True)
     for repeat in (1, 2, 4, 8):
-        box = mb.pack(
-            mb.stack([Atoms(water.numbers, water.positions, cell=water.cell, pbc=True) * repeat])
-        )
-        calls = {"without": lambda x=box: plain(x), "with": lambda x=box: charged(x)}
+        box = mb.pack(mb.stack([water * repeat]))
+        calls = {"without": partial(plain, box), "with": partial(charged, box)}
         with torch.no_grad():
-            seconds = (
-                time_together(calls, 1) if repeat < 8 else {n: once(c) for n, c in calls.items()}
-            )
+            seconds = time_together(calls, min_rounds=1)
         for name, value in seconds.items():
-            report.figure(
-                f"water, {box.rows():,} atoms: forces {name}",
-                value / box.rows() * 1e6,
-                "µs an atom",
-            )
-
-
-def once(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+            each = value / box.rows() * 1e6
+            report.figure(f"water, {box.rows():,} atoms: forces {name}", each, "µs an atom")
 
 
 if __name__ == "__main__":

@@ -148,7 +148,7 @@ class Fading(Operation):
 
     @staticmethod
     def measure(sums: Any, settings: Any) -> tuple[Any, Any]:
-        """Return the wall in eV at a stiffness of 1, and how far an atom counts as alone, from 0 to 1."""
+        """Return the unstiffened wall in eV, and how far an atom counts as alone, from 0 to 1."""
         repulsion, packing, company = sums
         charge, packing_start, _, has_wall, has_lone = settings
         squeezed = (packing * packing_start.reciprocal() - 1).relu()

@@ -161,8 +161,8 @@ class Potential(nn.Module):
         neighbors, sources = max((self.cutoff or 0) ** 3 / 6, 1.0), len(self.fidelities)
         self.scaling = Scaling(len(self.targets), len(self.elements), neighbors, sources)
         self.terms = nn.ModuleList([ZBL(self.elements, self.cutoff)] if zbl and self.cutoff else [])
-        if electrostatics:
-            self.terms.append(Coulomb())
+        if electrostatics:  # It comes first, so that its weights keep their names if ZBL is added.
+            self.terms.insert(0, Coulomb())
         if self.cutoff and (electrostatics or local_charges):
             self.add_module(CHARGES, Charges(self.elements, self.cutoff))
         table = torch.full((len(chemical_symbols) + 1,), -1)

@@ -68,6 +68,8 @@ def test_charged_frames_turn_it_on_and_the_setting_decides_otherwise(ionic, tmp_
         charged, None, tmp_path / "off.safetensors", validation_size=0, electrostatics=True
     )
     assert float(ask(grown, joined("hydronium"))["atoms", "charges"].sum()) == pytest.approx(1)
+    repelling = train(charged, None, grown, validation_size=0, zbl=True)
+    assert [type(term).__name__ for term in repelling.terms] == ["Coulomb", "ZBL"]
 
 
 def test_ions_that_are_seen_apart_get_a_longer_cutoff_unless_one_is_given():
