@@ -76,7 +76,7 @@ def hot_dynamics(report):
     starts = mb.pack(mb.read(SETS / "acac/test_MD_300K.xyz"))[::40][:16]
     ends = mb.pack(mb.dynamics(model, starts, 20_000, timestep=0.5, temperature=2000))
     report.figure("acac, 10 ps at 2,000 K: failed runs of 16", int(ends["failed"].sum()))
-    closest = mb.neighbors(ends, 2.0)["pairs", "distances"].min()
+    closest = min(torch.pdist(rows).min() for rows in ends["atoms", "positions"].chunk(len(ends)))
     report.figure("acac, 10 ps at 2,000 K: closest atoms at the end", float(closest), "Å")
 
 

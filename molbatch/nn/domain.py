@@ -105,12 +105,13 @@ class Domain(nn.Module):
             charges: [n] in e. An ion alone has an energy of its own.
         """
         sums = self._sum_neighbors(inputs)
-        settings = charges, self.packing_start, self.stiffness, self.has_wall, self.has_lone_atoms
         # A CPU can look for free, and then spares the derivatives of what changes nothing.
         if choose_backend(sums) == "loops":
-            wall, alone = Fading.measure(sums.detach().unbind(1), settings)
-            if not (wall + alone).any():
+            repulsion, packing, company = sums.detach().numpy().T
+            is_walled = repulsion.any() or (packing > self.packing_start.item()).any()
+            if not ((is_walled and self.has_wall) or ((company < 1).any() and self.has_lone_atoms)):
                 return energies
+        settings = charges, self.packing_start, self.stiffness, self.has_wall, self.has_lone_atoms
         columns = torch.stack(torch.broadcast_tensors(*settings), 1)
         kept, alone = self.fading(energies.unsqueeze(1), sums, columns)
         return kept.squeeze(1).double().addcmul(alone.squeeze(1), shifts, value=-1)
@@ -138,23 +139,17 @@ class Fading(Operation):
         return [value for (value,) in self.formula(*(rows.split(1, dim=1) for rows in inputs))]
 
     def formula(self, energy: Any, sums: Any, settings: Any) -> list[Any]:
-        wall, alone = self.measure(sums, settings)
+        repulsion, packing, company = sums
+        charge, packing_start, stiffness, has_wall, has_lone = settings
+        squeezed = (packing * packing_start.reciprocal() - 1).relu()
+        wall = (repulsion + _PACKING_WALL * squeezed * squeezed * squeezed) * has_wall
+        apart = (1 - company - 4 * charge * charge).relu()
+        alone = apart * apart * apart * has_lone
         # However wild the network is behind the wall, its part falls as the wall rises.
-        stiffness = settings[2]
         height = wall * (1 / _FADED_BY)
         size = energy[0] * (stiffness * _LARGEST_TRUSTED).reciprocal()
         faded = energy[0] * (1 + height * height * (1 + size * size)).rsqrt()
         return [[faded * (1 - alone) + wall * stiffness], [alone]]
-
-    @staticmethod
-    def measure(sums: Any, settings: Any) -> tuple[Any, Any]:
-        """Return the unstiffened wall in eV, and how far an atom counts as alone, from 0 to 1."""
-        repulsion, packing, company = sums
-        charge, packing_start, _, has_wall, has_lone = settings
-        squeezed = (packing * packing_start.reciprocal() - 1).relu()
-        apart = (1 - company - 4 * charge * charge).relu()
-        wall = repulsion + _PACKING_WALL * squeezed * squeezed * squeezed
-        return wall * has_wall, apart * apart * apart * has_lone
 
 
 class NeighborSums(Operation):

@@ -63,6 +63,12 @@ class ElementFit:
         solution = torch.linalg.lstsq(shares, values.unsqueeze(1), _RANK_TOLERANCE, driver="gelsd")
         return solution[0].flatten().tolist()
 
+    def misfit(self) -> float:
+        """Return the root of the sum of the squared residuals of the best fit."""
+        numbers = sorted(self.elements)
+        fitted = self._system[:, numbers] @ self._system.new_tensor(self.solve(numbers))
+        return float((self._system[:, -1] - fitted).norm())
+
     def open_directions(self, numbers: Sequence[int]) -> Tensor:
         """Return the [E, E] projector onto the changes of references that no row would notice."""
         shares = self._system[:, list(numbers)]

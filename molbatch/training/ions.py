@@ -36,7 +36,7 @@ _SAMPLED_ATOMS, _ATOMS_A_CHUNK = 100_000, 5000
 _FITTED_ATOMS = 5000
 _STEPS, _RATE = 500, 0.01
 # Out to this many Å, ions polarise each other and trade charge, which a field does not describe.
-_ION_CUTOFF, _MOST_NEIGHBORS, _LEAST_SHARE_APART = 8.0, 30, 0.1
+_LONGEST_CUTOFF, _MOST_NEIGHBORS, _LEAST_SHARE_APART = 10, 30, 0.1
 
 
 class Fragment(NamedTuple):
@@ -54,16 +54,23 @@ class Fragment(NamedTuple):
 
 
 def choose_ion_cutoff(part: Survey, usual: float) -> float:
-    """Return a longer cutoff than usual if it costs few pairs and joins parts of many frames."""
+    """Return the longest cutoff that costs few pairs and that gaps in the frames reach out to."""
     batch = next(iter(numbered_chunks(_sample(part, _ATOMS_A_CHUNK), FRAME_KEYS, _SAMPLED_ATOMS)))
-    if count_pairs(batch, _ION_CUTOFF).sum() > _MOST_NEIGHBORS * batch.rows():
-        return usual
-    parts = []
-    for cutoff in (usual, _ION_CUTOFF):
+
+    def count_parts(cutoff: float) -> int:
         near = neighbors(batch, cutoff)
         pairs = torch.stack([near.column(PAIR_I), near.column(PAIR_J)]).numpy()
-        parts.append(_label_components(pairs, batch.rows())[1])
-    return _ION_CUTOFF if parts[0] - parts[1] >= _LEAST_SHARE_APART * batch.size else usual
+        return _label_components(pairs, batch.rows())[1]
+
+    chosen = usual
+    parts = apart = count_parts(usual)
+    for cutoff in range(math.floor(usual) + 1, _LONGEST_CUTOFF + 1):
+        if parts == batch.size or count_pairs(batch, cutoff).sum() > _MOST_NEIGHBORS * batch.rows():
+            break
+        before, parts = parts, count_parts(cutoff)
+        if parts < before and apart - parts >= _LEAST_SHARE_APART * batch.size:
+            chosen = float(cutoff)
+    return chosen
 
 
 def fit_formal_charges(model: Potential, part: Survey, new_elements: Collection[int]) -> None:

@@ -50,7 +50,7 @@ class TrainSettings:
         "for data without positions.",
     )
     cutoff: float | None = option(
-        None, "The neighbour cutoff in Å; by default 5, or 8 for small clusters of ions."
+        None, "The neighbour cutoff in Å; by default 5, or up to 10 for clusters of ions."
     )
     features: int | None = option(None, "Channels; for moments 32, or 48 from 15 minutes up.")
     layers: int | None = option(None, "Layers; for moments 2, or 3 from 15 minutes up.")

@@ -12,6 +12,7 @@ from torch import nn
 
 from molbatch.data.opening import Data, open_dataset
 from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.keys import ENERGY
 from molbatch.nn import Potential
 from molbatch.nn.committee import eval_mode
 from molbatch.nn.elements import References, list_symbols
@@ -240,7 +241,9 @@ def _choose_energy_weight(model: Potential, part: Survey, loss: Loss) -> float:
     """Return a weight that grows as the energies differ by more than forces can teach."""
     if not {ENERGY_TARGET, FORCES_TARGET} <= set(loss.targets):
         return 1.0
-    energies = references.measure_spread(model, ENERGY_TARGET, part, -1.0)
+    # What the composition explains is quickly learnt, even if the references leave it over.
+    misfit = part.fits[ENERGY].misfit() / len(part.holders(ENERGY)) ** 0.5
+    energies = min(references.measure_spread(model, ENERGY_TARGET, part, -1.0), misfit)
     length = energies / references.measure_spread(model, FORCES_TARGET, part)
     return round(min(max(length / _THERMAL_LENGTH, 1.0), _MOST_ENERGY_WEIGHT), 1)
 

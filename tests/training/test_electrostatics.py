@@ -78,7 +78,7 @@ def test_ions_that_are_seen_apart_get_a_longer_cutoff_unless_one_is_given():
         sizes = {"features": 2, "layers": 1, "steps": 1, "validation_size": 0}
         return mb.train(data, None, progress=False, **sizes, **settings).cutoff
 
-    assert cutoff([3, 4, 7, 12]) == 8
+    assert cutoff([3, 4, 7.5, 12]) == 7 and cutoff([3, 7.5, 10.5]) == 10
     assert (
         cutoff([3, 4, 12]) == cutoff([3, 7], cutoff=5) == cutoff([3, 7], electrostatics=False) == 5
     )
