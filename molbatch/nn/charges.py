@@ -89,12 +89,15 @@ class Charges(nn.Module):
         pairs = Pairs.of(inputs, self.cutoff)
         bonds = self.bond_orders(inputs.species, pairs.i, pairs.j, pairs.distances)
         formal, _, features = self.formal(inputs.species, lambda x: _sum_weighted(bonds, x, pairs))
+        totals = torch.stack([inputs.charge, inputs.multiplicity - 1], 1)
+        # A CPU can look for free. With nothing to place, the derivatives of all this are zero.
+        if pairs.backend == "loops" and not (formal.any() or totals.any()):
+            formal, features = formal.detach(), features.detach()
         # What the formal charges leave of the total goes to the ions, if there are any.
         for_charge, for_spin = (softplus(features @ self.softness) + 1e-3).unbind(1)
         weights = torch.stack([for_charge * (formal.square() + 1e-3), for_spin], 1)
         placed = torch.stack([formal, torch.zeros_like(formal)], 1)
         sums = segment_sum(torch.cat([placed, weights], 1), inputs.batch, inputs.charge.shape[0])
-        totals = torch.stack([inputs.charge, inputs.multiplicity - 1], 1)
         missing, whole = totals - sums[:, :2], sums[:, 2:]
         shares = placed + missing[inputs.batch] * (weights / whole[inputs.batch])
         return LocalCharges(self, inputs.species, pairs, shares)

@@ -306,7 +306,7 @@ class Trainer:
         record = torch.cat([terms.detach(), norm.unsqueeze(0)])
         self.ranks.sum_(record[:-1])
         self._unread.append((record, frames.on_host.without(["pairs"])))
-        optimizer.halted.logical_or_(~(record.norm(1) < math.inf))
+        optimizer.halted.logical_or_((0 * record).any())  # That is NaN for what is not finite.
         if settings.clip:
             optimizer.gradient.div_((norm / settings.clip).clamp_(min=1))
         optimizer.step(rate_share * (settings.learning_rate or 0.0))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, special
 from torch.nn.functional import pad
 
-from molbatch.nn.electrostatics.planning import WIDTHS, Group, Plan, Tiles, find_dual
+from molbatch.nn.electrostatics.planning import WIDTHS, Group, Plan, Tiles
 from molbatch.ragged import segment_sum
 
 _SPLINE_ORDER = 6
@@ -48,7 +48,7 @@ def find_potentials(
         rows = group.spans
         if group.dimensions and cell is not None:
             rows = cell.double()[group.structures.unsqueeze(1), group.axes]
-        dual, volume = find_dual(rows, group.spans, group.dimensions)
+        dual, volume = _find_dual(rows, group.spans, group.dimensions)
         own, places = charges.index_select(0, group.atoms), positions.index_select(0, group.atoms)
         fractions = (dual.index_select(0, group.owners) * places.unsqueeze(1)).sum(2) % 1
         metric = (4 * math.pi**2 * dual @ dual.mT).to(own.dtype)
@@ -62,23 +62,49 @@ def find_potentials(
     return potentials
 
 
+def _find_dual(rows: Tensor, spans: Tensor, dimensions: int) -> tuple[Tensor, Tensor]:
+    """Return the [G, 3, 3] reciprocal vectors without 2π, and [G] volumes, of a group's boxes.
+
+    Args:
+        rows: [G, 3, 3] the cells' vectors, with the periodic ones first.
+    """
+    a, b, c = (rows if dimensions else spans.diag_embed()).unbind(1)
+    if dimensions == 1:
+        b = torch.linalg.cross(a, torch.eye(3).to(a)[a.abs().argmin(1)])
+        b = b * (spans[:, 1:2] / b.norm(dim=1, keepdim=True))
+    normal = torch.linalg.cross(a, b)
+    if dimensions in (1, 2):
+        c = normal * (spans[:, 2:] / normal.norm(dim=1, keepdim=True))
+    volume = (normal * c).sum(1)
+    crossed = torch.stack([torch.linalg.cross(b, c), torch.linalg.cross(c, a), normal], 1)
+    return crossed / volume[:, None, None], volume.abs()
+
+
 def _sum_over_waves(
     group: Group, tiles: Tiles, charges: Tensor, fractions: Tensor, metric: Tensor, parts: _Parts
 ) -> Tensor:
-    """Return the [m] potentials, times the volume."""
-    indices, atoms = tiles.indices.to(charges.dtype), tiles.members.flatten()
-    places = pad(fractions * (2 * math.pi), (0, 0, 0, 1)).index_select(0, atoms)
-    phases = places.view(*tiles.members.shape, 3) @ indices.index_select(0, tiles.blocks)
-    weights = pad(charges, (0, 1)).index_select(0, atoms).view_as(tiles.members).unsqueeze(2)
+    """Return the [m] potentials, times the volume.
+
+    A wave's phase is its rod's plus one along the rod. So each atom needs the cosines and sines of
+    only those two kinds, and the sums over atoms and over waves are matrix products.
+    """
+    indices, third = tiles.indices.to(charges.dtype), tiles.third.to(charges.dtype)
+    atoms, shape = tiles.members.flatten(), (*tiles.members.shape, -1)
+    places = pad(fractions * (2 * math.pi), (0, 0, 0, 1)).index_select(0, atoms).view(shape)
+    phases = places[..., :2] @ indices.index_select(0, tiles.blocks), places[..., 2:] * third
+    across, along = (torch.cat([phase.cos(), phase.sin()], 2) for phase in phases)
+    weights = pad(charges, (0, 1)).index_select(0, atoms).view(shape)
+    products = segment_sum(across.mT @ (along * weights), tiles.blocks, indices.shape[0])
+    (cos_cos, cos_sin), (sin_cos, sin_sin) = (half.chunk(2, 2) for half in products.chunk(2, 1))
+
     metric, reach = metric.index_select(0, tiles.homes), group.reach[tiles.homes]
-    spectrum = (
-        _find_spectrum(group.dimensions, metric, reach, indices.unbind(1), parts) * tiles.counts
-    )
-    sums = []
-    for wave in phases.cos(), phases.sin():
-        factors = segment_sum((weights * wave).sum(1), tiles.blocks, spectrum.shape[0])
-        sums.append((wave * (spectrum * factors).index_select(0, tiles.blocks).unsqueeze(1)).sum(2))
-    return segment_sum((sums[0] + sums[1]).flatten(), atoms, charges.shape[0] + 1)[:-1]
+    miller = *indices.unsqueeze(3).unbind(1), third
+    counts = tiles.counts.unsqueeze(2) * (third.abs() <= tiles.ends.view(-1, 1, 1))
+    spectrum = _find_spectrum(group.dimensions, metric, reach, miller, parts) * counts
+    real, imaginary = spectrum * (cos_cos - sin_sin), spectrum * (cos_sin + sin_cos)
+    waves = torch.cat([torch.cat([real, imaginary], 2), torch.cat([imaginary, -real], 2)], 1)
+    sums = ((across @ waves.index_select(0, tiles.blocks)) * along).sum(2)
+    return segment_sum(sums.flatten(), atoms, charges.shape[0] + 1)[:-1]
 
 
 def _sum_on_mesh(

@@ -19,20 +19,24 @@ _LARGEST_WAVE = 2 * math.sqrt(math.log(1e7)) / min(WIDTHS)
 _MESH_SPACING = 0.8
 # A box leaves room for the charges' tails, and for each atom to move 1 Å before the next plan.
 _MARGIN = 3.5 * max(WIDTHS) + 2.0
-_ATOMS_A_TILE, _WAVES_A_TILE = 16, 128
+_ATOMS_A_TILE, _RODS_A_TILE, _SHORT_ROD = 32, 32, 16
 # Sums with fewer terms are exact whatever a mesh would cost, and none may have more.
 _CHEAP_TERMS, _MOST_TERMS = 3e5, 2e9
 
 
 class Tiles(NamedTuple):
-    """The terms of an Ewald sum, as T tiles that each pair some atoms with some waves.
+    """The terms of an Ewald sum, as T tiles that each pair some atoms with a block of rods.
+
+    A rod is the waves that share their first two Miller indices.
 
     Attributes:
         members: [T, a] places among the group's m atoms, and m in the padding.
-        blocks: [T] the tile's block of waves.
-        indices: [K, 3, w] the Miller indices of each block's waves, which fill half of space.
-        counts: [K, w] how many waves each stands for: 2, or 1 for the origin, or 0 in the padding.
+        blocks: [T] the tile's block of rods.
+        indices: [K, 2, r] those two indices of each block's rods, which fill half of the plane.
+        counts: [K, r] how many rods each stands for: 2, or 1 at the origin, or 0 in the padding.
         homes: [K] each block's place among the group's structures.
+        ends: [K] the highest third index that its structure needs.
+        third: [L] the third indices, from the lowest that any structure needs to the highest.
     """
 
     members: Tensor
@@ -40,6 +44,8 @@ class Tiles(NamedTuple):
     indices: Tensor
     counts: Tensor
     homes: Tensor
+    ends: Tensor
+    third: Tensor
 
 
 class Group(NamedTuple):
@@ -79,6 +85,7 @@ class Plan(NamedTuple):
 ROWS = {
     "pairs": "Q", "structures": "G", "axes": "G", "spans": "G", "reach": "G", "atoms": "m",
     "owners": "m", "members": "T", "blocks": "T", "indices": "K", "counts": "K", "homes": "K",
+    "ends": "K", "third": "L",
 }  # fmt: skip
 
 
@@ -113,38 +120,20 @@ def plan_sums(batch: Batch, positions: Tensor, cell: Tensor | None, real: Tensor
     on_mesh = _prefers_mesh(exact, meshed)
     is_direct = (dimensions == 0) & ~on_mesh
     shapes = points.long() * on_mesh.unsqueeze(1)
+    # A group's rods are padded to one length, so much longer ones go into another.
+    lengths = (highest[:, 2] / _SHORT_ROD).clamp(min=1).log2().ceil().long() * ~on_mesh
 
-    kinds, groups = torch.cat([dimensions.unsqueeze(1), shapes], 1), []
+    kinds, groups = torch.column_stack([dimensions, lengths, shapes]), []
     grouped = ~is_direct & (counts > 0)
-    for periodic, *mesh in kinds[grouped].unique(dim=0).tolist():
-        own = (grouped & (kinds == kinds.new_tensor([periodic, *mesh])).all(1)).nonzero()[:, 0]
+    for kind in kinds[grouped].unique(dim=0):
+        periodic, _, *mesh = kind.tolist()
+        own = (grouped & (kinds == kind).all(1)).nonzero()[:, 0]
         owners, places = _number_rows(counts[own])
-        tiles = None
-        if not mesh[0]:
-            dual, _ = find_dual(rows[own], spans[own], periodic)
-            tiles = _tile(counts[own], highest[own].long(), dual)
+        tiles = None if mesh[0] else _tile(counts[own], highest[own].long())
         boxes = axes[own], spans[own], reach[own]
         atoms = starts[own][owners] + places
         groups.append(Group(periodic, own, *boxes, atoms, owners, tiles, (*mesh,) * bool(mesh[0])))
     return Plan(_pair_all(starts, counts * is_direct), tuple(groups))
-
-
-def find_dual(rows: Tensor, spans: Tensor, dimensions: int) -> tuple[Tensor, Tensor]:
-    """Return the [G, 3, 3] reciprocal vectors without 2π, and [G] volumes, of a group's boxes.
-
-    Args:
-        rows: [G, 3, 3] the cells' vectors, with the periodic ones first.
-    """
-    a, b, c = (rows if dimensions else spans.diag_embed()).unbind(1)
-    if dimensions == 1:
-        b = torch.linalg.cross(a, torch.eye(3).to(a)[a.abs().argmin(1)])
-        b = b * (spans[:, 1:2] / b.norm(dim=1, keepdim=True))
-    normal = torch.linalg.cross(a, b)
-    if dimensions in (1, 2):
-        c = normal * (spans[:, 2:] / normal.norm(dim=1, keepdim=True))
-    volume = (normal * c).sum(1)
-    crossed = torch.stack([torch.linalg.cross(b, c), torch.linalg.cross(c, a), normal], 1)
-    return crossed / volume[:, None, None], volume.abs()
 
 
 def _prefers_mesh(exact: Tensor, meshed: Tensor) -> Tensor:
@@ -156,6 +145,8 @@ def _measure_boxes(
     batch: Batch, positions: Tensor, rows: Tensor, dimensions: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the boxes' [B, 3] spans along the open axes, and their [B] reach, in Å."""
+    if (dimensions == 3).all():
+        return rows.new_zeros(batch.size, 3), rows.new_zeros(batch.size)
     is_slab, is_wire, ids = dimensions == 2, dimensions == 1, batch.batch_ids()
     normal = normalize(torch.linalg.cross(rows[:, 0], rows[:, 1]), dim=1)[ids]
     axis = (normalize(rows[:, 0], dim=1) * is_wire.unsqueeze(1))[ids]
@@ -167,26 +158,24 @@ def _measure_boxes(
     return torch.where(dimensions.unsqueeze(1) > 0, 2 * reach.unsqueeze(1), around), reach
 
 
-def _tile(counts: Tensor, highest: Tensor, dual: Tensor) -> Tiles:
+def _tile(counts: Tensor, highest: Tensor) -> Tiles:
     """Return the tiles for [G] numbers of atoms, and waves up to [G, 3] Miller indices."""
-    sides = 2 * highest + 1
-    # The second half of a box of indices, from its centre on, holds one of each opposite two.
-    halves = sides.prod(1) // 2
-    owners, places = _number_rows(halves + 1)
-    flat, (_, second, third) = places + halves[owners], sides[owners].unbind(1)
-    indices = torch.stack([flat // (second * third), flat // third % second, flat % third], 1)
-    indices = (indices - highest[owners]).double()
-    waves = (indices.unsqueeze(2) * dual[owners]).sum(1)
-    kept = (waves.norm(dim=1) < _LARGEST_WAVE / (2 * math.pi)).nonzero()[:, 0]
-    table = torch.cat([indices[kept], 1.0 + (places[kept, None] > 0)], 1)
+    first, second, third = highest.unbind(1)
+    side = 2 * second + 1
+    # The second half of a rectangle of indices, from its centre on, holds one of each opposite two.
+    rods = first * side + second + 1
+    owners, places = _number_rows(rods)
+    flat, side = places + second[owners], side[owners]
+    table = torch.stack([flat // side, flat % side - second[owners], 1 + (places > 0)], 1)
 
-    found = torch.bincount(owners[kept], minlength=len(counts))
-    wave_rows, wave_owners, wave_blocks = _cut_blocks(found, _WAVES_A_TILE)
-    table = pad(table, (0, 0, 0, 1))[wave_rows].mT.float()
+    rod_rows, homes, rod_blocks = _cut_blocks(rods, _RODS_A_TILE)
+    table = pad(table, (0, 0, 0, 1))[rod_rows].mT.float()
     atom_rows, atom_owners, _ = _cut_blocks(counts, _ATOMS_A_TILE)
-    tiles, places = _number_rows(wave_blocks[atom_owners])
-    blocks = offsets_of(wave_blocks)[atom_owners][tiles] + places
-    return Tiles(atom_rows[tiles], blocks, table[:, :3], table[:, 3], wave_owners)
+    tiles, places = _number_rows(rod_blocks[atom_owners])
+    blocks = offsets_of(rod_blocks)[atom_owners][tiles] + places
+    longest = int(third.max())
+    along = torch.arange(-longest, longest + 1, device=counts.device)
+    return Tiles(atom_rows[tiles], blocks, table[:, :2], table[:, 2], homes, third[homes], along)
 
 
 def _cut_blocks(counts: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
