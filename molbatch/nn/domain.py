@@ -45,7 +45,7 @@ class Surroundings(NamedTuple):
 
 
 class Domain(nn.Module):
-    """The geometries that training saw. A model gets one when it is first fitted to data.
+    """The structures that training saw. A model gets one when it is first fitted to data.
 
     Attributes:
         shortest: [E, E] the shortest distance between two elements in Å, or else the cutoff.
@@ -55,6 +55,7 @@ class Domain(nn.Module):
         stiffness: What the wall is multiplied by, so that it rises above the training labels.
         open_compositions: [E, E] projects the counts of elements onto those combinations whose
             reference energy the training frames left open.
+        states: [2, 2] the lowest and then the highest total charge and multiplicity.
         saw_stress: Whether stress was fitted.
         has_wall: Whether a wall takes over from the network at `starts` and `packing_start`.
         has_lone_atoms: Whether a neutral atom without neighbours has just its reference energy.
@@ -66,6 +67,7 @@ class Domain(nn.Module):
     packing_start: Tensor
     stiffness: Tensor
     open_compositions: Tensor
+    states: Tensor
     saw_stress: Tensor
     has_wall: Tensor
     has_lone_atoms: Tensor
@@ -83,6 +85,7 @@ class Domain(nn.Module):
         self.register_buffer("packing_start", torch.tensor(_DENSE_PACKING))
         self.register_buffer("stiffness", torch.tensor(1.0))
         self.register_buffer("open_compositions", torch.zeros_like(starts))
+        self.register_buffer("states", torch.tensor([[torch.inf] * 2, [-torch.inf] * 2]))
         for name in ("saw_stress", "has_wall", "has_lone_atoms"):
             self.register_buffer(name, torch.tensor(False))
 

@@ -48,7 +48,8 @@ class Lookout:
         """Name the first structure that lies outside a model's domain. This reads values."""
         if (domain := domain_of(model)) is None:
             return
-        for kind, find in (("geometry", _find_crowding), ("formula", _find_new_formula)):
+        finds = {"geometry": _find_crowding, "formula": _find_new_formula, "state": _find_new_state}
+        for kind, find in finds.items():
             if kind not in self._said and (found := find(model, domain, batch, structures)):
                 self._say(kind, str(structure_error(batch, *found)))
 
@@ -107,9 +108,7 @@ def _find_new_formula(
 ) -> tuple[int, str] | None:
     undetermined = structures.sum(domain.open_compositions[structures.inputs.species])
     is_new = undetermined.norm(dim=1) > 1e-2 + 1e-5 * structures.counts()
-    if (
-        molecule := _first(is_new if structures.real is None else is_new & structures.real)
-    ) is None:
+    if (molecule := _first(is_new, structures.real)) is None:
         return None
     return molecule, (
         "has a formula that is no combination of those in training, so its energy is off by an "
@@ -118,6 +117,24 @@ def _find_new_formula(
     )
 
 
-def _first(flags: Tensor) -> int | None:
-    places = flags.nonzero()
+def _find_new_state(
+    model: Potential, domain: Domain, batch: Batch, structures: Structures
+) -> tuple[int, str] | None:
+    if not (model.uses_charge or model.uses_multiplicity):
+        return None  # It refuses all but neutral singlets.
+    inputs, ranges = structures.inputs, domain.states.T.tolist()
+    states = {"total charge": inputs.charge, "multiplicity": inputs.multiplicity}
+    for (name, values), (lowest, highest) in zip(states.items(), ranges, strict=True):
+        is_new = (values < lowest - 0.1) | (values > highest + 0.1)
+        if (molecule := _first(is_new, structures.real)) is not None:
+            seen = f"{lowest:g}" + f" to {highest:g}" * (highest > lowest)
+            return molecule, (
+                f"has a {name} of {values[molecule]:g}, and training saw only {seen}. Its energy "
+                f"and forces may be far off. {_WAY_OUT}"
+            )
+    return None
+
+
+def _first(flags: Tensor, real: Tensor | None = None) -> int | None:
+    places = (flags if real is None else flags & real).nonzero()
     return int(places[0, 0]) if len(places) else None

@@ -128,6 +128,9 @@ def widen_domain(model: Potential, part: Survey) -> None:
         inputs = prepare(model, batch.to(model.device), False, with_sources=False).inputs
         inputs = _without_overlaps(batch, inputs) if domain.has_wall else inputs
         has_cells |= bool(is_periodic(batch).any())
+        states = torch.stack([inputs.charge, inputs.multiplicity], 1)
+        domain.states[0].clamp_(max=states.amin(0))
+        domain.states[1].clamp_(min=states.amax(0))
         species, distances = inputs.species, inputs.vectors.norm(dim=1)
         runs = (done + inputs.batch) * _RUNS // len(frames)
         slots = ((runs * elements + species) * elements)[inputs.i] + species[inputs.j]

@@ -176,3 +176,19 @@ def test_prediction_names_the_first_unfamiliar_structure_once(model):
     (notice,) = caught
     assert "Structure 1 has atoms 0 and 1 at 0.40 Å" in str(notice.message)
     assert f"no closer than {shortest_in(frames(120), (1, 8)):.2f} Å" in str(notice.message)
+
+
+@pytest.mark.parametrize(
+    ("state", "notice"),
+    [
+        ({}, "total charge of 0, and training saw only 1 to 2"),
+        ({"charge": 3}, "total charge of 3, and training saw only 1 to 2"),
+        ({"charge": 1, "multiplicity": 4}, "multiplicity of 4, and training saw only 2"),
+    ],
+)
+def test_prediction_names_a_charge_or_multiplicity_that_training_never_saw(state, notice):
+    ions = [m | {"charge": 1 + k % 2, "multiplicity": 2} for k, m in enumerate(frames(20))]
+    model = train(ions, None, validation_size=0)
+    with pytest.warns(mb.MolbatchWarning, match=f"Structure 20 has a {notice}") as caught:
+        mb.predict(model, mb.stack([*ions, frames(1)[0] | {"multiplicity": 2} | state]))
+    assert len(caught) == 1
