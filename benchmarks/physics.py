@@ -18,6 +18,7 @@ from ase.units import GPa
 from harness import Report, public_data, time_together
 
 import molbatch as mb
+from molbatch.nn.domain import domain_of
 
 SETS = public_data() / "sets"
 
@@ -59,6 +60,12 @@ def dimers(report):
     close = energies(model, (Atoms(pair, [[0, 0, 0], [0.25, 0, 0]]) for pair in pairs))
     above = close - [labels[first] + labels[second] for first, second in pairs]
     report.figure("solvent: lowest dimer at 0.25 Å, above its atoms", above.min(), "eV")
+    falls, shortest = [], domain_of(model).shortest
+    for pair in pairs:
+        inwards = np.linspace(float(shortest[*map(model.elements.index, pair)]), 0.25, 200)
+        curve = energies(model, (Atoms(pair, [[0, 0, 0], [r, 0, 0]]) for r in inwards))
+        falls.append((np.maximum.accumulate(curve) - curve).max())
+    report.figure("solvent: a dimer's deepest fall below the shortest distance", max(falls), "eV")
 
 
 def silicon(report):
@@ -95,9 +102,14 @@ def cost(report):
     report.figure("water: a training step with electrostatics, over without", with_them / without)
     (water,) = mb.to_ase(frames[:1])
     water = Atoms(water.numbers, water.positions, cell=water.cell, pbc=True)
+    models = {"without": plain, "with": charged}
+    runs = {name: partial(mb.dynamics, m, water, 20, temperature=300) for name, m in models.items()}
+    seconds = time_together(runs, min_rounds=5)
+    ratio = seconds["with"] / seconds["without"]
+    report.figure("water: a step of dynamics with electrostatics, over without", ratio)
     for repeat in (1, 2, 4, 8):
         box = mb.pack(mb.stack([water * repeat]))
-        calls = {"without": partial(plain, box), "with": partial(charged, box)}
+        calls = {name: partial(model, box) for name, model in models.items()}
         with torch.no_grad():
             seconds = time_together(calls, min_rounds=1)
         for name, value in seconds.items():

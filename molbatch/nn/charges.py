@@ -31,7 +31,7 @@ CATIONS = dict.fromkeys([3, 11, 19, 37, 55, 87], 1) | dict.fromkeys([12, 20, 38,
 PAULING = {1: 2.2, 6: 2.55, 7: 3.04, 8: 3.44, 9: 3.98, 16: 2.58, 17: 3.16, 35: 2.96, 53: 2.66}
 # Model files rely on the rest. The first three are in Å beyond the sum of two covalent radii.
 _WHOLE_BOND, _NO_BOND, _NO_FLOW = 0.25, 0.65, 2.0
-_FEATURES, _ROUNDS, _DEAD_ZONE = 32, 2, 0.1
+_FEATURES, _ROUNDS, _DEAD_ZONE = 32, 3, 0.3
 
 
 class FormalCharges(nn.Module):
@@ -95,7 +95,7 @@ class Charges(nn.Module):
             formal, features = formal.detach(), features.detach()
         # What the formal charges leave of the total goes to the ions, if there are any.
         for_charge, for_spin = (softplus(features @ self.softness) + 1e-3).unbind(1)
-        weights = torch.stack([for_charge * (formal.square() + 1e-3), for_spin], 1)
+        weights = torch.stack([for_charge * (formal.square() + 1e-5), for_spin], 1)
         placed = torch.stack([formal, torch.zeros_like(formal)], 1)
         sums = segment_sum(torch.cat([placed, weights], 1), inputs.batch, inputs.charge.shape[0])
         missing, whole = totals - sums[:, :2], sums[:, 2:]

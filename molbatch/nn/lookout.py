@@ -12,16 +12,19 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchWarning
+from molbatch.geometry.components import label_components
 from molbatch.geometry.structures import structure_error
+from molbatch.nn.charges import charges_of
 from molbatch.nn.domain import Domain, domain_of
 from molbatch.nn.elements import symbol_of
 from molbatch.nn.inputs import Structures
-from molbatch.ragged import Batch
+from molbatch.ragged import Batch, segment_sum
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
 
 _ON_WATCH: ContextVar[Lookout | None] = ContextVar("lookout", default=None)
+_STRAY_CHARGE = 0.05  # In e.
 _WAY_OUT = "Check the structure, or train on some like it."
 
 
@@ -48,8 +51,7 @@ class Lookout:
         """Name the first structure that lies outside a model's domain. This reads values."""
         if (domain := domain_of(model)) is None:
             return
-        finds = {"geometry": _find_crowding, "formula": _find_new_formula, "state": _find_new_state}
-        for kind, find in finds.items():
+        for kind, find in _FINDERS.items():
             if kind not in self._said and (found := find(model, domain, batch, structures)):
                 self._say(kind, str(structure_error(batch, *found)))
 
@@ -133,6 +135,46 @@ def _find_new_state(
                 f"and forces may be far off. {_WAY_OUT}"
             )
     return None
+
+
+def _find_stray_charge(
+    model: Potential, domain: Domain, batch: Batch, structures: Structures
+) -> tuple[int, str] | None:
+    placer, inputs = charges_of(model), structures.architecture_inputs()
+    if placer is None or not (placer.formal.readout.any() or inputs.charge.any()):
+        return None
+    ends = torch.stack([inputs.i, inputs.j]).cpu().numpy()
+    _, count, labels = label_components(ends, len(inputs.species))
+    if count <= batch.size:
+        return None
+    parts = torch.from_numpy(labels).to(inputs.batch)
+    protons = inputs.batch.new_tensor(model.elements)[inputs.species]
+    rows = torch.stack([placer(inputs).shares[:, 0], protons, torch.ones_like(protons)], 1)
+    charges, protons, sizes = segment_sum(rows.double(), parts, count)[parts].unbind(1)
+    # A lone atom may well be a radical, whatever the multiplicity says.
+    is_paired = (inputs.multiplicity[inputs.batch] == 1) & (sizes > 1)
+    is_odd = is_paired & ((protons - charges.round()) % 2 == 1)
+    is_stray = is_odd | ((charges - charges.round()).abs() > _STRAY_CHARGE)
+    is_apart = sizes < structures.counts()[inputs.batch]
+    real = None if structures.real is None else structures.real[inputs.batch]
+    if (atom := _first(is_stray & is_apart, real)) is None:
+        return None
+    molecule = int(inputs.batch[atom])
+    start = int(batch.level_offsets("atoms")[molecule])
+    return molecule, (
+        f"has parts that are out of each other's reach, and the one with atom {atom - start} gets "
+        f"a charge of {charges[atom]:.2f} e{', which leaves it a radical' * bool(is_odd[atom])}. "
+        "The model may have mistaken a molecule for an ion, or an ion for a molecule. Train on "
+        "frames with each of these parts."
+    )
+
+
+_FINDERS = {
+    "geometry": _find_crowding,
+    "formula": _find_new_formula,
+    "state": _find_new_state,
+    "parts": _find_stray_charge,
+}
 
 
 def _first(flags: Tensor, real: Tensor | None = None) -> int | None:

@@ -18,6 +18,7 @@ from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import CHARGE, MULTIPLICITY, POSITIONS
 from molbatch.nn import Potential, load_model
 from molbatch.nn.architectures import ARCHITECTURES
+from molbatch.nn.charges import charges_of
 from molbatch.nn.elements import list_symbols
 from molbatch.nn.prediction import spare_conformers
 from molbatch.nn.preparation import accepts_state
@@ -221,6 +222,14 @@ def grow_model(
     if settings.electrostatics and not has_electrostatics(model):
         say("The model gains electrostatics.")
         model = grow(model, electrostatics=True)
+        if old.is_calibrated and (charges := charges_of(model)) is not None:
+            # Its network has learnt the bonds' polarity already. At zero nothing would grow.
+            charges.electronegativity.detach().mul_(0.1)
+    elif settings.electrostatics is False and has_electrostatics(model):
+        raise MolbatchError(
+            "The model is built already, so it cannot lose its electrostatics. Leave that setting "
+            "out, or train a new model."
+        )
     elif settings.electrostatics is None and model.uses_charge and not old.uses_charge:
         say("It sees no further than its cutoff, unless you add electrostatics (--electrostatics).")
     return model

@@ -14,7 +14,7 @@ from molbatch.geometry.structures import is_periodic
 from molbatch.keys import CHARGE, ENERGY, STRESS
 from molbatch.nn import Potential
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.domain import FUSED, UNSEEN_START, Domain, domain_of, set_domain
+from molbatch.nn.domain import UNSEEN_START, Domain, domain_of, set_domain
 from molbatch.nn.inputs import PackedInputs, select_pairs
 from molbatch.nn.preparation import prepare
 from molbatch.nn.targets import ENERGY_TARGET, FORCES_TARGET
@@ -33,6 +33,8 @@ _RUNS, _CLOSEST_RUNS, _MOST_RUNS = 32, 8, 24
 _LEAST_MARGIN, _WIDEST_MARGIN = 0.1, 0.15
 # Any two atoms repel at this many Å beyond their covalent radii, so no wall starts further out.
 _CONTACT = 0.9
+# In Å. A wall that started below this would be too low to keep two atoms from fusing.
+_OVERLAP = 0.5
 _PACKING_MARGIN = 1.15
 # Metals, whose covalent radii exceed this many Å, pack nearly this densely in ordinary crystals.
 _METAL_RADIUS, _METAL_PACKING = 1.2, 0.85
@@ -41,12 +43,12 @@ _USUAL_SIZES = {ENERGY_TARGET: 3.0, FORCES_TARGET: 30.0}
 
 
 def record_domain(
-    model: Potential, part: Survey, settings: TrainSettings, origin: str | None, trained: bool
+    model: Potential, part: Survey, settings: TrainSettings, origins: set[str], trained: bool
 ) -> None:
     """Let a model that has its references keep what it is about to be trained on.
 
     Args:
-        origin: Where its reference energies are from.
+        origins: Where the reference energies of its sources of labels are from.
         trained: Whether it was trained before. If it has no record of that, it starts none
             unless a wall is asked for, since the new frames may cover far less than the old. If it
             has one, `widen_domain` comes before the fit of its references.
@@ -68,14 +70,14 @@ def record_domain(
         domain.has_wall.fill_(settings.wall)
     elif is_new:
         domain.has_wall.fill_(is_built_in and not model.settings.get("zbl"))
-    domain.has_lone_atoms |= is_built_in and origin in ("isolated", "given")
+    domain.has_lone_atoms |= is_built_in and bool(origins & {"isolated", "given"})
     if model.uses_multiplicity and _holds_neutral_atoms(part):  # They may be in several states.
         domain.has_lone_atoms.fill_(False)
     domain.saw_stress |= part.totals.get(STRESS, 0) > 0
     if is_new or not trained:
         widen_domain(model, part)
     _stiffen_wall(model, domain, part)
-    _record_open_fit(model, domain, part, origin, trained)
+    _record_open_fit(model, domain, part, origins, trained)
 
 
 def _holds_neutral_atoms(part: Survey) -> bool:
@@ -102,12 +104,12 @@ def _sample(model: Potential, part: Survey) -> Dataset:
 
 
 def _record_open_fit(
-    model: Potential, domain: Domain, part: Survey, origin: str | None, trained: bool
+    model: Potential, domain: Domain, part: Survey, origins: set[str], trained: bool
 ) -> None:
     """Keep the compositions whose reference energy no training frame has fixed, if that is sure."""
     old = domain.open_compositions
     new = part.fits[ENERGY].open_directions(model.elements).to(old)
-    if origin not in ("fit", "keep") or len(model.fidelities) > 1:
+    if not origins & {"fit", "keep"} or len(model.fidelities) > 1:
         old.zero_()
     elif not trained:
         old.copy_(new * part.holds(ENERGY))
@@ -154,12 +156,12 @@ def widen_domain(model: Potential, part: Survey) -> None:
 def _without_overlaps(batch: Batch, inputs: PackedInputs) -> PackedInputs:
     """Drop the pairs of the frames in which atoms overlap, which would leave no wall at all."""
     owners = inputs.batch[inputs.i]
-    faulty = owners[inputs.vectors.norm(dim=1) < FUSED]
+    faulty = owners[inputs.vectors.norm(dim=1) < _OVERLAP]
     if not len(faulty):
         return inputs
     frames = name_frames(batch, torch.isin(torch.arange(batch.size), faulty.cpu()))
     warnings.warn(
-        f"Atoms are closer than {FUSED} Å in {frames}, which a model with a wall cannot fit. Check "
+        f"Atoms are closer than {_OVERLAP} Å in {frames}, and the wall stands regardless. Check "
         "the positions and their unit, or if they are right give wall=False (--no-wall).",
         MolbatchWarning,
         stacklevel=2,

@@ -7,50 +7,29 @@ nearly always settle which molecules are ions.
 from __future__ import annotations
 
 import math
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from molbatch.data.dataset import Dataset, numbered_chunks, numbered_view
-from molbatch.errors import MolbatchWarning
+from molbatch.geometry.components import label_components
 from molbatch.geometry.neighbors import count_pairs, neighbors
 from molbatch.keys import PAIR_I, PAIR_J
 from molbatch.nn import Potential
-from molbatch.nn.charges import CATIONS, PAULING, Charges, FormalCharges, charges_of
+from molbatch.nn.charges import CATIONS, PAULING, Charges, charges_of
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.preparation import prepare
-from molbatch.ragged import segment_sum
+from molbatch.training.charge_fit import Fragment, count_free_valences, fit_fragments
 from molbatch.training.frames import FRAME_KEYS, frame_keys
 from molbatch.training.survey import Survey
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 _SAMPLED_ATOMS, _ATOMS_A_CHUNK = 100_000, 5000
 # The fit takes the commonest ions up to this many atoms, and as many of neutral molecules.
 _FITTED_ATOMS = 5000
-_STEPS, _RATE = 500, 0.01
 # Out to this many Å, ions polarise each other and trade charge, which a field does not describe.
 _LONGEST_CUTOFF, _MOST_NEIGHBORS, _LEAST_SHARE_APART = 10, 30, 0.1
-
-
-class Fragment(NamedTuple):
-    """Atoms that bonds join.
-
-    Attributes:
-        kind: A number that fragments share if they have the same graph of bonds.
-        numbers: [m] atomic numbers.
-        bonds: [2, Q] places among those, with each bond in both directions.
-    """
-
-    kind: int
-    numbers: np.ndarray
-    bonds: np.ndarray
 
 
 def choose_ion_cutoff(part: Survey, usual: float) -> float:
@@ -60,7 +39,7 @@ def choose_ion_cutoff(part: Survey, usual: float) -> float:
     def count_parts(cutoff: float) -> int:
         near = neighbors(batch, cutoff)
         pairs = torch.stack([near.column(PAIR_I), near.column(PAIR_J)]).numpy()
-        return _label_components(pairs, batch.rows())[1]
+        return label_components(pairs, batch.rows())[1]
 
     chosen = usual
     parts = apart = count_parts(usual)
@@ -103,21 +82,13 @@ def fit_formal_charges(model: Potential, part: Survey, new_elements: Collection[
         if number not in lone:
             atom = Fragment(0, np.array([number]), np.zeros((2, 0), int))
             chosen.append((atom, share * (number not in new_elements)))
-    _fit(model, charges.formal, chosen)
+    fit_fragments(model, charges.formal, chosen)
 
 
 def _sample(part: Survey, atoms: int) -> Dataset:
     """Return evenly spaced frames that have about this many atoms."""
     stride = max(math.ceil(part.atoms / atoms), 1)
     return numbered_view(part.frames, torch.arange(0, len(part), stride))
-
-
-def _label_components(pairs: np.ndarray, atoms: int) -> tuple[csr_array, int, np.ndarray]:
-    """Return the graph of [2, P] pairs, its number of connected parts, and each atom's part."""
-    from scipy.sparse import coo_array, csgraph  # It is slow to import.
-
-    graph = coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (atoms, atoms)).tocsr()
-    return graph, *csgraph.connected_components(graph, directed=False)
 
 
 def _find_fragments(
@@ -127,7 +98,7 @@ def _find_fragments(
     orders = charges.bond_orders(inputs.species, inputs.i, inputs.j, inputs.vectors.norm(dim=1))
     bonds = torch.stack([inputs.i, inputs.j])[:, orders > 0.5].cpu().numpy()
     numbers = np.array(model.elements)[inputs.species.cpu().numpy()]
-    graph, count, labels = _label_components(bonds, len(numbers))
+    graph, count, labels = label_components(bonds, len(numbers))
     # Each round mixes the neighbours into a whole number for each atom, so sums are exact.
     colours = numbers.astype(float)
     for _ in range(3):
@@ -163,48 +134,14 @@ def _share_charge(fragments: list[Fragment], total: int, is_singlet: bool) -> li
     cations = (len(odd) + left) // 2
     if {fragments[p].kind for p in odd[:cations]} & {fragments[p].kind for p in odd[cations:]}:
         return []
+    if cations < len(odd) and not all(_is_onium(fragments[place]) for place in odd[:cations]):
+        return []  # These are more likely the radicals of a broken bond than a salt.
     for rank, place in enumerate(odd):
         shares[place] = 1 if rank < cations else -1
     return shares
 
 
-@torch.enable_grad()
-def _fit(model: Potential, formal: FormalCharges, chosen: list[tuple[Fragment, int]]) -> None:
-    fragments, shares = zip(*chosen, strict=True)
-    sizes = np.array([len(fragment.numbers) for fragment in fragments])
-    bonds = [f.bonds + start for f, start in zip(fragments, sizes.cumsum() - sizes, strict=True)]
-    arrays = np.concatenate([f.numbers for f in fragments]), *np.concatenate(bonds, 1), sizes
-    numbers, i, j, counts = (torch.as_tensor(array, device=model.device) for array in arrays)
-    species, owners = model.species_of_number[numbers], torch.repeat_interleave(counts)
-    wanted = torch.tensor(shares, device=model.device)
-
-    def measure() -> tuple[Tensor, Tensor]:
-        found, outputs, _ = formal(species, lambda x: segment_sum(x[j], i, len(x)))
-        # The gradient passes through the dead zone as if there were none.
-        found = found.detach() + (outputs - outputs.detach())
-        return segment_sum(found, owners, len(wanted)) - wanted, outputs
-
-    errors, before = measure()
-    if errors.abs().max() < 0.1:
-        return
-    weights, is_fitted = list(formal.parameters()), bool(formal.readout.any())
-    if is_fitted:
-        warnings.warn(
-            "The model learns the charges of molecules that are new to it, and may forget those of "
-            "ions that these frames lack. To keep them, give the old data as replay (--replay).",
-            MolbatchWarning,
-            stacklevel=2,
-        )
-    old = [weight.clone() for weight in weights]
-    optimizer = torch.optim.Adam(formal.requires_grad_().parameters())
-    for step in range(_STEPS):
-        optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS) ** 2
-        errors, outputs = measure()
-        # The second term gathers an ion's charge on few atoms, and leaves the others as they were.
-        loss = errors.abs().sum() + 0.2 * (outputs - before).abs().sum()
-        if is_fitted:
-            loss = loss + sum((w - o).square().sum() for w, o in zip(weights, old, strict=True))
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    formal.requires_grad_(False)
+def _is_onium(fragment: Fragment) -> bool:
+    """Return whether some N, O, P or S has all its bonds, so that it can bear a positive charge."""
+    is_full = count_free_valences(fragment) <= 0
+    return bool(np.isin(fragment.numbers[is_full], [7, 8, 15, 16]).any())

@@ -16,7 +16,8 @@ from molbatch.nn.targets import Target
 from molbatch.ragged import Batch
 from molbatch.training.survey import Survey, has_state
 
-_GAP_BETWEEN_METHODS = 0.3  # In eV an atom.
+# In eV an atom. A crystal and its melt may well differ by more than the first.
+_GAP_BETWEEN_METHODS, _GAP_BETWEEN_PHASES = 0.3, 1.0
 # Matter lies this many eV an atom above its separate atoms. Diamond and tungsten bind by 8 or 9.
 _BINDING_RANGE = -10.0, 2.0
 
@@ -37,7 +38,8 @@ def warn_of_two_levels(batch: Batch, binding: Tensor) -> None:
     # Each group must be a tenth of the frames, or it is only a few outliers.
     margin = max(len(order) // 10, 2)
     gaps = energies[margin - 1 : len(order) - margin + 1].diff()
-    if not len(gaps) or gaps.max() < _GAP_BETWEEN_METHODS:
+    least = _GAP_BETWEEN_PHASES if is_periodic(batch).any() else _GAP_BETWEEN_METHODS
+    if not len(gaps) or gaps.max() < least:
         return
     low, high = order.tensor_split([margin + int(gaps.argmax())])
     # An ion has its own id, since its energy differs from the neutral molecule's for a good reason.

@@ -62,9 +62,7 @@ class _Source(NamedTuple):
     isolated: Survey
 
 
-def calibrate(
-    model: Potential, parts: Parts, new: Untrained, settings: TrainSettings
-) -> str | None:
+def calibrate(model: Potential, parts: Parts, new: Untrained, settings: TrainSettings) -> set[str]:
     """Fit a model's references, shifts and scales. Return where the reference energies are from.
 
     A trained target keeps its scale, and is fitted by its own errors, so that it starts as close
@@ -91,7 +89,7 @@ def calibrate(
     if not trained:
         neighbors = None if model.cutoff is None else _count_neighbors(part, model.cutoff)
         model.calibrate(average_neighbors=neighbors)
-    return origins.pop() if len(origins) == 1 else None
+    return origins
 
 
 def measure_spread(model: Potential, target: Target, part: Survey, power: float = 0.0) -> float:
@@ -262,17 +260,21 @@ def _fit_errors(
 ) -> list[float]:
     """Return the change of each element's reference, or of the shift, that best fits the errors.
 
-    Frames in a state that the model has yet to learn count for new elements only.
+    Frames in a state that the model has yet to learn count for new elements only. Those with a
+    new element do not count for the shift, which the old elements share.
     """
     everything, keys = ElementFit(), [*frame_keys(model, part.frames), *part.label_keys(target)]
-    familiar = ElementFit() if new.states else everything
+    unlearnt = [] if by_element or target.name in new.targets else sorted(new.elements)
+    familiar = ElementFit() if new.states or unlearnt else everything
     for batch in numbered_chunks(part.frames, keys, _ATOMS_A_PREDICTION):
         predicted = predict_targets(model, batch.to(model.device), [target])
         errors = target.rows(batch) - target.rows(predicted).cpu()
         fitted = part.is_fitted(target, batch)
         everything.add_frames(target, batch, errors, fitted)
-        if new.states:
-            plain = ~torch.stack([has_state(batch, key) for key in new.states]).any(0)
+        if familiar is not everything:
+            is_new = torch.isin(batch.column(NUMBERS), torch.tensor(unlearnt))
+            marks = [has_state(batch, key) for key in new.states]
+            plain = ~torch.stack([sum_by_molecule(batch, is_new.long()) > 0, *marks]).any(0)
             familiar.add_frames(target, batch, errors, fitted & target.to_rows(batch, plain))
     if not by_element:
         return familiar.solve(model.elements, common=True)

@@ -106,8 +106,8 @@ def plan_new_run(
     if trained:  # References are fitted to its errors, in which its old wall must have no part.
         widen_domain(model, parts.training)
     new = references.Untrained(elements, model.targets.keys() - old_targets, states)
-    origin = references.calibrate(model, parts, new, settings)
-    record_domain(model, parts.training, settings, origin, trained)
+    origins = references.calibrate(model, parts, new, settings)
+    record_domain(model, parts.training, settings, origins, trained)
     building.record_field_shapes(model, parts.training)
     # Further targets come in any unit, so their errors count against their own spread.
     loss.spreads = {
@@ -122,8 +122,8 @@ def plan_new_run(
         settings = dataclasses.replace(settings, energy_weight=weight)
         loss.weights = RowWeights(settings)
     settings = add_default_schedule(settings, model, parts.training, loss, trained)
-    if origin not in (None, "given"):
-        settings = dataclasses.replace(settings, references=origin)
+    if len(origins) == 1 and "given" not in origins:
+        settings = dataclasses.replace(settings, references=origins.pop())
     return Plan(model.link() if isinstance(model, Wrapped) else model, loss, parts, settings)
 
 
@@ -170,8 +170,8 @@ def fit_model(
         widen_domain(model, part)
     with eval_mode(model):
         new = (set[int](), []) if trained else (part.elements, list(model.targets))
-        origin = references.calibrate(model, parts, references.Untrained(*new), settings)
-    record_domain(model, part, settings, origin, trained)
+        origins = references.calibrate(model, parts, references.Untrained(*new), settings)
+    record_domain(model, part, settings, origins, trained)
     building.record_field_shapes(model, part)
 
 

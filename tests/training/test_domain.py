@@ -114,17 +114,19 @@ def test_fine_tuning_only_widens_the_domain(model, tmp_path):
 
 
 def test_fine_tuning_fits_references_with_the_wall_out_of_the_way(model):
-    (close,) = dimers((1, 8), [0.45])
+    (close,) = dimers((1, 8), [0.55])
     close.info["energy"] = REFERENCES[1] + REFERENCES[8]
     tuned = train([close], None, copy.deepcopy(model), validation_size=0, learning_rate=1e-9)
     assert energies(model, [close])[0] > close.info["energy"] + 5
     assert energies(tuned, [close]) == pytest.approx(close.info["energy"], abs=1e-3)
 
 
-def test_a_frame_with_overlapping_atoms_is_named_and_leaves_the_wall_standing():
+@pytest.mark.parametrize("gap", [0.1, 0.33])
+def test_a_frame_with_overlapping_atoms_is_named_and_leaves_the_wall_standing(gap):
     data = frames(40)
-    data[3]["atoms"]["positions"] = data[3]["atoms"]["positions"] * 0.1
-    with pytest.warns(mb.MolbatchWarning, match="closer than 0.3 Å in frame 3"):
+    positions = data[3]["atoms"]["positions"]
+    positions[1] = positions[0] + gap / 3**0.5
+    with pytest.warns(mb.MolbatchWarning, match="closer than 0.5 Å in frame 3"):
         spoilt = train(data, None, validation_size=0)
     for pair in itertools.combinations_with_replacement(ELEMENTS, 2):
         close, apart = energies(spoilt, dimers(pair, [0.25, 50]))
@@ -188,7 +190,31 @@ def test_prediction_names_the_first_unfamiliar_structure_once(model):
 )
 def test_prediction_names_a_charge_or_multiplicity_that_training_never_saw(state, notice):
     ions = [m | {"charge": 1 + k % 2, "multiplicity": 2} for k, m in enumerate(frames(20))]
-    model = train(ions, None, validation_size=0)
+    model = train(ions, None, validation_size=0, electrostatics=False)
     with pytest.warns(mb.MolbatchWarning, match=f"Structure 20 has a {notice}") as caught:
         mb.predict(model, mb.stack([*ions, frames(1)[0] | {"multiplicity": 2} | state]))
     assert len(caught) == 1
+
+
+def test_a_new_element_with_its_isolated_atom_leaves_the_old_energies(model):
+    nitrogen = [Atoms("N2", [[0, 0, 0], [r, 0, 0]], info={"energy": -210.0}) for r in (1.1, 1.2)]
+    data = [*nitrogen, Atoms("N", info={"energy": -100.0, "config_type": "IsolatedAtom"})]
+    tuned = train(data, None, copy.deepcopy(model), validation_size=0, steps=1, learning_rate=1e-12)
+    assert tuned.references()[7] == -100
+    assert energies(tuned, frames(5)) == pytest.approx(energies(model, frames(5)), abs=1e-6)
+
+
+def test_lone_atoms_are_exact_for_the_one_source_that_has_them():
+    lone = [lone_atom(number, REFERENCES[number] + 3.0) for number in ELEMENTS]
+    data = [m | {"source": "a"} for m in frames(20) + lone]
+    data += [m | {"source": "b", "energy": m["energy"] - 50} for m in frames(20)]
+    model = train(data, None, validation_size=0, fidelity_key="source").at_fidelity("a")
+    assert energies(model, [Atoms("C")]) == pytest.approx(REFERENCES[6] + 3.0, abs=1e-6)
+
+
+def test_a_crystal_and_its_melt_are_not_taken_for_two_methods():
+    crystals = [bulk("Si", a=5.4 + 0.01 * k) for k in range(12)]
+    for k, atoms in enumerate(crystals):
+        atoms.info["energy"] = 2 * (-5.4 + 0.7 * (k % 2))
+    with warnings.catch_warnings(action="error", category=mb.MolbatchWarning):
+        assert train(crystals, None, validation_size=0).is_calibrated

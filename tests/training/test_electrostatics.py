@@ -3,6 +3,7 @@
 import copy
 import json
 import tomllib
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from training_support import TINY, frames, same_weights, train
 
 import molbatch as mb
 from molbatch.nn.electrostatics import planning
+from molbatch.training import charge_fit
 
 COULOMB = units.Hartree * units.Bohr
 HYDRONIUM = [[0, 0, 0.1], [0.94, 0, -0.2], [-0.47, 0.81, -0.2], [-0.47, -0.81, -0.2]]
@@ -57,6 +59,17 @@ def ionic():
     return train(data, None, validation_size=0, steps=5).double()
 
 
+@pytest.fixture
+def quick_fit(monkeypatch):
+    """Cut the fit of the formal charges short, for tests that do not look at those."""
+    monkeypatch.setattr(charge_fit, "_STEPS", 20)
+    monkeypatch.setattr(charge_fit, "_BATCHES", 1)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The model gives .* in place of")
+        yield
+
+
+@pytest.mark.usefixtures("quick_fit")
 def test_charged_frames_turn_it_on_and_the_setting_decides_otherwise(ionic, tmp_path):
     assert ("atoms", "charges") in ask(ionic, joined("water"))
     assert ("atoms", "charges") not in ask(train(frames(6), None), joined("water"))
@@ -72,6 +85,7 @@ def test_charged_frames_turn_it_on_and_the_setting_decides_otherwise(ionic, tmp_
     assert [type(term).__name__ for term in repelling.terms] == ["Coulomb", "ZBL"]
 
 
+@pytest.mark.usefixtures("quick_fit")
 def test_ions_that_are_seen_apart_get_a_longer_cutoff_unless_one_is_given():
     def cutoff(gaps, **settings):
         data = mb.stack([joined("hydronium", "water", gap=gap) for gap in gaps])
@@ -87,9 +101,62 @@ def test_ions_that_are_seen_apart_get_a_longer_cutoff_unless_one_is_given():
 def test_each_far_molecule_keeps_its_own_charge(ionic):
     out = ask(ionic, joined("hydronium", "water", "chloride", "sodium", "hydroxide", "methanol"))
     parts = out["atoms", "charges"].split([4, 3, 1, 1, 2, 6])
-    assert [float(part.sum()) for part in parts] == pytest.approx([1, 0, -1, 1, -1, 0], abs=0.05)
+    assert [float(part.sum()) for part in parts] == pytest.approx([1, 0, -1, 1, -1, 0], abs=0.005)
     assert abs(parts[1].sum()) < 1e-4
     assert parts[1][0] < -0.3  # Oxygen is the negative end.
+
+
+def far_charges(model, *parts):
+    """Return the charge of each of some structures, when they lie about 100 Å apart."""
+    atoms = Atoms(info={"charge": sum(part.info.get("charge", 0) for part in parts)})
+    for place, part in enumerate(parts):
+        atoms += Atoms(part.numbers, part.positions + 60 * place)
+    charges = mb.pack(mb.predict(model, [atoms]))["atoms", "predicted_charges"]
+    return [float(rows.sum()) for rows in charges.split([len(part) for part in parts])]
+
+
+@pytest.mark.parametrize("name", ["CH3COOH", "CH3OCH3", "CO2", "H2CO", "C6H6", "H2O2", "CH3Cl"])
+def test_a_neutral_molecule_that_training_never_saw_takes_no_charge_from_an_ion(ionic, name):
+    found = far_charges(ionic, molecule(name), joined("hydroxide"))
+    assert found == pytest.approx([0, -1], abs=0.01)
+
+
+def test_a_short_hydrogen_bond_moves_no_charge_to_a_distant_ion(ionic):
+    hydrated = molecule("H2O")
+    bond = hydrated.positions[1] - hydrated.positions[0]
+    hydrated += Atoms("Cl", [hydrated.positions[1] + 1.8 * bond / np.linalg.norm(bond)])
+    hydrated.info["charge"] = -1
+    assert far_charges(ionic, hydrated, joined("sodium")) == pytest.approx([-1, 1], abs=0.03)
+
+
+def test_prediction_says_when_far_parts_share_a_charge_that_it_cannot_place(ionic):
+    methyl = Atoms("CH3", molecule("CH3").positions, info={"charge": 1})
+    with pytest.warns(mb.MolbatchWarning, match="the one with atom 0 gets a charge of"):
+        far_charges(ionic, methyl, joined("water"))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        far_charges(ionic, joined("hydronium"), joined("water"), joined("chloride"))
+    assert not any("gets a charge" in str(notice.message) for notice in caught)
+
+
+def test_a_bond_that_breaks_into_radicals_ends_at_the_isolated_atoms():
+    def dimer(distance):
+        energy = 4 * (1 - np.exp(-2 * (distance - 1.3))) ** 2 - 4
+        return Atoms("HCl", [[0, 0, 0], [distance, 0, 0]], info={"energy": energy})
+
+    settings = {"electrostatics": True, "reference_energies": {1: 0, 17: 0}, "validation_size": 0}
+    model = train([*map(dimer, np.linspace(1, 4.9, 20))], None, **settings)
+    assert ask(model, dimer(10), dimer(1000))["energy"].tolist() == pytest.approx([0, 0], abs=1e-6)
+
+
+def test_a_trained_model_gains_electrostatics_gently_and_cannot_lose_it():
+    data = frames(12)
+    plain = train(data, None, validation_size=0)
+    settings = {"validation_size": 0, "steps": 1, "learning_rate": 1e-12}
+    grown = train(data, None, copy.deepcopy(plain), electrostatics=True, **settings)
+    before, after = (ask(model, *data)["atoms", "forces"] for model in (plain, grown))
+    assert 0 < (after - before).abs().max() < 0.1
+    with pytest.raises(mb.MolbatchError, match="cannot lose its electrostatics"):
+        train(data, None, grown, electrostatics=False, **settings)
 
 
 def test_ions_that_were_never_seen_together_have_the_energy_of_their_field(ionic):
@@ -192,6 +259,7 @@ def test_it_traces_into_one_graph(ionic, monkeypatch):
     assert len(graphs) == 1
 
 
+@pytest.mark.usefixtures("quick_fit")
 def test_it_trains_and_moves_atoms_on_a_device():
     with stand_in() as gpu:
         data = [joined("water"), joined("hydronium"), joined("sodium", "chloride", gap=4.0)]
@@ -201,6 +269,7 @@ def test_it_trains_and_moves_atoms_on_a_device():
     torch.testing.assert_close(there, here, atol=1e-5, rtol=0)
 
 
+@pytest.mark.usefixtures("quick_fit")
 def test_a_run_resumes_exactly(tmp_path):
     data = [joined(name, seed=seed) for name in ("water", "hydronium") for seed in (1, 2, 3)]
     settings = {"steps": 4, "validate_every": 2, "validation_size": 0}
@@ -231,6 +300,7 @@ def test_the_stress_of_a_long_wire_is_the_slope_of_its_energy(ionic):
     assert float(out["stress"][1, 2, 2]) * 9 * 9 * 60 == pytest.approx(slope, rel=1e-5)
 
 
+@pytest.mark.usefixtures("quick_fit")
 def test_the_weight_of_the_energy_follows_the_data(tmp_path):
     def chosen(step, **settings):
         data = frames(12)
@@ -252,3 +322,9 @@ def test_a_kept_file_gives_the_answers_that_it_always_did():
     out = ask(mb.load_model(kept / "charges-v2.safetensors"), *structures)
     expected = json.loads((kept / "answers-charges-v2.json").read_text())
     assert out["energy"].tolist() == pytest.approx(expected, rel=1e-5, abs=1e-4)
+
+
+def test_training_says_when_it_cannot_give_an_ion_its_charge(monkeypatch):
+    monkeypatch.setattr(charge_fit, "_STEPS", 1)
+    with pytest.warns(mb.MolbatchWarning, match=r"gives H3O a charge of 0.00 e in place of 1"):
+        train([joined("water"), joined("hydronium")], None, validation_size=0)
