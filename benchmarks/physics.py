@@ -98,8 +98,11 @@ def cost(report):
         )  # fmt: skip
         return model, min(np.diff(times))
 
-    (plain, without), (charged, with_them) = time_steps(False), time_steps(True)
-    report.figure("water: a training step with electrostatics, over without", with_them / without)
+    ratios = []
+    for _ in range(5):
+        (plain, without), (charged, with_them) = time_steps(False), time_steps(True)
+        ratios.append(with_them / without)
+    report.figure("water: a training step with electrostatics, over without", np.median(ratios))
     (water,) = mb.to_ase(frames[:1])
     water = Atoms(water.numbers, water.positions, cell=water.cell, pbc=True)
     models = {"without": plain, "with": charged}
