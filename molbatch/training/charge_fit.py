@@ -27,8 +27,9 @@ VALENCES = {
 }  # fmt: skip
 # The elements that give and take protons.
 _POLAR = [7, 8, 9, 15, 16, 17, 35, 53]
-_STEPS, _RATE = 1000, 0.01
+_STEPS, _RATE, _ATOMS_A_STEP = 1000, 0.01, 2000
 _BATCHES, _MADE_UP_A_BATCH, _IONS_A_BATCH, _CONTACTS_A_BATCH = 40, 40, 20, 50
+_LARGEST_IMAGINED = 40  # In atoms. Copies of crystals or proteins would make the fit crawl.
 # Where the two conflict, as a made-up quinone does with a real phenolate, the real molecule wins.
 _IMAGINED_WEIGHT = 0.2
 _TOLERANCE = 0.02  # In e.
@@ -103,12 +104,16 @@ def fit_fragments(model: Potential, formal: FormalCharges, examples: Sequence[Ex
             "ions that these frames lack. To keep them, give the old data as replay (--replay)."
         )
     rng = np.random.default_rng(0)
-    imagined = [_Examples(model, formal, _imagine(model, examples, rng)) for _ in range(_BATCHES)]
+    small = [example for example in examples if len(example[0].numbers) <= _LARGEST_IMAGINED]
+    imagined = [_Examples(model, formal, _imagine(model, small, rng)) for _ in range(_BATCHES)]
+    atoms = sum(len(fragment.numbers) for fragment, _ in examples)
+    turns = min(atoms // _ATOMS_A_STEP + 1, len(examples))
+    real = [_Examples(model, formal, examples[turn::turns]) for turn in range(turns)]
     old = [weight.clone() for weight in weights]
     optimizer = torch.optim.Adam(formal.requires_grad_().parameters(), foreach=True)
     for step in range(_STEPS):
         optimizer.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS) ** 2
-        loss = seen.loss() + _IMAGINED_WEIGHT * imagined[step % _BATCHES].loss()
+        loss = real[step % turns].loss() + _IMAGINED_WEIGHT * imagined[step % _BATCHES].loss()
         if is_fitted:
             loss = loss + sum((w - o).square().sum() for w, o in zip(weights, old, strict=True))
         loss.backward()
