@@ -16,6 +16,7 @@ from ase import Atoms
 from ase.build import bulk
 from ase.units import GPa
 from harness import Report, public_data, time_together
+from scipy.sparse.csgraph import connected_components
 
 import molbatch as mb
 from molbatch.nn.domain import domain_of
@@ -79,12 +80,12 @@ def silicon(report):
 
 
 def hot_dynamics(report):
-    model = train(SETS / "acac/train_300K.xyz", report, 0.2)
+    model = train([SETS / "acac/train_300K.xyz", SETS / "acac/isolated_atoms.xyz"], report, 0.2)
     starts = mb.pack(mb.read(SETS / "acac/test_MD_300K.xyz"))[::40][:16]
     ends = mb.pack(mb.dynamics(model, starts, 20_000, timestep=0.5, temperature=2000))
     report.figure("acac, 10 ps at 2,000 K: failed runs of 16", int(ends["failed"].sum()))
-    closest = min(torch.pdist(rows).min() for rows in ends["atoms", "positions"].chunk(len(ends)))
-    report.figure("acac, 10 ps at 2,000 K: closest atoms at the end", float(closest), "Å")
+    parts = [connected_components(atoms.get_all_distances() < 1.9)[0] for atoms in mb.to_ase(ends)]
+    report.figure("acac, 10 ps at 2,000 K: mean pieces of a molecule at the end", np.mean(parts))
 
 
 def cost(report):

@@ -24,6 +24,8 @@ DOMAIN = "_domain"
 UNSEEN_START = 0.6
 # In Å. Atoms that are closer than this have fallen into a hole in a model, or are a faulty frame's.
 FUSED = 0.3
+# An atom counts as in company out to at most this share of the cutoff.
+LONGEST_USUAL = 0.8
 # That of diamond. Below it a model of small molecules may try a liquid, which has a third of it.
 _DENSE_PACKING = 0.3
 # Model files keep their answers only while these stay. All are in eV.
@@ -50,7 +52,8 @@ class Domain(nn.Module):
     Attributes:
         shortest: [E, E] the shortest distance between two elements in Å, or else the cutoff.
         starts: [E, E] the distance in Å below which a pair is unfamiliar, and any wall rises.
-        loneliest: [E] the longest distance in Å from an atom to its nearest neighbour.
+        loneliest: [E] the longest distance in Å from an atom to its nearest neighbour, up to the
+            cutoff; or 0 for an element that training lacked.
         packing_start: The packing above which an atom is unfamiliar, and any wall rises.
         stiffness: What the wall is multiplied by, so that it rises above the training labels.
         open_compositions: [E, E] projects the counts of elements onto those combinations whose
@@ -178,7 +181,7 @@ class NeighborSums(Operation):
     @staticmethod
     def _parts(square: Any, start: Any, own: Any, other: Any) -> list[Any]:
         inverse, room = square.rsqrt(), (1 - square).relu()
-        usual = own[1] - (own[1] - 0.8).relu()
+        usual = own[1] - (own[1] - LONGEST_USUAL).relu()
         inside = (start * inverse - 1).relu()
         near = (1 - square * inverse).relu() * (1 - usual).reciprocal()
         # The weight (1 - t²)² of a neighbour has the integral 8/35 over the unit ball's volume.

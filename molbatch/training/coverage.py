@@ -137,8 +137,8 @@ def widen_domain(model: Potential, part: Survey) -> None:
         runs = (done + inputs.batch) * _RUNS // len(frames)
         slots = ((runs * elements + species) * elements)[inputs.i] + species[inputs.j]
         by_run.scatter_reduce_(0, slots, distances, "amin")
-        # An atom without neighbours keeps a zero here, which changes no maximum.
-        nearest = distances.new_zeros(len(species))
+        # An atom without neighbours must not put off the fade to a lone atom's known energy.
+        nearest = distances.new_full(species.shape, 0.0 if domain.has_lone_atoms else domain.cutoff)
         nearest.scatter_reduce_(0, inputs.i, distances, "amin", include_self=False)
         domain.loneliest.scatter_reduce_(0, species, nearest, "amax")
         packing = _PACKING_MARGIN * domain.surroundings(inputs).packing

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from ase.build import bulk
+from ase.build import bulk, molecule
 from training_support import REFERENCES, frames, lone_atom, tiny_model, train
 
 import molbatch as mb
@@ -218,3 +218,17 @@ def test_a_crystal_and_its_melt_are_not_taken_for_two_methods():
         atoms.info["energy"] = 2 * (-5.4 + 0.7 * (k % 2))
     with warnings.catch_warnings(action="error", category=mb.MolbatchWarning):
         assert train(crystals, None, validation_size=0).is_calibrated
+
+
+def test_a_model_without_lone_atoms_says_when_one_comes_loose():
+    shaken = [molecule("H2O") for _ in range(6)]
+    for seed, atoms in enumerate(shaken):
+        atoms.rattle(0.02, seed=seed)
+        atoms.info["energy"] = -14.0 + 0.01 * seed
+    torn = molecule("H2O")
+    torn.positions[2] *= 3.5
+    with pytest.warns(mb.MolbatchWarning, match="Structure 6 has atom 2 far from all others"):
+        mb.predict(train(shaken, None, validation_size=0), [*shaken, torn])
+    knowing = train(shaken, None, validation_size=0, reference_energies={1: -1, 8: -2})
+    with warnings.catch_warnings(action="error", category=mb.MolbatchWarning):
+        mb.predict(knowing, [torn])
