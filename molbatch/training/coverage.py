@@ -11,10 +11,10 @@ from torch import Tensor
 from molbatch.data.dataset import Dataset, numbered_chunks, numbered_view
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.structures import is_periodic
-from molbatch.keys import CHARGE, ENERGY, STRESS
+from molbatch.keys import CHARGE, ENERGY, FORCES, STRESS
 from molbatch.nn import Potential
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.domain import UNSEEN_START, Domain, domain_of, set_domain
+from molbatch.nn.domain import FUSED, UNSEEN_START, Domain, domain_of, set_domain
 from molbatch.nn.inputs import PackedInputs, select_pairs
 from molbatch.nn.preparation import prepare
 from molbatch.nn.targets import ENERGY_TARGET, FORCES_TARGET
@@ -33,8 +33,9 @@ _RUNS, _CLOSEST_RUNS, _MOST_RUNS = 32, 8, 24
 _LEAST_MARGIN, _WIDEST_MARGIN = 0.1, 0.15
 # Any two atoms repel at this many Å beyond their covalent radii, so no wall starts further out.
 _CONTACT = 0.9
-# In Å. A wall that started below this would be too low to keep two atoms from fusing.
-_OVERLAP = 0.5
+# Any two atoms within this many Å repel with over that many eV/Å, so a frame that says otherwise
+# is faulty. A wall that gave way to it would be too low to keep atoms from fusing.
+_OVERLAP, _OVERLAP_FORCE = 0.5, 10.0
 _PACKING_MARGIN = 1.15
 # Metals, whose covalent radii exceed this many Å, pack nearly this densely in ordinary crystals.
 _METAL_RADIUS, _METAL_PACKING = 1.2, 0.85
@@ -125,7 +126,7 @@ def widen_domain(model: Potential, part: Survey) -> None:
     elements, neighbors = len(model.elements), float(model.average_neighbors)
     frames, has_cells = _sample(model, part), False
     by_run = domain.shortest.new_full((_RUNS * elements**2,), torch.inf)
-    keys, done = frame_keys(model, part.frames), 0
+    keys, done = [*frame_keys(model, part.frames), *[FORCES] * part.holds(FORCES)], 0
     for batch in numbered_chunks(frames, keys, math.ceil(_PAIRS_A_CHUNK / neighbors)):
         inputs = prepare(model, batch.to(model.device), False, with_sources=False).inputs
         inputs = _without_overlaps(batch, inputs) if domain.has_wall else inputs
@@ -156,7 +157,9 @@ def widen_domain(model: Potential, part: Survey) -> None:
 def _without_overlaps(batch: Batch, inputs: PackedInputs) -> PackedInputs:
     """Drop the pairs of the frames in which atoms overlap, which would leave no wall at all."""
     owners = inputs.batch[inputs.i]
-    faulty = owners[inputs.vectors.norm(dim=1) < _OVERLAP]
+    forces = batch.column_or(FORCES, torch.zeros(batch.rows(), 3)).to(inputs.vectors)
+    limits = torch.where(forces.norm(dim=1) > _OVERLAP_FORCE, FUSED, _OVERLAP)
+    faulty = owners[inputs.vectors.norm(dim=1) < limits[inputs.i]]
     if not len(faulty):
         return inputs
     frames = name_frames(batch, torch.isin(torch.arange(batch.size), faulty.cpu()))
