@@ -169,6 +169,8 @@ class Trainer:
             limits.deadline = self.started + 60 * settings.minutes - state.wall_seconds
         origin, saved_at = time.monotonic() - state.seconds, time.monotonic()
         self.model.train()
+        # Once glibc has seen so large a block freed, it stops giving back each step's memory.
+        torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
         compiling = self._compiled is not None
         with closing(self._batches()) as batches:
             while True:

@@ -49,6 +49,10 @@ class StepLoader(Loader[Any]):
         self, batch: Batch, capacity: Capacity | None, epoch: int
     ) -> Callable[[], StepBatch]:
         structures = self._prepare(batch, epoch == 0) if self._prepares and batch.size else None
+        if self._device is None:  # Nothing moves, so nothing need be taken apart.
+            weighted = self._loss.with_weights(batch)
+            inputs = weighted if structures is None else Prepared.of(weighted, structures)
+            return lambda: StepBatch(batch, lambda: (weighted, inputs))
         fields = None if structures is None else structures.fields
         leaves, tree = tree_flatten(structures)
         places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
