@@ -172,9 +172,10 @@ def _find_new_state(seen: _Seen) -> tuple[int, str] | None:
 
 def _find_stray_charge(seen: _Seen) -> tuple[int, str] | None:
     model, _, batch, structures, _ = seen
-    placer, inputs = charges_of(model), structures.architecture_inputs()
-    if placer is None or not (placer.formal.readout.any() or inputs.charge.any()):
+    placer = charges_of(model)
+    if placer is None or not (placer.formal.readout.any() or structures.inputs.charge.any()):
         return None
+    inputs = structures.architecture_inputs()
     ends = torch.stack([inputs.i, inputs.j]).cpu().numpy()
     _, count, labels = label_components(ends, len(inputs.species))
     if count <= batch.size:

@@ -105,7 +105,7 @@ def plan_sums(batch: Batch, positions: Tensor, cell: Tensor | None, real: Tensor
     lengths = torch.where(pbc.gather(1, axes), rows.norm(dim=2), spans)
 
     highest = (lengths * (_LARGEST_WAVE / (2 * math.pi))).floor()
-    # About a quarter of the box of Miller indices lies within half of the sphere.
+    # Only the waves in half of a sphere matter, which is about a quarter of the box of indices.
     exact = torch.where(dimensions > 0, counts * (2 * highest + 1).prod(1) / 4, direct)
     # Rounded up to 4, 5, 6 or 7 times a power of two, for quick transforms and few kinds of mesh.
     points = (lengths / _MESH_SPACING).clamp(min=4)
@@ -121,9 +121,9 @@ def plan_sums(batch: Batch, positions: Tensor, cell: Tensor | None, real: Tensor
     is_direct = (dimensions == 0) & ~on_mesh
     shapes = points.long() * on_mesh.unsqueeze(1)
     # A group's rods are padded to one length, so much longer ones go into another.
-    lengths = (highest[:, 2] / _SHORT_ROD).clamp(min=1).log2().ceil().long() * ~on_mesh
+    rod_classes = (highest[:, 2] / _SHORT_ROD).clamp(min=1).log2().ceil().long() * ~on_mesh
 
-    kinds, groups = torch.column_stack([dimensions, lengths, shapes]), []
+    kinds, groups = torch.column_stack([dimensions, rod_classes, shapes]), []
     grouped = ~is_direct & (counts > 0)
     for kind in kinds[grouped].unique(dim=0):
         periodic, _, *mesh = kind.tolist()
