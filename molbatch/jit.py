@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numba
@@ -28,6 +29,13 @@ def kernel(function: Callable[..., object] | None = None, /, **options: object) 
     with suppress(RuntimeError):  # Neither the install nor the user's cache folder can be written.
         compiled._cache = _Cache(function)
     return compiled
+
+
+def cache_folder(function: Callable[..., object]) -> Path | None:
+    """Return the folder in which numba would keep a function, or None if it can write nowhere."""
+    with suppress(RuntimeError):
+        return Path(FunctionCache(function).cache_path)
+    return None
 
 
 class _Cache(FunctionCache):

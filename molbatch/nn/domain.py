@@ -92,6 +92,11 @@ class Domain(nn.Module):
         for name in ("saw_stress", "has_wall", "has_lone_atoms"):
             self.register_buffer(name, torch.tensor(False))
 
+    @property
+    def fading_settings(self) -> tuple[Tensor, ...]:
+        """What `Fading` takes after each atom's charge."""
+        return self.packing_start, self.stiffness, self.has_wall, self.has_lone_atoms
+
     def has_met(self) -> Tensor:
         """Return [E, E] whether two elements were ever within the cutoff of each other."""
         return self.shortest < self.cutoff - 1e-5
@@ -117,8 +122,7 @@ class Domain(nn.Module):
             is_walled = repulsion.any() or (packing > self.packing_start.item()).any()
             if not ((is_walled and self.has_wall) or ((company < 1).any() and self.has_lone_atoms)):
                 return energies
-        settings = charges, self.packing_start, self.stiffness, self.has_wall, self.has_lone_atoms
-        columns = torch.stack(torch.broadcast_tensors(*settings), 1)
+        columns = torch.stack(torch.broadcast_tensors(charges, *self.fading_settings), 1)
         kept, alone = self.fading(energies.unsqueeze(1), sums, columns)
         return kept.squeeze(1).double().addcmul(alone.squeeze(1), shifts, value=-1)
 

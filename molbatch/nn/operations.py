@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from molbatch.nn.fusion import HalfPairs, Operand, Program, choose_backend, run
+from molbatch.nn.fusion.recording import Traced, record_program
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.scaling import ExactBuffers
 from molbatch.ragged import segment_sum
@@ -55,7 +56,7 @@ class Pairs:
             return
         atoms = inputs.species.shape[0]
         if self.backend == "loops":
-            kept = _pick_one_direction(inputs)
+            kept = torch.from_numpy(pick_one_direction(inputs))
             self.half = HalfPairs(self.i.index_select(0, kept), self.j.index_select(0, kept), atoms)
         else:
             kept, spare = _pick_without_reading(inputs, cutoff)
@@ -116,12 +117,17 @@ class Operation(ExactBuffers):
         raise NotImplementedError
 
     def forward(self, *inputs: Tensor, pairs: Pairs | None = None) -> Sequence[Tensor]:
+        if isinstance(inputs[0], Traced):
+            return record_program(self._program(), inputs)
         backend = pairs.backend if pairs else choose_backend(*inputs, has_loops=self.has_loops)
         if backend == "torch" or (backend == "loops" and not self.has_loops):
             return self.plain(*inputs) if pairs is None else self.plain(*inputs, pairs)
+        return run(self._program(), backend, *inputs, pairs=None if pairs is None else pairs.half)
+
+    def _program(self) -> Program:
         if (program := _PROGRAMS.get(self._signature)) is None:
             program = _PROGRAMS[self._signature] = Program.of(self.formula, *self._signature[1:])
-        return run(program, backend, *inputs, pairs=None if pairs is None else pairs.half)
+        return program
 
 
 class FilteredSum(Operation):
@@ -166,7 +172,7 @@ class DirectedSum(Operation):
 sum_scalars, sum_vectors, sum_directed = FilteredSum(1), FilteredSum(3), DirectedSum()
 
 
-def _pick_one_direction(inputs: PackedInputs) -> Tensor:
+def pick_one_direction(inputs: PackedInputs) -> np.ndarray:
     """Return the places of pairs with i < j, and of one of each two opposite images of an atom."""
     i, j = inputs.i.numpy(), inputs.j.numpy()
     kept = i < j
@@ -174,7 +180,7 @@ def _pick_one_direction(inputs: PackedInputs) -> Tensor:
     if len(own):
         # The first component that is not zero decides; opposite images are exact negatives.
         kept[own] = np.sign(inputs.vectors.detach().numpy()[own]) @ [4, 2, 1] > 0
-    return torch.from_numpy(np.flatnonzero(kept))
+    return np.flatnonzero(kept)
 
 
 def _pick_without_reading(inputs: PackedInputs, cutoff: float) -> tuple[Tensor, Tensor]:

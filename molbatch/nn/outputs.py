@@ -13,6 +13,7 @@ from molbatch.keys import DIPOLE, ENERGIES, FORCES, PARTIAL_CHARGES, POSITIONS, 
 from molbatch.nn.charges import CHARGES, LocalCharges, charges_of
 from molbatch.nn.domain import domain_of
 from molbatch.nn.fields import Fields
+from molbatch.nn.force_tape import ForceTape, Geometry
 from molbatch.nn.inputs import PackedInputs, PaddedInputs, Structures, pad_inputs
 from molbatch.nn.operations import SharedInputs
 from molbatch.nn.targets import KINDS, Dipole, PerAtom, Target
@@ -42,6 +43,8 @@ def compute(
 ) -> tuple[Outputs, Outputs]:
     """Return the predictions, and a [B] presence mask for each that some molecules may lack."""
     inputs = structures.inputs
+    if forces and not differentiable and (tape := ForceTape.of(model)) is not None:
+        return compute_on_tape(model, tape, structures, stress)
     variables = [inputs.vectors, inputs.positions]
     if stress and structures.cell is not None and len(model.terms):
         # Terms may read the cell. Its copy has no part in the vectors, so no gradient counts twice.
@@ -85,6 +88,22 @@ def compute(
         fields[FORCES] = _forces(inputs, gradients).to(structures.positions.dtype)
     if stress:
         fields[STRESS], presence[STRESS] = _stress(structures, gradients)
+    return blank_absent(fields, presence, structures)
+
+
+def compute_on_tape(
+    model: Potential, tape: ForceTape, structures: Structures, stress: bool
+) -> tuple[Outputs, Outputs]:
+    """Return what `compute` does with forces and no gradients, from the model's force tape."""
+    found = tape.evaluate(Geometry.of(structures.inputs, model.cutoff))
+    fields: Outputs = {}
+    presence: Outputs = {}
+    energies = torch.from_numpy(found.energies[:, 0])
+    pool_target(model, "energy", energies, None, structures, fields, presence)
+    fields[FORCES] = torch.from_numpy(found.forces).to(structures.positions.dtype)
+    if stress:
+        virials = structures.sum(torch.from_numpy(found.virials).double()).view(-1, 3, 3)
+        fields[STRESS], presence[STRESS] = stress_of(virials, structures.cell)
     return blank_absent(fields, presence, structures)
 
 

@@ -59,7 +59,7 @@ def scale_rows(rows: Tensor, factors: Tensor) -> Tensor:
     return _scaled.forward(rows, factors)[0]
 
 
-def add_ends(by_atom: Tensor, pairs: Pairs) -> Tensor:
+def add_ends(by_atom: Tensor, pairs: Pairs | None) -> Tensor:
     """Return the [P, C] sums of the [n, C] rows of each pair's two atoms."""
     return _pair_sum.forward(by_atom, pairs=pairs)[0]
 

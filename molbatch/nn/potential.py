@@ -468,6 +468,14 @@ class Potential(nn.Module):
         with torch.set_grad_enabled(differentiable or forces or stress):
             return (self._compiled or compute)(self, structures, forces, stress, differentiable)
 
+    def _energy_parts(self) -> list[nn.Module] | None:
+        """Return the modules that `_trace_energies` calls, or None if the model has no such way."""
+        return None
+
+    def _trace_energies(self, vectors: Tensor, one_hot: Tensor, filter_scale: Tensor) -> Tensor:
+        """Record the "energy" of `per_atom` for a `ForceTape`."""
+        raise NotImplementedError
+
     def _rebuild(self, settings: dict[str, object]) -> Self:
         """Return a new model of this class with other settings."""
         return build(type(self), settings)

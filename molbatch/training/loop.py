@@ -39,6 +39,7 @@ from molbatch.training.soap import WIDEST_ROTATED, Soap
 from molbatch.training.split import Parts
 from molbatch.training.step_loader import StepBatch, StepLoader
 from molbatch.training.survey import Survey
+from molbatch.training.taped_step import FrameLoader, Frames, TapedStep
 
 VALIDATIONS = 20
 # The steps between two looks at the losses, for each of which the host must wait for a GPU.
@@ -130,7 +131,7 @@ class Trainer:
         self.average = [p.detach().clone() for p in self.optimizer.parameters if settings.averaging]
         self.best: dict[str, Tensor] = {}
         self.state = State()
-        self._unread: list[tuple[Tensor, Batch]] = []
+        self._unread: list[tuple[Tensor, Callable[[], Batch]]] = []
         self._read_every = READ_EVERY if on_gpu else 1
         keys = [*frame_keys(self.model, part.frames), *self.loss.keys(as_keys(part.frames.keys()))]
         # A user's batch normalisation over molecules cannot take a batch of one.
@@ -157,7 +158,14 @@ class Trainer:
             load = functools.partial(Loader, **options)
             self._compiled = CompiledStep(self.model, load, not isinstance(self.loss, OwnLoss))
         is_fixed = bool(self._compiled and self._compiled.fixed_shapes)
-        self.loader = StepLoader(self.model, self.loss, **options, fixed_shapes=is_fixed)
+        self._taped = None
+        if not settings.compile:
+            self._taped = TapedStep.of(self.model, self.loss, self.optimizer, part, options["fields"])
+        self.loader: Loader[Any] = (
+            StepLoader(self.model, self.loss, **options, fixed_shapes=is_fixed)
+            if self._taped is None
+            else FrameLoader(**options)
+        )
         self._epoch_steps = len(self.loader)
         self._clocks = time.monotonic(), time.thread_time()
 
@@ -207,7 +215,7 @@ class Trainer:
                 except (MemoryError, RuntimeError) as error:
                     if not is_out_of_memory(error):
                         raise
-                    raise self._memory_error(batch.on_host) from error
+                    raise self._memory_error(batch.load()) from error
                 if compiling:
                     # Counted as training, that time would skip the start of the schedule.
                     compiling, origin = False, time.monotonic() - state.seconds
@@ -266,7 +274,7 @@ class Trainer:
             "average": {str(number): tensor for number, tensor in enumerate(self.average)},
         }
 
-    def _batches(self) -> Generator[StepBatch, None, None]:
+    def _batches(self) -> Generator[StepBatch | Frames, None, None]:
         while True:
             yield from self.loader
 
@@ -288,26 +296,37 @@ class Trainer:
             reserve += EVALUATION_COST * passes * seconds / max(self._epochs_done(), 1e-9)
         return reserve
 
-    def _step(self, frames: StepBatch, rate_share: float) -> None:
-        """Take a step without waiting for the device. `_read_losses` learns how it went."""
-        state, optimizer, settings = self.state, self.optimizer, self.settings
-        batch, inputs = frames.deliver()
-        self._seed_step(state.step)
+    def _find_gradient(self, frames: StepBatch) -> Tensor:
+        """Give the optimiser a batch's gradient from autograd, and return the [terms] of its loss."""
+        optimizer, (batch, inputs) = self.optimizer, frames.deliver()
+        self._seed_step(self.state.step)
         with self._compiled.in_use() if self._compiled else nullcontext():
             predicted = predict_targets(self.model, inputs, self.loss.targets)
         terms = self.loss.step_terms(predicted, batch, self._epoch_steps, self.ranks.size)
         if terms.requires_grad:
             gradients = torch.autograd.grad(terms.sum(), optimizer.parameters, allow_unused=True)
-        elif batch.size and not state.step:
+        elif batch.size and not self.state.step:
             raise MolbatchError(
                 "The loss does not depend on the model's weights. Compute it from the predictions, "
                 "with torch's functions, and detach nothing."
             )
         optimizer.gather(gradients if terms.requires_grad else [None] * len(optimizer.parameters))
+        return terms.detach()
+
+    def _step(self, frames: StepBatch | Frames, rate_share: float) -> None:
+        """Take a step without waiting for the device. `_read_losses` learns how it went."""
+        state, optimizer, settings = self.state, self.optimizer, self.settings
+        load: Callable[[], Batch] = frames.load
+        if isinstance(frames, StepBatch):
+            terms = self._find_gradient(frames)
+            load = frames.on_host.without(["pairs"]).copy
+        else:
+            assert self._taped is not None
+            terms = self._taped.find_gradient(frames.places, self._epoch_steps)
         norm = self.ranks.sum_(optimizer.gradient).norm()
-        record = torch.cat([terms.detach(), norm.unsqueeze(0)])
+        record = torch.cat([terms, norm.unsqueeze(0)])
         self.ranks.sum_(record[:-1])
-        self._unread.append((record, frames.on_host.without(["pairs"])))
+        self._unread.append((record, load))
         optimizer.halted.logical_or_((0 * record).any())  # That is NaN for what is not finite.
         if settings.clip:
             optimizer.gradient.div_((norm / settings.clip).clamp_(min=1))
@@ -328,7 +347,7 @@ class Trainer:
         rows = torch.stack([record for record, _ in unread]).tolist() if unread else []
         for place, (*values, norm) in enumerate(rows):
             if not math.isfinite(sum(values) + norm):
-                raise self._non_finite_error(unread[place][1], state.step - len(rows) + place)
+                raise self._non_finite_error(unread[place][1](), state.step - len(rows) + place)
             state.sums = [state.sums[0] + sum(values), state.sums[1] + norm]
             for name, term in zip(self.loss.names, values, strict=True):
                 state.terms[name] = state.terms.get(name, 0.0) + term

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+MOMENTUM, EPSILON = 0.95, 1e-10
 MEMORY = 0.98  # Of the covariances, and of Adam's second moment.
 # On a GPU, sides up to the same one of these lengths are padded alike.
 _SIMILAR_UP_TO = (128, 512)
@@ -41,16 +42,16 @@ class Rotation:
         self._flat = flat
         self._padded = flat.new_zeros(len(flat) + sum(sizes)) if any(sizes) else flat
         self._places = torch.arange(len(flat), device=flat.device) if any(sizes) else None
-        self._blocks: list[Block] = []
+        self.blocks: list[Block] = []
         self.members: dict[tuple[int, ...], tuple[Block, slice]] = {}
         end = len(flat)
         for group, outline, size in zip(groups.values(), outlines, sizes, strict=True):
             room, end = slice(end, end + size) if size else spans[next(iter(group))], end + size
-            self._blocks.append(Block(self._padded[room].view(outline), widest))
+            self.blocks.append(Block(self._padded[room].view(outline), widest))
             first = 0
             for shape, count in group.items():
                 own, first = slice(first, first + count), first + count
-                self.members[shape] = self._blocks[-1], own
+                self.members[shape] = self.blocks[-1], own
                 if self._places is not None:
                     places = torch.arange(room.start, room.stop, device=flat.device).view(outline)
                     self._places[spans[shape]] = places[own, : shape[0], : shape[1]].flatten()
@@ -59,7 +60,7 @@ class Rotation:
         """Do these to each block, and leave the results in the flat buffer."""
         if self._places is not None:
             self._padded.index_copy_(0, self._places, self._flat)
-        for block in self._blocks:
+        for block in self.blocks:
             for action in actions:
                 action(block)
         if self._places is not None:

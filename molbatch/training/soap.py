@@ -16,10 +16,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from molbatch.training.preconditioner import MEMORY, Block, Rotation, Stack
+from molbatch.nn.fusion import choose_backend
+from molbatch.training.preconditioner import EPSILON, MEMORY, MOMENTUM, Block, Rotation, Stack
+from molbatch.training.soap_schedule import LONGEST_SIDE, SoapSchedule
 
-MOMENTUM = 0.95
-EPSILON = 1e-10
 REFRESH_EVERY = 30
 WIDEST_ROTATED = 1024
 
@@ -78,6 +78,11 @@ class Soap:
             Stack(*self._rotation.members[shape], self._second[span].view(-1, *shape))
             for shape, span in spans.items()
         ]
+        self._schedule: Work | None = None
+        is_small = all(max(shape) <= min(widest, LONGEST_SIDE) for shape in spans)
+        if is_small and choose_backend(self._work) == "loops":
+            moments = self._first, self._second
+            self._schedule = SoapSchedule(self._rotation.blocks, self._work, moments)
         self._update, self._propose, self._adopt = map(
             capture, (self._update_parameters, self._propose_bases, self._adopt_bases)
         )
@@ -119,8 +124,7 @@ class Soap:
                 state[f"{number}.{side}.whitening"] = stack.whitening[side]
         return state
 
-    def _update_parameters(self) -> None:
-        torch.where(self.halted, self._zero, self.gradient, out=self._work)
+    def _precondition(self) -> None:
         self._rotation.apply(Block.rotate, Block.observe)
         self._first.lerp_(self._work, 1 - MOMENTUM)
         self._second.mul_(MEMORY).addcmul_(self._work, self._work, value=1 - MEMORY)
@@ -128,6 +132,9 @@ class Soap:
         torch.div(self._first, self._work, out=self._work)
         self._rotation.apply(Block.rotate_back)
 
+    def _update_parameters(self) -> None:
+        torch.where(self.halted, self._zero, self.gradient, out=self._work)
+        (self._schedule or self._precondition)()
         decay, stride = self._rates.masked_fill_(self.halted, 0)
         if self.weight_decay and self._matrices:
             torch._foreach_mul_(self._matrices, 1 - decay)

@@ -31,6 +31,9 @@ class StepBatch(NamedTuple):
     on_host: Batch
     deliver: Callable[[], tuple[Batch, Batch]]
 
+    def load(self) -> Batch:
+        return self.on_host
+
 
 class StepLoader(Loader[Any]):
     """Yields a `StepBatch` for each step. The first epoch checks the frames, and no later one does.
@@ -42,8 +45,7 @@ class StepLoader(Loader[Any]):
     def __init__(self, model: Potential, loss: Loss, **options: Any) -> None:
         super().__init__(**options)
         self._model, self._loss = model if self._device is None else _on_host(model), loss
-        # A user's own `forward`, or a hook on it, may change the batch that it is given.
-        self._prepares = type(model).forward is Potential.forward and not model._forward_pre_hooks
+        self._prepares = takes_prepared(model)
 
     def _stage(
         self, batch: Batch, capacity: Capacity | None, epoch: int
@@ -81,6 +83,11 @@ class StepLoader(Loader[Any]):
             padding = plan_padding(structures.architecture_inputs(), model.cutoff or 0.0)
             return structures._replace(padding=padding)
         return structures
+
+
+def takes_prepared(model: Potential) -> bool:
+    """Return False if a user's own `forward`, or a hook on it, may change the batch it is given."""
+    return type(model).forward is Potential.forward and not model._forward_pre_hooks
 
 
 def _on_host(module: Module) -> Module:

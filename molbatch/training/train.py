@@ -23,6 +23,7 @@ from molbatch.nn import Potential
 from molbatch.nn.prediction import spare_conformers
 from molbatch.paths import PathLike, as_path, paths_in
 from molbatch.ragged import Layout
+from molbatch.threads import borrow_threads
 from molbatch.training import resuming
 from molbatch.training.building import choose_for_smiles, find_model, reads_positions
 from molbatch.training.checkpoints import Checkpoint
@@ -121,6 +122,7 @@ def train_since(
         folder.claim(ranks, resume, overwrite) if folder else nullcontext(),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
+        borrow_threads(),
     ):
         if resume and folder:
             checkpoint = Checkpoint.read(folder.checkpoint)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -24,7 +25,7 @@ from molbatch.data.loader.weights import Sampling, Weights
 from molbatch.data.opening import Data, as_dataset
 from molbatch.devices import check_device
 from molbatch.errors import MolbatchError, MolbatchWarning
-from molbatch.keys import NUMBERS
+from molbatch.keys import NUMBERS, Key
 from molbatch.ragged import Batch, KeyLike, Molecules, as_layout
 from molbatch.ragged.padded import choose_widths, to_padded
 
@@ -211,14 +212,8 @@ class Loader(Generic[_Layout]):
 
         def work(job: tuple[int, tuple[np.ndarray, bool]]) -> tuple[Callable[[], Any], bool]:
             step, (positions, last) = job
-            batch = self._builder.build(
-                data, positions, keys, lambda: schedule.transform_seed(epoch, step)
-            )
-            if self._builder.transforms:
-                self._limits.require_within(batch)
-            if capacity is not None:
-                batch = add_filler(batch, capacity, element)
-            return self._stage(batch, capacity, epoch), last
+            seed = functools.partial(schedule.transform_seed, epoch, step)
+            return self._load(data, positions, keys, seed, capacity, element, epoch), last
 
         jobs = enumerate(schedule.batches(epoch, start), start)
         with closing(map_in_background(work, jobs, self._prefetch)) as results:
@@ -292,6 +287,24 @@ class Loader(Generic[_Layout]):
             return 0
         largest = self.dataset.gather(self.dataset.counts().argmax().reshape(1))
         return int(largest[NUMBERS][0]) if NUMBERS in largest and largest.rows() else 0
+
+    def _load(
+        self,
+        data: Dataset,
+        positions: np.ndarray,
+        keys: list[Key] | None,
+        seed: Callable[[], int],
+        capacity: Capacity | None,
+        element: int,
+        epoch: int,
+    ) -> Callable[[], Any]:
+        """Build a batch in the background, and return what is left for the caller."""
+        batch = self._builder.build(data, positions, keys, seed)
+        if self._builder.transforms:
+            self._limits.require_within(batch)
+        if capacity is not None:
+            batch = add_filler(batch, capacity, element)
+        return self._stage(batch, capacity, epoch)
 
     def _stage(self, batch: Batch, capacity: Capacity | None, epoch: int) -> Callable[[], Any]:
         """Do a batch's last work in the background, and return what is left for the caller."""

@@ -8,8 +8,10 @@ of functions on the sphere, as in the Gaunt tensor product (Luo et al., arXiv:24
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, Unpack
 
 import torch
@@ -18,6 +20,8 @@ from torch import Tensor, nn
 from molbatch.checks import check_whole
 from molbatch.geometry.neighbors import check_cutoff
 from molbatch.nn.equivariant import Convolution, Gate, PairBasis, Products
+from molbatch.nn.fusion.recording import Traced, run_recorded
+from molbatch.nn.fusion.tapes import ATOMS, PAIRS, WEIGHTS
 from molbatch.nn.harmonics import MAX_DEGREE, degrees_up_to, to_symmetric_tensor
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.layers import AtomEmbedding, Readout
@@ -29,6 +33,8 @@ from molbatch.nn.targets import KINDS
 # The highest degree between layers, and of the moments after the first.
 PASSED_DEGREE = 2
 RADIAL_HIDDEN, RADIAL_FEATURES = 64, 32
+# No target can have this name.
+_FEATURES = "atoms"
 
 
 class Moments(Potential):
@@ -84,19 +90,53 @@ class Moments(Potential):
 
     def per_atom(self, inputs: PackedInputs) -> dict[str, Tensor]:
         pairs = Pairs.of(inputs, self.cutoff)
-        angular, bessel, envelope = self._basis(pairs.scaled_vectors)
-        radial = self.radial_network(bessel, inputs.species, pairs)
-        radial = scale_rows(radial, envelope * (2 * self.average_neighbors.rsqrt()))
-        scalars = self.embedding(inputs)
-        features = (scalars @ self.sender).unsqueeze(0)
-        for block in self.blocks:
-            scalars, features = block(scalars, features, radial, angular, pairs)
-        outputs = self.readout(scalars)
+        elements = self.radial_network.elements.index_select(0, inputs.species)
+        scale = (2 * self.average_neighbors.rsqrt()).to(elements.dtype).view(1, 1)
+        arguments = {
+            PAIRS: [pairs.scaled_vectors],
+            ATOMS: [self.embedding(inputs), elements],
+            WEIGHTS: [scale],
+        }
+        network, outputs = functools.partial(self._pass_messages, pairs), None
+        if pairs.half is not None and pairs.backend == "loops":
+            outputs = run_recorded(self, self._network_parts(), network, pairs.half, arguments)
+        outputs = outputs or network(*chain(*arguments.values()))
+        features = outputs.pop(_FEATURES, scale)
         for name, weights in zip(self.dipoles, self.dipole_weights, strict=True):
             outputs[f"{name}_vectors"] = (features[1:4] @ weights).squeeze(2).T
         if "equivariant_readout" in self._modules:
             outputs |= self.equivariant_readout(outputs, features)
         return outputs
+
+    def _network_parts(self) -> list[nn.Module]:
+        return [self._basis, self.radial_network, self.blocks, self.readout]
+
+    def _energy_parts(self) -> list[nn.Module] | None:
+        is_own = type(self).per_atom is Moments.per_atom and "per_atom" not in vars(self)
+        if not is_own or self.requires or getattr(self.embedding, "state", True) is not None:
+            return None
+        return [*self._network_parts(), self.embedding]
+
+    def _trace_energies(self, vectors: Tensor, one_hot: Tensor, filter_scale: Tensor) -> Tensor:
+        tables = self.embedding.elements.weight, self.radial_network.elements
+        scalars, elements = (one_hot @ table for table in tables)
+        return self._pass_messages(None, vectors, scalars, elements, filter_scale)["energy"]
+
+    def _pass_messages(
+        self,
+        pairs: Pairs | None,
+        vectors: Tensor,
+        scalars: Tensor,
+        elements: Tensor,
+        scale: Tensor,
+    ) -> dict[str, Tensor]:
+        """Return the scalar outputs, and the last features if any target is made from them."""
+        features = (scalars @ self.sender).unsqueeze(0)
+        angular, bessel, envelope = self._basis(vectors)
+        radial = scale_rows(self.radial_network(bessel, elements, pairs), envelope @ scale)
+        for block in self.blocks:
+            scalars, features = block(scalars, features, radial, angular, pairs)
+        return self.readout(scalars) | ({_FEATURES: features} if block.passed else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -150,8 +190,9 @@ class RadialNetwork(nn.Module):
         self.second = _draw_weights(RADIAL_HIDDEN, RADIAL_FEATURES, gain=1.5)
         self.bias = nn.Parameter(torch.zeros(RADIAL_FEATURES))
 
-    def forward(self, bessel: Tensor, species: Tensor, pairs: Pairs) -> Tensor:
-        by_pair = add_ends(self.elements.index_select(0, species), pairs)
+    def forward(self, bessel: Tensor, elements: Tensor, pairs: Pairs | None) -> Tensor:
+        """Return the functions, from the Bessel basis and each atom's row of `elements`."""
+        by_pair = add_ends(elements, pairs)
         return torch.addmm(self.bias, silu(torch.addmm(by_pair, bessel, self.first)), self.second)
 
 
@@ -183,7 +224,7 @@ class Block(nn.Module):
         self.register_buffer("degrees", torch.tensor(degrees_up_to(degree)), persistent=False)
 
     def forward(
-        self, scalars: Tensor, features: Tensor, radial: Tensor, angular: Tensor, pairs: Pairs
+        self, scalars: Tensor, features: Tensor, radial: Tensor, angular: Tensor, pairs: Pairs | None
     ) -> tuple[Tensor, Tensor]:
         (moments,) = self.convolution(radial @ self.filters, angular, features, pairs=pairs)
         invariants, *tensors = self.products(self._per_degree(moments, self.mix))
@@ -198,6 +239,8 @@ class Block(nn.Module):
 
     def _per_degree(self, features: Tensor, weights: Tensor) -> Tensor:
         """Mix the channels, with one matrix for all components of a degree."""
+        if isinstance(features, Traced):
+            return features.multiply(weights, matrices=degrees_up_to(MAX_DEGREE)[: len(features)])
         return torch.bmm(features, weights.index_select(0, self.degrees[: len(features)]))
 
 

@@ -12,6 +12,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.nn import Parameter
 
 from molbatch.checks import check_choice
 from molbatch.errors import MolbatchError, MolbatchWarning
@@ -76,7 +77,7 @@ def can_run(name: Backend, *tensors: Tensor) -> bool:
         for tensor in tensors:
             if tensor.dtype != dtype or tensor.device != device:
                 return False
-            if type(tensor) is not Tensor:
+            if type(tensor) not in (Tensor, Parameter):
                 if name == "loops":
                     return False
             # Autograd has a kind of zero tensor without memory.

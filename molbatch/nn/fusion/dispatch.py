@@ -13,9 +13,10 @@ from torch import Tensor
 
 from molbatch.nn.fusion.backends import GIVEN_UP, Backend, can_run, give_up_triton
 from molbatch.nn.fusion.cutting import run_in_pieces
-from molbatch.nn.fusion.loops import run_loop
+from molbatch.nn.fusion.plans import Rows, run_tape
 from molbatch.nn.fusion.programs import Extent, HalfPairs, Program, find_program
 from molbatch.nn.fusion.stepwise import run_stepwise
+from molbatch.nn.fusion.tapes import tape_of
 
 Task = tuple[Program, Extent, Backend]
 _NO_PAIRS = None, None, 0, None, None
@@ -43,7 +44,9 @@ def _run(task: Task, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 def _launch(task: Task, inputs: Sequence[Tensor]) -> list[Tensor]:
     program, extent, backend = task
     if backend == "loops":
-        return run_loop(program, extent, inputs)
+        rows, channels, half = extent
+        tape = tape_of(program, channels, half is not None)
+        return run_tape(tape, Rows(0, rows) if half is None else Rows.of(half), inputs)
     pairs = extent.pairs or _NO_PAIRS
     return torch.ops.molbatch.fused.default(program.name, inputs, *extent[:2], *pairs)
 
