@@ -423,6 +423,9 @@ def train(data, out="run", **settings):
         # What later versions add to a new model by default.
         later = {"wall", "electrostatics"} & vars(TrainSettings()).keys()
         settings |= dict.fromkeys(later, False)
+        if "revision" in vars(TrainSettings()):
+            is_moments = settings.get("model", "moments") == "moments"
+            settings |= {"slow_momentum": 0, "revision": 1 if is_moments else None}
     model = mb.train(data, out, device="cpu", progress=False, **settings)
     lines = [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
     summary = json.loads(Path(out, "summary.json").read_text())

@@ -2,8 +2,11 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
+# On the tests' small tensors further threads gain nothing, and they crawl on a busy machine.
+torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1").partition(",")[0]))
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,5 +1,6 @@
 """Structures and small models for the tests of models and of the calculator."""
 
+import functools
 import importlib.util
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ase.build import bulk, fcc111, molecule
 import molbatch as mb
 
 ELEMENTS = [1, 6, 8]
+REVISED = functools.partial(mb.nn.Moments, revision=2)
 
 
 def seeded(architecture=None, seed=0, elements=ELEMENTS, **settings):

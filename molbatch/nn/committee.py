@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -23,6 +23,7 @@ from molbatch.nn.terms import reach_of
 from molbatch.nn.wrapped import linked_model, wrap_module
 from molbatch.paths import PathLike
 from molbatch.ragged import Batch
+from molbatch.threads import borrow_threads, calm_threads
 
 Model: TypeAlias = nn.Module | PathLike
 Models: TypeAlias = Model | Sequence[Model]
@@ -107,6 +108,11 @@ class Committee:
             if key in units:
                 units[spread] = units[key]
         return first.with_fields(fields, presence=presence, meta=replace(first.meta, units=units))
+
+
+def share_cores(models: Iterable[Potential]) -> AbstractContextManager[None]:
+    """Return the use of a CPU's threads that suits some models, for a block of many calls."""
+    return borrow_threads() if all(m._has_tape for m in models) else calm_threads()
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import functools
 import math
 from collections import defaultdict
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from molbatch.nn.operations import Operation, Pairs
 from molbatch.ragged import segment_sum
 
 _HARMONICS = Operand(components(MAX_DEGREE).stop - 1, shared=True)
+Order = TypeVar("Order", float, Tensor)
 
 
 class PairBasis(Operation):
@@ -39,7 +40,7 @@ class PairBasis(Operation):
     def plain(self, vectors: Tensor) -> list[Tensor]:
         t = vectors.norm(dim=1, keepdim=True)
         orders = torch.arange(1, self.radial + 1, dtype=t.dtype, device=t.device)
-        bessel = torch.sin(t * (orders * math.pi)) / (t * (2 * orders))
+        bessel = torch.sin(t * (orders * math.pi)) / (t * self._damping(orders))
         angular = torch.stack(harmonics(*(vectors / t).unbind(1)), dim=1)
         return [angular, bessel, (1 - t * t).relu() ** 2]
 
@@ -50,8 +51,21 @@ class PairBasis(Operation):
         sines = [0, angle.sin() * inverse]
         while len(sines) <= self.radial:
             sines.append(2 * angle.cos() * sines[-1] - sines[-2])
-        bessel = [sines[n] * (0.5 / n) for n in range(1, self.radial + 1)]
+        bessel = [sines[n] * (1 / self._damping(n)) for n in range(1, self.radial + 1)]
         return [harmonics(*(part * inverse for part in vector)), bessel, [room * room]]
+
+    def _damping(self, n: Order) -> Order:
+        return 2 * n
+
+
+class DampedBasis(PairBasis):
+    """A `PairBasis` whose wave n of N is damped by exp(-3.2 n² / N²) in place of 1 / n.
+
+    That gives smoother functions of the distance. It is from the RACEv2 draft (myung-group/BAM_V2).
+    """
+
+    def _damping(self, n: Order) -> Order:
+        return 2 * math.e ** (3.2 * (n / self.radial) ** 2)
 
 
 class Convolution(Operation):

@@ -42,9 +42,13 @@ def describe_model(model: Potential) -> dict[str, Any]:
     for name in ("fidelity_key", "fidelities", "electrostatics", "local_charges"):
         if name in settings and not settings[name]:
             del settings[name]
+    is_ours = type(model).__init__.__module__.startswith("molbatch.")
+    if is_ours and settings.get("revision") == 1:
+        del settings["revision"]
     identity = identify_model(model)
     is_plain = set(model.targets.values()) <= _KINDS_OF_VERSION_1 and model.cutoff is not None
     is_plain = is_plain and not (model.requires or model.fidelities or "module" in identity)
+    is_plain = is_plain and not (is_ours and "revision" in settings)
     has_domain = domain_of(model) is not None
     return {
         "version": 1 if is_plain and not (has_domain or charges_of(model)) else VERSION,

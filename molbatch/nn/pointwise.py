@@ -44,6 +44,17 @@ class _PairSum(Operation):
         return [[ends[0][0] + ends[1][0]]]
 
 
+class _PairSiLU(Operation):
+    def plain(self, rows: Tensor, by_atom: Tensor, factors: Tensor, pairs: Pairs) -> list[Tensor]:
+        ends = by_atom.index_select(0, pairs.i) + by_atom.index_select(0, pairs.j)
+        return [functional.silu(rows + ends) * factors]
+
+    def formula(self, row: Any, ends: Any, factor: Any) -> list[Any]:
+        x = row[0] + ends[0][0] + ends[1][0]
+        return [[x * x.sigmoid() * factor[0]]]
+
+
+_pair_silu = _PairSiLU([Operand(), Operand(on_atoms=True), Operand(shared=True)], [Operand()])
 _silu = _SiLU([Operand()], [Operand()])
 _scaled = _Scaled([Operand(), Operand(shared=True)], [Operand()])
 _pair_sum = _PairSum([Operand(on_atoms=True)], [Operand()])
@@ -62,6 +73,11 @@ def scale_rows(rows: Tensor, factors: Tensor) -> Tensor:
 def add_ends(by_atom: Tensor, pairs: Pairs | None) -> Tensor:
     """Return the [P, C] sums of the [n, C] rows of each pair's two atoms."""
     return _pair_sum.forward(by_atom, pairs=pairs)[0]
+
+
+def pair_silu(rows: Tensor, by_atom: Tensor, factors: Tensor, pairs: Pairs | None) -> Tensor:
+    """Return [P, 1] factors times the `silu` of [P, C] rows plus their two atoms' [n, C] rows."""
+    return _pair_silu.forward(rows, by_atom, factors, pairs=pairs)[0]
 
 
 class SiLU(nn.Module):

@@ -113,6 +113,8 @@ class Potential(nn.Module):
     _reads_any_element = False
     # Whether it is a user's module in a wrapper, and not an architecture.
     _holds_module = False
+    # Whether a CPU does nearly all of its work on a tape, and so on threads of molbatch's.
+    _has_tape = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

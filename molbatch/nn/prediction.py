@@ -21,7 +21,7 @@ from molbatch.errors import MolbatchError, MolbatchWarning, StructureError
 from molbatch.io.formats import format_of_filename, look_up_format
 from molbatch.io.formats.smiles import CSV, SMILES
 from molbatch.keys import DATASET_INDEX, Key
-from molbatch.nn.committee import Committee, Models
+from molbatch.nn.committee import Committee, Models, share_cores
 from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import require_atoms
@@ -207,9 +207,10 @@ def add_results(
         else:
             parts = budget.run(compute, committee.select_inputs(numbered))
         warn_of_unread_state(chunk)
-        for _, result in parts:
-            _require_new(chunk, result, prefix)
-            results.append(result)
+        with share_cores(committee.members):
+            for _, result in parts:
+                _require_new(chunk, result, prefix)
+                results.append(result)
         result = join(results)
         if faults:
             result = _insert_faults(result, chunk, faults, done)

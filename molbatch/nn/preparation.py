@@ -266,8 +266,10 @@ def _add_pairs(
     # Differences are taken in the input's precision, which may be finer than the model's.
     vectors = positions.index_select(0, j) - positions.index_select(0, i)
     if cell is not None:
-        cells = cell.index_select(0, ids.index_select(0, i))
-        vectors = vectors + (paired.column(PAIR_SHIFT).unsqueeze(2) * cells).sum(1)
+        cells = cell if len(cell) == 1 else cell.index_select(0, ids.index_select(0, i))
+        # A CPU takes several times as long to sum over so short an axis.
+        a, b, c = (paired.column(PAIR_SHIFT)[:, k, None] * cells[:, k] for k in range(3))
+        vectors = vectors + a.add_(b).add_(c)
     vectors = vectors.to(model.dtype)
     if real is not None:
         out_of_reach = vectors.new_tensor([reach, 0.0, 0.0])

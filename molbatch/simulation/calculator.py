@@ -23,6 +23,7 @@ from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.outputs import OF_CHARGES
 from molbatch.nn.terms import has_electrostatics
 from molbatch.ragged import Batch, equal, show_key
+from molbatch.threads import borrow_threads
 
 
 class Calculator(calculator.Calculator):
@@ -114,7 +115,8 @@ class Calculator(calculator.Calculator):
             raise MolbatchError("The calculator has no atoms yet. Set atoms.calc = calculator.")
         self._state = state_of_atoms(self.atoms)
         self._further = self._read_further(self.atoms) if self._reads_further else None
-        [predicted] = self._budget.attempt(self._predict, self._to_batch(self.atoms))
+        with borrow_threads(all(member._has_tape for member in self._committee.members)):
+            [predicted] = self._budget.attempt(self._predict, self._to_batch(self.atoms))
         results: dict[str, float | np.ndarray] = {}
         for key in predicted.fields:
             if key in predicted.presence and not predicted.presence[key][0]:

@@ -17,7 +17,7 @@ from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import structure_error
 from molbatch.keys import DATASET_INDEX, ENERGY, FIXED, FORCES, MASSES, MOMENTA, POSITIONS, Key
-from molbatch.nn.committee import Models
+from molbatch.nn.committee import Models, share_cores
 from molbatch.options import DynamicsOptions
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
@@ -197,7 +197,8 @@ def dynamics(
             writer.add(integrator.frames(join(groups)))
             writer.flush()
         try:
-            finished = _integrate(integrator, runs, writer, progress)
+            with share_cores(surface.committee.members):
+                finished = _integrate(integrator, runs, writer, progress)
         finally:
             if writer:
                 writer.flush()

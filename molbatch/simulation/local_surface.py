@@ -27,8 +27,9 @@ from molbatch.keys import (
 )
 from molbatch.nn.committee import eval_mode
 from molbatch.nn.domain import FUSED
+from molbatch.nn.force_tape import ForceTape
 from molbatch.nn.inputs import Structures, select_pairs
-from molbatch.nn.outputs import compute
+from molbatch.nn.outputs import compute, compute_on_tape
 from molbatch.nn.preparation import input_keys, prepare
 from molbatch.nn.terms import reach_of
 from molbatch.ragged import Batch, Column
@@ -91,6 +92,11 @@ class LocalSurface:
         self._members = surface.committee.members
         # The offsets of the atoms that the skin is for. Any other structures have another tensor.
         self._offsets: Tensor | None = None
+        is_eager = surface.is_direct and surface.graph_owner is None
+        self._tapes = [
+            ForceTape.of(member) if is_eager and not member._compiled else None
+            for member in self._members
+        ]
 
     def predict(
         self, batch: Batch, usable: Tensor | None = None, stress: bool = True
@@ -254,7 +260,9 @@ class LocalSurface:
     ) -> dict[Key, Tensor]:
         """Return the committee's mean energy, forces and stress."""
         positions, results = batch.column(POSITIONS), []
-        for member, structures in zip(self._members, near.structures, strict=True):
+        for member, tape, structures in zip(
+            self._members, self._tapes, near.structures, strict=True
+        ):
             inputs = structures.inputs._replace(positions=positions.to(member.dtype, copy=True))
             own = None
             if member.cutoff is not None:
@@ -266,9 +274,12 @@ class LocalSurface:
             else:
                 inputs = inputs._replace(vectors=inputs.vectors.detach())
             structures = structures._replace(inputs=inputs, positions=positions, near=own)
-            with eval_mode(member), torch.enable_grad():
-                asked = True, self._needs_stress(stress), False
-                fields, _ = (member._compiled or compute)(member, structures, *asked)
+            if tape is not None:
+                fields, _ = compute_on_tape(member, tape, structures, self._needs_stress(stress))
+            else:
+                with eval_mode(member), torch.enable_grad():
+                    asked = True, self._needs_stress(stress), False
+                    fields, _ = (member._compiled or compute)(member, structures, *asked)
             results.append(_read_fields(fields))
         if len(results) == 1:
             return results[0]

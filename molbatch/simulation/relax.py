@@ -16,7 +16,7 @@ from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import is_periodic
 from molbatch.keys import CELL, DATASET_INDEX, ENERGY, FIXED, FORCES, PBC, POSITIONS, STRESS
-from molbatch.nn.committee import Models
+from molbatch.nn.committee import Models, share_cores
 from molbatch.nn.memory_budget import end_of_fit
 from molbatch.options import RelaxOptions
 from molbatch.paths import PathLike
@@ -139,7 +139,10 @@ def relax(
     parts = _minimize(surface, inputs, variables, OPTIMIZERS[optimizer](max_move), fmax, max_steps)
 
     finished = []
-    with Progress(progress, logged=True, counted=True) as bar:
+    with (
+        Progress(progress, logged=True, counted=True) as bar,
+        share_cores(surface.committee.members),
+    ):
         bar.start("Structures", source.size)
         for part in parts:
             finished.append(part.only([*_RESULT, CELL] if cell else _RESULT))

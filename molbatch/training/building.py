@@ -35,7 +35,7 @@ from molbatch.training.survey import Survey
 
 DEFAULT_ARCHITECTURE, DEFAULT_WITHOUT_POSITIONS = "moments", "mpnn"
 MOST_WEIGHTS = 250_000_000
-_SIZES = ("cutoff", "features", "layers", "radial")
+_SIZES = ("cutoff", "features", "layers", "radial", "revision")
 
 
 def find_model(given: nn.Module | None, settings: TrainSettings) -> nn.Module | None:

@@ -17,7 +17,7 @@ from molbatch.data.opening import Data, open_dataset
 from molbatch.devices import choose_device
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.nn import Potential, load_model
-from molbatch.nn.committee import eval_mode
+from molbatch.nn.committee import eval_mode, share_cores
 from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.prediction import require_as_trained, spare_conformers
 from molbatch.nn.preparation import UnseenElementWarning, warn_of_unseen_elements
@@ -185,7 +185,7 @@ class Evaluation:
             moved = batch.to(model.device)
             return moved, predict_targets(model, moved, computed)
 
-        with torch.no_grad(), eval_mode(model), quiet:
+        with torch.no_grad(), eval_mode(model), quiet, share_cores([model]):
             for number, chunk in enumerate(chunks):
                 for on_host, (batch, predicted) in budget.run(predict, chunk):
                     names = group_names(on_host, group_by) if group_by else []

@@ -127,6 +127,7 @@ class Trainer:
             settings.weight_decay,
             widest,
             lambda work: Captured(work, device) if settings.compile and on_gpu else work,
+            settings.slow_momentum or 0.0,
         )
         self.average = [p.detach().clone() for p in self.optimizer.parameters if settings.averaging]
         self.best: dict[str, Tensor] = {}
@@ -160,7 +161,9 @@ class Trainer:
         is_fixed = bool(self._compiled and self._compiled.fixed_shapes)
         self._taped = None
         if not settings.compile:
-            self._taped = TapedStep.of(self.model, self.loss, self.optimizer, part, options["fields"])
+            self._taped = TapedStep.of(
+                self.model, self.loss, self.optimizer, part, options["fields"]
+            )
         self.loader: Loader[Any] = (
             StepLoader(self.model, self.loss, **options, fixed_shapes=is_fixed)
             if self._taped is None
@@ -297,7 +300,7 @@ class Trainer:
         return reserve
 
     def _find_gradient(self, frames: StepBatch) -> Tensor:
-        """Give the optimiser a batch's gradient from autograd, and return the [terms] of its loss."""
+        """Give the optimiser a batch's gradient from autograd, and return its loss's [terms]."""
         optimizer, (batch, inputs) = self.optimizer, frames.deliver()
         self._seed_step(self.state.step)
         with self._compiled.in_use() if self._compiled else nullcontext():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
-MOMENTUM, EPSILON = 0.95, 1e-10
+EPSILON = 1e-10
 MEMORY = 0.98  # Of the covariances, and of Adam's second moment.
 # On a GPU, sides up to the same one of these lengths are padded alike.
 _SIMILAR_UP_TO = (128, 512)

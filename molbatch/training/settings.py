@@ -52,9 +52,10 @@ class TrainSettings:
     cutoff: float | None = option(
         None, "The neighbour cutoff in Å; by default 5, or up to 10 for clusters of ions."
     )
-    features: int | None = option(None, "Channels; for moments 32, or 48 from 15 minutes up.")
-    layers: int | None = option(None, "Layers; for moments 2, or 3 from 15 minutes up.")
+    features: int | None = option(None, "Channels; for moments 32, or more in a long run.")
+    layers: int | None = option(None, "Layers; for moments 2, or more in a long run.")
     radial: int | None = option(None, "Radial basis functions; for moments 8.")
+    revision: int | None = option(None, "Of moments: 2, or 1 for its first design.")
     zbl: bool = option(False, "Add ZBL repulsion at short range.")
     wall: bool | None = option(
         None,
@@ -141,6 +142,12 @@ class TrainSettings:
     learning_rate: float | None = option(
         None, "The peak rate, which falls to zero; by default 2.5e-3 to 5e-3, or 1e-3 to fine-tune."
     )
+    slow_momentum: float | None = option(
+        None,
+        "Weight of the long mean of past updates in each step; by default 25 for a new moments "
+        "model that learns forces with soap, else 0 (off).",
+        zero=True,
+    )
     weight_decay: float = option(0.0, "Decoupled weight decay on matrices.", zero=True)
     clip: float = option(10.0, "The gradient's largest norm; 0 turns clipping off.", zero=True)
     averaging: float | None = option(
@@ -192,6 +199,7 @@ class TrainKeywords(ReadKeywords, total=False):
     features: int | None
     layers: int | None
     radial: int | None
+    revision: int | None
     zbl: bool | None
     wall: bool | None
     electrostatics: bool | None
@@ -220,6 +228,7 @@ class TrainKeywords(ReadKeywords, total=False):
     atom_weight_key: str | None
     optimizer: str | None
     learning_rate: float | None
+    slow_momentum: float | None
     weight_decay: float | None
     clip: float | None
     averaging: float | None

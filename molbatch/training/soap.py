@@ -1,7 +1,8 @@
 """SOAP: Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., arXiv:2409.11321).
 
 Each side's covariance is taken after whitening the other side, as in KL-SOAP (Lin et al.,
-arXiv:2509.03378).
+arXiv:2509.03378). A slow momentum may be added, as in AdEMAMix (Pagliardini et al.,
+arXiv:2409.03137), though here it averages the updates and not the gradients.
 
 Force fields have many small matrices and train on small batches, so each operation's overhead
 counts. All state lies in flat buffers, and matrices of one shape are rotated by one batched
@@ -17,11 +18,17 @@ import torch
 from torch import Tensor
 
 from molbatch.nn.fusion import choose_backend
-from molbatch.training.preconditioner import EPSILON, MEMORY, MOMENTUM, Block, Rotation, Stack
-from molbatch.training.soap_schedule import LONGEST_SIDE, SoapSchedule
+from molbatch.threads import for_each
+from molbatch.training.preconditioner import EPSILON, MEMORY, Block, Rotation, Stack
+from molbatch.training.soap_schedule import LONGEST_SIDE, Buffers, SoapSchedule
 
 REFRESH_EVERY = 30
 WIDEST_ROTATED = 1024
+# Beside a slow momentum, Adam's own must be short, or the two swing against each other.
+MOMENTUM, SHORT_MOMENTUM = 0.95, 0.7
+# The slow momentum remembers about this share of the steps so far, and its weight rises by one in
+# so many steps.
+SLOW_MEMORY, STEPS_PER_WEIGHT = 1 / 4, 50
 
 Work: TypeAlias = Callable[[], None]
 
@@ -34,6 +41,8 @@ class Soap:
 
     Args:
         capture: Wraps each piece of work that always runs the same kernels on the same memory.
+        slow_momentum: The weight w of the updates' long mean beside the present one. Their sum is
+            divided by √(1 + w), so that the best learning rate changes little with w.
 
     Attributes:
         parameters: The trainable parameters, in the order that `gather` expects.
@@ -47,13 +56,15 @@ class Soap:
         weight_decay: float = 0.0,
         widest: int = WIDEST_ROTATED,
         capture: Callable[[Work], Work] = lambda work: work,
+        slow_momentum: float = 0.0,
     ) -> None:
         by_shape: dict[tuple[int, ...], list[Tensor]] = {}
         for parameter in parameters:
             if parameter.requires_grad:
                 by_shape.setdefault(_matrix_shape(parameter), []).append(parameter)
         self.parameters = [parameter for alike in by_shape.values() for parameter in alike]
-        self.weight_decay = weight_decay
+        self.weight_decay, self._slow_weight = weight_decay, slow_momentum
+        self._momentum = SHORT_MOMENTUM if slow_momentum else MOMENTUM
         self.steps = 0
         self._matrices = [p for p in self.parameters if _matrix_shape(p)]
 
@@ -65,7 +76,8 @@ class Soap:
         self._updates = [piece.view(parameter.shape) for piece, parameter in pieces]
         self.halted = self.gradient.new_zeros((), dtype=torch.bool)
         self._zero = self.gradient.new_zeros(())
-        self._rates = self.gradient.new_zeros(2)  # Of the decay and of the update.
+        self._slow = torch.zeros_like(self.gradient)
+        self._rates = self.gradient.new_zeros(2, 4)  # As `SoapSchedule` takes them.
 
         spans, start = {}, 0
         for shape, alike in by_shape.items():
@@ -80,9 +92,12 @@ class Soap:
         ]
         self._schedule: Work | None = None
         is_small = all(max(shape) <= min(widest, LONGEST_SIDE) for shape in spans)
-        if is_small and choose_backend(self._work) == "loops":
-            moments = self._first, self._second
-            self._schedule = SoapSchedule(self._rotation.blocks, self._work, moments)
+        is_plain = all(p.is_contiguous() and p.dtype == self._work.dtype for p in self.parameters)
+        if is_small and is_plain and choose_backend(self._work) == "loops":
+            buffers = Buffers(self.gradient, self._work, self._first, self._second, self._slow)
+            self._schedule = SoapSchedule(
+                self.parameters, self._rotation.blocks, buffers, self._rates, self._momentum
+            )
         self._update, self._propose, self._adopt = map(
             capture, (self._update_parameters, self._propose_bases, self._adopt_bases)
         )
@@ -100,23 +115,34 @@ class Soap:
     def step(self, rate: float) -> None:
         """Move the parameters along `gradient`, at this learning rate."""
         self.steps += 1
-        if self.weight_decay:
-            self._rates[0].fill_(rate * self.weight_decay)
-        self._rates[1].fill_(rate * (1 - MEMORY**self.steps) ** 0.5 / (1 - MOMENTUM**self.steps))
-        self._update()
+        rate_of_sum = rate / (1 + self._slow_weight) ** 0.5
+        stride = rate_of_sum * (1 - MEMORY**self.steps) ** 0.5 / (1 - self._momentum**self.steps)
+        rates = [rate * self.weight_decay, stride]
+        if self._slow_weight:
+            weight = min(self._slow_weight, self.steps / STEPS_PER_WEIGHT)
+            rates += [1 / (1 + SLOW_MEMORY * self.steps), weight]
+        if self._schedule is None:
+            for place in range(0 if self.weight_decay else 1, len(rates)):
+                self._rates[1, place].fill_(rates[place])
+            self._update()
+        elif not self.halted:
+            self._rates.numpy()[:, : len(rates)] = [0.0, *rates[1:]], rates
+            self._schedule()
         if self.steps == REFRESH_EVERY:
             self._adopt_bases(exactly=True)
         elif self.steps % REFRESH_EVERY == 0:
             self._propose()
             # cuSOLVER does not promise that a CUDA graph can hold its work.
-            for stack in self._stacks:
-                for image in stack.images.values():
-                    image.copy_(torch.linalg.qr(image)[0])
+            images = [image for stack in self._stacks for image in stack.images.values()]
+            images.sort(key=lambda image: -image.numel() * image.shape[-1])
+            for_each(_orthonormalize, images, parallel=self._schedule is not None)
             self._adopt()
 
     def tensors(self) -> dict[str, Tensor]:
         """Return the live state by name. With `steps`, it is all that a checkpoint needs."""
         state = {"first": self._first, "second": self._second}
+        if self._slow_weight:
+            state["slow"] = self._slow
         for number, stack in enumerate(self._stacks):
             for side in stack.bases:
                 state[f"{number}.{side}.basis"] = stack.bases[side]
@@ -124,18 +150,18 @@ class Soap:
                 state[f"{number}.{side}.whitening"] = stack.whitening[side]
         return state
 
-    def _precondition(self) -> None:
+    def _update_parameters(self) -> None:
+        """Do in torch what `SoapSchedule` does."""
+        torch.where(self.halted, self._zero, self.gradient, out=self._work)
         self._rotation.apply(Block.rotate, Block.observe)
-        self._first.lerp_(self._work, 1 - MOMENTUM)
+        self._first.lerp_(self._work, 1 - self._momentum)
         self._second.mul_(MEMORY).addcmul_(self._work, self._work, value=1 - MEMORY)
         torch.sqrt(self._second, out=self._work).add_(EPSILON)
         torch.div(self._first, self._work, out=self._work)
         self._rotation.apply(Block.rotate_back)
-
-    def _update_parameters(self) -> None:
-        torch.where(self.halted, self._zero, self.gradient, out=self._work)
-        (self._schedule or self._precondition)()
-        decay, stride = self._rates.masked_fill_(self.halted, 0)
+        decay, stride, share, weight = self._rates[1].masked_fill_(self.halted, 0)
+        if self._slow_weight:
+            self._work.addcmul_(self._slow.lerp_(self._work, share), weight)
         if self.weight_decay and self._matrices:
             torch._foreach_mul_(self._matrices, 1 - decay)
         self._work.mul_(stride)
@@ -156,6 +182,10 @@ class Soap:
         # Moments of unused weights decay into subnormal numbers, on which a CPU crawls.
         for moment in (self._first, self._second):
             moment.masked_fill_(moment.abs() < 1e-30, 0)
+
+
+def _orthonormalize(matrices: Tensor) -> None:
+    matrices.copy_(torch.linalg.qr(matrices)[0])
 
 
 def _matrix_shape(parameter: Tensor) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ from molbatch.ragged import Layout, show_key
 from molbatch.training import building, references, resuming
 from molbatch.training.checkpoints import Checkpoint
 from molbatch.training.coverage import record_domain, widen_domain
-from molbatch.training.default_schedule import add_default_schedule
+from molbatch.training.default_schedule import add_default_schedule, add_default_size
 from molbatch.training.frames import predict_targets, take_sample
 from molbatch.training.ions import choose_ion_cutoff, fit_formal_charges
 from molbatch.training.loss import Loss, LossFunction, OwnLoss, RowWeights
@@ -64,10 +64,11 @@ def plan_new_run(
     code: Code,
     settings: TrainSettings,
     device: torch.device,
+    cores: int,
     say: Callable[[str], None],
 ) -> Plan:
     """Divide the data, and build, grow and calibrate the model, which is from `find_model`."""
-    given, wrapped, asked_cutoff = code.model, None, settings.cutoff
+    given, wrapped, asked = code.model, None, settings
     if given is None:
         settings = building.choose_architecture(settings, sources.data)
     elif not isinstance(given, Potential):
@@ -82,13 +83,15 @@ def plan_new_run(
     cutoff = settings.cutoff if given is None else given.cutoff
     fidelity_key = None if given is None else given.fidelity_key
     parts = divide(sources, settings, cutoff, targets, positions, fidelity_key)
-    is_open = given is None and asked_cutoff is None
+    is_open = given is None and asked.cutoff is None
     if is_open and cutoff and building.wants_electrostatics(settings, parts.training):
         settings = dataclasses.replace(settings, cutoff=choose_ion_cutoff(parts.training, cutoff))
         if settings.cutoff != cutoff:
             say(f"The cutoff is {settings.cutoff:g} Å, since the frames hold ions that far apart.")
             if len(parts.isolated):  # Which atoms are isolated depends on it.
                 parts = divide(sources, settings, settings.cutoff, targets, positions)
+    if given is None:
+        settings = add_default_size(settings, asked, parts.training, cores)
     is_new = given is None or wrapped is not None
     model = building.build_model(parts, kinds, settings, wrapped) if is_new else given
     assert model is not None
@@ -121,7 +124,7 @@ def plan_new_run(
         weight = _choose_energy_weight(model, parts.training, loss)
         settings = dataclasses.replace(settings, energy_weight=weight)
         loss.weights = RowWeights(settings)
-    settings = add_default_schedule(settings, model, parts.training, loss, trained)
+    settings = add_default_schedule(settings, model, parts.training, loss, trained, cores)
     if len(origins) == 1 and "given" not in origins:
         settings = dataclasses.replace(settings, references=origins.pop())
     return Plan(model.link() if isinstance(model, Wrapped) else model, loss, parts, settings)

@@ -79,7 +79,9 @@ class TapedStep:
             geometries.append((species, i - first, j - first, vectors))
             counts.append((batch.counts().numpy(), np.bincount(owners, minlength=batch.size)))
             references = structures.sum(model.scaling.offsets(0, structures.inputs.species))
-            terms.append([self._read_term(t, batch, references, structures.cell) for t in loss.targets])
+            terms.append(
+                [self._read_term(t, batch, references, structures.cell) for t in loss.targets]
+            )
         self._geometry = Geometry(*_join(geometries))
         self._atoms, self._pairs = ((n.cumsum() - n, n) for n in _join(counts))
         self._terms = [_Term(*_join(list(alike))) for alike in zip(*terms, strict=True)]
@@ -127,7 +129,9 @@ class TapedStep:
 
         slopes, losses = [np.zeros_like(values) for values in found], []
         for target, term in zip(self._loss.targets, self._terms, strict=True):
-            labels, factors, weights = (t.take(atoms if target.per_atom else places, 0) for t in term)
+            labels, factors, weights = (
+                t.take(atoms if target.per_atom else places, 0) for t in term
+            )
             place = 0 if target == ENERGY_TARGET else 1 if target.per_atom else 2
             values = found[place] if target.per_atom else sum_frames(found[place])
             errors = (_symmetrize(values) if place == 2 else values) * factors - labels
@@ -153,9 +157,9 @@ class TapedStep:
             labels = (labels - references.unsqueeze(1)) * factors
         elif not target.per_atom and cell is not None:
             factors = 1 / cell.double().det().abs().unsqueeze(1)
-        labels, factors = (rows.where(weights != 0, 0).numpy() for rows in (labels, factors))
+        counted = [rows.where(weights != 0, 0).numpy() for rows in (labels, factors)]
         share = loss.weights.of_target(target) / loss.totals[target]
-        return _Term(labels, factors, weights.numpy() * share)
+        return _Term(counted[0], counted[1], weights.numpy() * share)
 
 
 def _join(parts: list[Any]) -> list[np.ndarray]:

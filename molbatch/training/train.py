@@ -23,7 +23,7 @@ from molbatch.nn import Potential
 from molbatch.nn.prediction import spare_conformers
 from molbatch.paths import PathLike, as_path, paths_in
 from molbatch.ragged import Layout
-from molbatch.threads import borrow_threads
+from molbatch.threads import borrow_threads, calm_threads, count_threads
 from molbatch.training import resuming
 from molbatch.training.building import choose_for_smiles, find_model, reads_positions
 from molbatch.training.checkpoints import Checkpoint
@@ -33,6 +33,7 @@ from molbatch.training.interrupts import Interrupts, exit_on_signal
 from molbatch.training.loop import Callback, Trainer
 from molbatch.training.loss import OwnLoss
 from molbatch.training.metrics import format_number
+from molbatch.training.model_size import CORES_OF_A_GPU
 from molbatch.training.monitor import Monitor
 from molbatch.training.reference_notices import describe_open_fit
 from molbatch.training.run_folder import RunFolder
@@ -122,7 +123,7 @@ def train_since(
         folder.claim(ranks, resume, overwrite) if folder else nullcontext(),
         torch.random.fork_rng([device] if device.type == "cuda" else []),
         torch.inference_mode(False),
-        borrow_threads(),
+        calm_threads(),
     ):
         if resume and folder:
             checkpoint = Checkpoint.read(folder.checkpoint)
@@ -148,7 +149,8 @@ def train_since(
             positions = saved["cutoff"] is not None or saved.get("positions", False)
         datasets = _open_sources(sources, reading, positions, monitor)
         if checkpoint is None:
-            plan = plan_new_run(datasets, code, settings, device, monitor.say)
+            (cores,) = ranks.largest(count_threads() if device.type == "cpu" else CORES_OF_A_GPU)
+            plan = plan_new_run(datasets, code, settings, device, int(cores), monitor.say)
             for tensor in plan.model.state_dict().values():
                 ranks.share_(tensor)
         else:
@@ -160,7 +162,8 @@ def train_since(
             monitor.say(f"Resuming at step {trainer.state.step}.")
         ranks.wait()  # An old run goes only once the new one is sure to start on every rank.
         paths = {name: found for name, source in sources.items() if (found := paths_in(source))}
-        _run_to_end(trainer, paths, resume)
+        with borrow_threads(trainer.model._has_tape):
+            _run_to_end(trainer, paths, resume)
     return trainer.model.eval()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from ase.neighborlist import neighbor_list
-from nn_support import ELEMENTS, mixed_atoms, packed, seeded
+from nn_support import ELEMENTS, REVISED, mixed_atoms, packed, seeded
 from scipy.integrate import lebedev_rule
 from scipy.special import sph_harm_y
 from torch.nn.functional import silu
@@ -77,6 +77,7 @@ def moments(atoms, model):
     gaunt = torch.einsum("g,ga,gb,gc->abc", torch.tensor(weights / (4 * math.pi)), *[on_grid] * 3)
     of = [slice(degree**2, (degree + 1) ** 2) for degree in range(4)]
     network, species = model.radial_network, [ELEMENTS.index(z) for z in atoms.numbers]
+    is_first = model.settings["revision"] == 1
 
     s = embedded(atoms, model)
     h = [(s @ model.sender)[:, None]]  # For each degree, [atom, component, channel].
@@ -90,19 +91,20 @@ def moments(atoms, model):
         summed = [s.new_zeros(len(s), 2 * c + 1, h[0].shape[2]) for c in top]
         for i, j, r, direction, _ in pairs_of(atoms, model):
             t = r / model.cutoff
-            bessel = [math.sin(n * math.pi * t) / (2 * n * t) for n in range(1, model.radial + 1)]
+            n = torch.arange(1, model.radial + 1).double()
+            damping = 1 / n if is_first else torch.exp(-3.2 * (n / model.radial) ** 2)
+            bessel = torch.sin(n * math.pi * t) * damping / (2 * t)
             ends = network.elements[species[i]] + network.elements[species[j]]
-            radial = (
-                silu(s.new_tensor(bessel) @ network.first + ends) @ network.second + network.bias
-            )
+            radial = silu(bessel @ network.first + ends)
+            radial = radial @ network.second + network.bias if is_first else radial
             radial = radial * (1 - t * t) ** 2 * 2 / model.average_neighbors.sqrt()
             y = real_harmonics(direction.numpy())
-            for (a, b, c, coupling), w in zip(
-                paths, (radial @ block.filters).chunk(len(paths)), strict=True
-            ):
-                summed[c][i] += w * torch.einsum("knm,kf,n->mf", coupling, h[a][j], y[of[b]])
+            w = (radial @ block.filters).chunk(len(paths)) if is_first else block.filters @ radial
+            for (a, b, c, coupling), one in zip(paths, w, strict=True):
+                summed[c][i] += one * torch.einsum("knm,kf,n->mf", coupling, h[a][j], y[of[b]])
 
-        a, b = torch.cat([summed[d] @ block.mix[d] for d in top], 1).chunk(2, 2)
+        own = [0 if is_first or len(h) == 1 else h[d] @ block.mix_own[d] for d in top]
+        a, b = torch.cat([summed[d] @ block.mix[d] + own[d] for d in top], 1).chunk(2, 2)
         size, mean = a.shape[1], a[:, 0]
         bound = (1 + (a * a + b * b).mean(1, keepdim=True) / 2) ** -0.5
         a, b = a * bound, b * bound
@@ -120,7 +122,7 @@ def moments(atoms, model):
 
 @pytest.mark.parametrize(
     ("architecture", "loops"),
-    [(mb.nn.PaiNN, painn), (mb.nn.SchNet, schnet), (mb.nn.Moments, moments)],
+    [(mb.nn.PaiNN, painn), (mb.nn.SchNet, schnet), (mb.nn.Moments, moments), (REVISED, moments)],
 )
 @torch.no_grad()
 def test_energies_follow_the_equations(architecture, loops):

@@ -16,17 +16,18 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from molbatch.checks import check_whole
 from molbatch.geometry.neighbors import check_cutoff
-from molbatch.nn.equivariant import Convolution, Gate, PairBasis, Products
+from molbatch.nn.equivariant import Convolution, DampedBasis, Gate, PairBasis, Products
 from molbatch.nn.fusion.recording import Traced, run_recorded
 from molbatch.nn.fusion.tapes import ATOMS, PAIRS, WEIGHTS
 from molbatch.nn.harmonics import MAX_DEGREE, degrees_up_to, to_symmetric_tensor
 from molbatch.nn.inputs import PackedInputs
 from molbatch.nn.layers import AtomEmbedding, Readout
 from molbatch.nn.operations import Pairs
-from molbatch.nn.pointwise import SiLU, add_ends, scale_rows, silu
+from molbatch.nn.pointwise import SiLU, add_ends, pair_silu, scale_rows, silu
 from molbatch.nn.potential import CommonSettings, Potential
 from molbatch.nn.targets import KINDS
 
@@ -46,10 +47,13 @@ class Moments(Potential):
         features: Channels of each moment. Atoms have twice as many scalar features.
         layers: Rounds of message and update.
         radial: Radial basis functions.
+        revision: 2 is the quicker and more accurate, and is what `mb.train` builds. 1 is the
+            default here, so that weights saved from a `state_dict` fit.
         **common: As for `Potential`: targets, charge, multiplicity, zbl and so on.
     """
 
     built_in_name = "moments"
+    _has_tape = True
 
     def __init__(
         self,
@@ -58,21 +62,27 @@ class Moments(Potential):
         features: int = 32,
         layers: int = 2,
         radial: int = 8,
+        *,
+        revision: int = 1,
         **common: Unpack[CommonSettings],
     ) -> None:
         super().__init__(elements, check_cutoff(cutoff), **common)
         features, layers = check_whole("features", features), check_whole("layers", layers)
         radial = check_whole("radial", radial)
-        self.radial = radial
-        self._basis = PairBasis(radial)
+        self.radial, is_first = radial, check_whole("revision", revision, below=3) == 1
+        self._basis = (PairBasis if is_first else DampedBasis)(radial)
         self.dipoles = [name for name, kind in self.targets.items() if kind == "dipole"]
         self.embedding = AtomEmbedding(self, 2 * features)
         self.sender = _draw_weights(2 * features, features)
-        self.radial_network = RadialNetwork(len(self.elements), radial)
+        self.radial_network = (RadialNetwork if is_first else RadialLayer)(
+            len(self.elements), radial
+        )
         shapes = {name: KINDS[kind].output_shape for name, kind in self.targets.items()}
         last = max(bool(self.dipoles), *map(len, shapes.values()), 0)
         degrees = [0, *[PASSED_DEGREE] * (layers - 1), int(last)]
-        self.blocks = nn.ModuleList(Block(features, *degrees[k : k + 2]) for k in range(layers))
+        self.blocks = nn.ModuleList(
+            Block(features, degrees[k], degrees[k + 1], revision) for k in range(layers)
+        )
         self.readout = Readout(self, 2 * features, SiLU)
         self.dipole_weights = nn.ParameterList(
             _draw_weights(features, 1, gain=0.3) for _ in self.dipoles
@@ -83,10 +93,7 @@ class Moments(Potential):
 
     @classmethod
     def training_defaults(cls, minutes: float | None) -> dict[str, float]:
-        # Given the time, a larger model overtakes the small one. It then wants a lower rate.
-        if (minutes or 0) >= 15:
-            return {"features": 48, "layers": 3, "learning_rate": 3e-3}
-        return {"learning_rate": 5e-3}
+        return {"revision": 2, "learning_rate": 5e-3}
 
     def per_atom(self, inputs: PackedInputs) -> dict[str, Tensor]:
         pairs = Pairs.of(inputs, self.cutoff)
@@ -133,7 +140,7 @@ class Moments(Potential):
         """Return the scalar outputs, and the last features if any target is made from them."""
         features = (scalars @ self.sender).unsqueeze(0)
         angular, bessel, envelope = self._basis(vectors)
-        radial = scale_rows(self.radial_network(bessel, elements, pairs), envelope @ scale)
+        radial = self.radial_network(bessel, elements, envelope @ scale, pairs)
         for block in self.blocks:
             scalars, features = block(scalars, features, radial, angular, pairs)
         return self.readout(scalars) | ({_FEATURES: features} if block.passed else {})
@@ -190,10 +197,26 @@ class RadialNetwork(nn.Module):
         self.second = _draw_weights(RADIAL_HIDDEN, RADIAL_FEATURES, gain=1.5)
         self.bias = nn.Parameter(torch.zeros(RADIAL_FEATURES))
 
-    def forward(self, bessel: Tensor, elements: Tensor, pairs: Pairs | None) -> Tensor:
+    def forward(
+        self, bessel: Tensor, elements: Tensor, envelope: Tensor, pairs: Pairs | None
+    ) -> Tensor:
         """Return the functions, from the Bessel basis and each atom's row of `elements`."""
-        by_pair = add_ends(elements, pairs)
-        return torch.addmm(self.bias, silu(torch.addmm(by_pair, bessel, self.first)), self.second)
+        hidden = silu(torch.addmm(add_ends(elements, pairs), bessel, self.first))
+        return scale_rows(torch.addmm(self.bias, hidden, self.second), envelope)
+
+
+class RadialLayer(nn.Module):
+    """A `RadialNetwork` without its second matrix, which the filters' own can stand for."""
+
+    def __init__(self, elements: int, bessel: int) -> None:
+        super().__init__()
+        self.first = _draw_weights(bessel, RADIAL_FEATURES)
+        self.elements = nn.Parameter(torch.randn(elements, RADIAL_FEATURES) * 0.2)
+
+    def forward(
+        self, bessel: Tensor, elements: Tensor, envelope: Tensor, pairs: Pairs | None
+    ) -> Tensor:
+        return pair_silu(bessel @ self.first, elements, envelope, pairs)
 
 
 class Block(nn.Module):
@@ -203,7 +226,7 @@ class Block(nn.Module):
     # The last block does not, so that a tensor added in fine-tuning leaves a dipole as it was.
     adds_to_input = True
 
-    def __init__(self, channels: int, received: int, passed: int) -> None:
+    def __init__(self, channels: int, received: int, passed: int, revision: int) -> None:
         super().__init__()
         degree, width = PASSED_DEGREE if received else MAX_DEGREE, 2 * channels
         self.passed = passed
@@ -211,6 +234,12 @@ class Block(nn.Module):
         paths = len(self.convolution.paths)
         gain = 1.5 * math.sqrt((degree + 1) / paths)
         self.filters = _draw_weights(RADIAL_FEATURES, paths * channels, gain=gain)
+        if revision > 1:
+            # With a matrix for each path, SOAP has no side of several hundred to decompose.
+            by_path = 1.5 * self.filters.detach().T.reshape(paths, channels, RADIAL_FEATURES)
+            self.filters = nn.Parameter(by_path.contiguous())
+            if received:
+                self.mix_own = _draw_weights(degree + 1, channels, width, gain=0.3)
         self.mix = _draw_weights(degree + 1, channels, width, gain=0.5)
         self.from_invariants = _draw_weights(self.products.invariants * channels, width)
         self.from_scalars = _draw_weights(width, width, gain=0.5)
@@ -224,10 +253,18 @@ class Block(nn.Module):
         self.register_buffer("degrees", torch.tensor(degrees_up_to(degree)), persistent=False)
 
     def forward(
-        self, scalars: Tensor, features: Tensor, radial: Tensor, angular: Tensor, pairs: Pairs | None
+        self,
+        scalars: Tensor,
+        features: Tensor,
+        radial: Tensor,
+        angular: Tensor,
+        pairs: Pairs | None,
     ) -> tuple[Tensor, Tensor]:
-        (moments,) = self.convolution(radial @ self.filters, angular, features, pairs=pairs)
-        invariants, *tensors = self.products(self._per_degree(moments, self.mix))
+        (moments,) = self.convolution(self._make_filters(radial), angular, features, pairs=pairs)
+        mixed = self._per_degree(moments, self.mix)
+        if "mix_own" in self._parameters:
+            mixed = mixed + self._per_degree(features, self.mix_own)
+        invariants, *tensors = self.products(mixed)
         hidden = torch.addmm(self.bias, scalars, self.from_scalars)
         hidden = silu(torch.addmm(hidden, invariants, self.from_invariants))
         scalars = torch.addmm(scalars, hidden, self.to_scalars)
@@ -236,6 +273,12 @@ class Block(nn.Module):
         gates = torch.addmm(self.gate_bias, scalars, self.to_gates)
         new = self._per_degree(self.gate(gates, *tensors)[0], self.to_features)
         return scalars, new + features if self.adds_to_input and len(new) == len(features) else new
+
+    def _make_filters(self, radial: Tensor) -> Tensor:
+        if self.filters.ndim == 2:
+            return radial @ self.filters
+        is_traced = isinstance(radial, Traced)  # A tape takes a stack as one tall matrix.
+        return functional.linear(radial, self.filters if is_traced else self.filters.flatten(0, 1))
 
     def _per_degree(self, features: Tensor, weights: Tensor) -> Tensor:
         """Mix the channels, with one matrix for all components of a degree."""

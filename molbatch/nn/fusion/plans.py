@@ -247,12 +247,13 @@ class _Plan:
                 Matrix(tensor.moved(layouts[role][0] * item), layouts[role][1])
                 for tensor, role in zip(tensors, roles, strict=True)
             )
+            added = plus[0] if plus else None
             if linear.unknown == MATRIX:
                 self.schedule.add_product((m, n, ROWS), result, first.transposed, second, result)
             elif linear.unknown == RIGHT:
-                self.schedule.add_product((ROWS, n, m), result, first, second, *plus[:1])
+                self.schedule.add_product((ROWS, n, m), result, first, second, added)
             else:
-                self.schedule.add_product((ROWS, m, n), result, second, first, *plus[:1])
+                self.schedule.add_product((ROWS, m, n), result, second, first, added)
 
     def _gather(self, number: int, copies: Argument) -> None:
         """Add up the shards' own sums, always in the same order."""

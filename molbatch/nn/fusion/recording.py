@@ -188,7 +188,7 @@ def record(
         outputs: dict[str, Any] = network(*map(recorder.take, arguments))
         tape = recorder.finish((traced.number, traced.value) for traced in outputs.values())
         # Models of one shape share a tape, and so its derivatives and plans.
-        key = tuple(map(tuple, (tape.values, tape.inputs, tape.calls, tape.outputs)))
+        key = tuple(tape.values), tuple(tape.inputs), tuple(tape.calls), tuple(tape.outputs)
         known[purpose] = signature, _TAPES.setdefault(key, tape), list(outputs)
     return Recording(*known[purpose][1:], weights)
 

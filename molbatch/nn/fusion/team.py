@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -33,17 +34,18 @@ _IDLE, _OFFERED, _TAKEN = range(3)
 # A helper looks for work this often before it sleeps, which spans Python's part of a step.
 _LOOKS = 20_000
 _WORD = ir.IntType(64)
+# numba passes the first argument itself.
+_intrinsic: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic
 
 
-
-@intrinsic
+@_intrinsic
 def _words(_typing: Any, _address: Any) -> Any:
     """Return the int64 array at an address."""
     signature = types.CPointer(types.int64)(types.int64)
     return signature, lambda _, builder, __, given: builder.inttoptr(given[0], _WORD.as_pointer())
 
 
-@intrinsic
+@_intrinsic
 def _peek(_typing: Any, _address: Any) -> Any:
     """Return a number that another thread may write."""
 
@@ -53,7 +55,7 @@ def _peek(_typing: Any, _address: Any) -> Any:
     return types.int64(types.int64), write
 
 
-@intrinsic
+@_intrinsic
 def _swap(_typing: Any, _address: Any, _old: Any, _new: Any) -> Any:
     """Replace the old number with the new one in one step, and return whether it was there."""
 
@@ -64,7 +66,7 @@ def _swap(_typing: Any, _address: Any, _old: Any, _new: Any) -> Any:
     return types.boolean(*[types.int64] * 3), write
 
 
-@intrinsic
+@_intrinsic
 def _call(_typing: Any, _routine: Any, _arguments: Any) -> Any:
     """Call the routine at an address."""
 
