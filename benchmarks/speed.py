@@ -57,6 +57,7 @@ def training(report, old):
     rivals = {
         f"{CORES} threads": lambda: run(HERE, CORES, "train"),
         "one thread": lambda: run(HERE, 1, "train"),
+        "one thread, with the batch of two": lambda: run(HERE, 1, "train", "moments", 4),
         f"the release, {CORES} threads": lambda: run(old, CORES, "train"),
     }
     race(report, "training, an aspirin frame", "ms", rivals)

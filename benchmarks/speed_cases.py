@@ -1,9 +1,11 @@
 """The cases of speed.py, which runs each in a process of its own. They suit the release too."""
 
+import inspect
 import json
 import resource
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 import ase.io
@@ -19,15 +21,19 @@ def train_briefly(source, steps, **settings):
     import molbatch as mb
 
     folder = tempfile.TemporaryDirectory()
-    model = mb.train(source, folder.name, steps=steps, minutes=5, progress=False, **settings)
+    # A limit in steps would choose the size, except in the release, which has no callback.
+    if "callback" in inspect.signature(mb.train).parameters:
+        settings["callback"] = lambda line: line["step"] >= steps
+    else:
+        settings["steps"] = steps
+    settings = {"validation_size": 0, "validate_every": steps, **settings}
+    model = mb.train(source, folder.name, minutes=5, progress=False, **settings)
     return model, folder
 
 
 def train(model="moments", batch_size=None):
     """Return the milliseconds of training for each frame, without the first 120 steps."""
-    import tomllib
-
-    settings = {"batch_size": batch_size and int(batch_size), "validation_size": 0}
+    settings = {"batch_size": batch_size and int(batch_size)}
     _, folder = train_briefly(ASPIRIN, 240, model=model, validate_every=120, **settings)
     lines = Path(folder.name, "metrics.jsonl").read_text().splitlines()
     first, last = (json.loads(line)["seconds"] for line in lines)
@@ -39,7 +45,7 @@ def dynamics(copies=1):
     """Return the milliseconds of a step."""
     import molbatch as mb
 
-    model, _ = train_briefly(ASPIRIN, 40, validation_size=0, validate_every=40)
+    model, _ = train_briefly(ASPIRIN, 40)
     start, steps = mb.pack(mb.read(ASPIRIN))[: int(copies)], 300 // int(copies)
     call = {"run": lambda: mb.dynamics(model, start, steps, timestep=0.01)}
     return [time_together(call, 1.0)["run"] / steps * 1e3]
@@ -62,12 +68,12 @@ def time_forces(calculator, repeats):
 def forces(repeats, config=None):
     import molbatch as mb
 
-    model, _ = train_briefly(WATER, 1, validation_size=0, config=config)
+    model, _ = train_briefly(WATER, 1, config=config)
     return time_forces(mb.Calculator(model), repeats)
 
 
 def nep(repeats):
-    """Time NEP4 at the sizes that GPUMD's manual suggests for water, with random weights."""
+    """Time a small NEP4 with random weights: 30 descriptors, 30 neurons, cutoffs of 6 and 4 Å."""
     from calorine.calculators import CPUNEP
 
     orders, basis, neurons, elements = 4, 8, 30, 2

@@ -29,7 +29,8 @@ def for_each(work: Callable[[Task], object], tasks: Iterable[Task], parallel: bo
     if not (parallel and (threads := _BORROWED.get())):
         list(map(work, tasks))
         return
-    with ThreadPoolExecutor(threads, "molbatch-worker") as pool:
+    # Asking makes torch apply its one thread to a new worker, whose BLAS would use all cores.
+    with ThreadPoolExecutor(threads, "molbatch-worker", torch.get_num_threads) as pool:
         list(pool.map(work, tasks))
 
 

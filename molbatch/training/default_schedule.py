@@ -10,7 +10,6 @@ from typing import Any
 from molbatch.keys import FORCES
 from molbatch.nn import Moments, Potential
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.targets import FORCES_TARGET
 from molbatch.training import model_size
 from molbatch.training.loss import Loss
 from molbatch.training.settings import TrainSettings
@@ -24,6 +23,8 @@ FEWEST_BATCHES = 8  # In an epoch on a GPU.
 # A run of this many steps may give up any further ones for larger batches.
 AMPLE_STEPS = 100_000
 SLOW_MOMENTUM = 25.0
+# A longer cutoff needs more waves to resolve bonds as finely.
+WAVES_AN_ANGSTROM, MOST_WAVES = 1.6, 32
 # In a run of more steps, Moments wants a lower rate, by this power of their number.
 SHORT_RUN, RATE_EXPONENT = 3000, -0.3
 
@@ -31,9 +32,15 @@ SHORT_RUN, RATE_EXPONENT = 3000, -0.3
 def add_default_size(
     settings: TrainSettings, asked: TrainSettings, part: Survey, cores: int
 ) -> TrainSettings:
-    """Return a new Moments model's settings with the sizes for its time, unless they were asked."""
-    if settings.model != Moments.built_in_name or not (settings.minutes and settings.cutoff):
+    """Return a new Moments model's settings with sizes that suit it, unless they were asked."""
+    if settings.model != Moments.built_in_name or not settings.cutoff:
         return settings
+    if not asked.radial and settings.revision != 1:
+        waves = max(round(settings.cutoff * WAVES_AN_ANGSTROM), settings.radial or 1)
+        settings = dataclasses.replace(settings, radial=min(waves, MOST_WAVES))
+    if not settings.minutes:
+        return settings
+    assert settings.cutoff
     frames = model_size.count_frames_in(settings.minutes, cores, part, settings.cutoff)
     needed = _count_needed_frames(part, part.holds(FORCES), {})
     size = model_size.choose_size(_count_steps(settings, part, frames, needed), part)
@@ -73,8 +80,7 @@ def add_default_schedule(
     rate, slow_momentum = FINE_TUNING_RATE if trained else own.get("learning_rate", RATE), 0.0
     if isinstance(model, Moments) and not trained:
         rate = _lower_rate(rate, settings, model, part, cores)
-        if settings.optimizer == "soap" and FORCES_TARGET in loss.targets:
-            slow_momentum = SLOW_MOMENTUM
+        slow_momentum = SLOW_MOMENTUM if settings.optimizer == "soap" else 0.0
     return dataclasses.replace(
         settings,
         learning_rate=settings.learning_rate or rate,

@@ -54,7 +54,9 @@ class TrainSettings:
     )
     features: int | None = option(None, "Channels; for moments 32, or more in a long run.")
     layers: int | None = option(None, "Layers; for moments 2, or more in a long run.")
-    radial: int | None = option(None, "Radial basis functions; for moments 8.")
+    radial: int | None = option(
+        None, "Radial basis functions; for moments 1.6 an Å, or at least 8."
+    )
     revision: int | None = option(None, "Of moments: 2, or 1 for its first design.")
     zbl: bool = option(False, "Add ZBL repulsion at short range.")
     wall: bool | None = option(
@@ -145,7 +147,7 @@ class TrainSettings:
     slow_momentum: float | None = option(
         None,
         "Weight of the long mean of past updates in each step; by default 25 for a new moments "
-        "model that learns forces with soap, else 0 (off).",
+        "model with soap, else 0 (off).",
         zero=True,
     )
     weight_decay: float = option(0.0, "Decoupled weight decay on matrices.", zero=True)

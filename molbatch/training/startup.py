@@ -133,7 +133,7 @@ def plan_new_run(
 def plan_resumed_run(
     sources: Sources, code: Code, settings: TrainSettings, device: torch.device, saved: Checkpoint
 ) -> Plan:
-    """Divide the data as the run did, and build a model for the checkpoint to fill."""
+    """Divide the data as the run did, and build its model as the checkpoint has it."""
     model = resuming.rebuild_model(saved, code.model, device)
     require_as_trained(model, code.layout, None, None)
     positions, screening = model._needs_positions, resuming.read_screening(saved)
@@ -141,6 +141,7 @@ def plan_resumed_run(
     resuming.require_same_data(saved, parts)
     loss = _build_loss(model, parts, settings, code)
     loss.spreads = saved.state["spreads"]
+    saved.refill("model", model.state_dict())  # A trainer reads its scales when it is made.
     return Plan(model, loss, parts, settings)
 
 

@@ -53,6 +53,13 @@ def test_files_of_version_1_give_the_answers_that_they_always_did(name):
     assert out["atoms", "forces"][0].tolist() == pytest.approx(expected["force"], abs=1e-4)
 
 
+def test_a_file_of_moments_second_revision_gives_the_answers_that_it_always_did():
+    expected = json.loads((KEPT / "answers-moments-v2.json").read_text())
+    out = mb.load_model(KEPT / "moments-v2.safetensors")(packed(molecule("CH3OH")))
+    assert out["energy"].item() == pytest.approx(expected["energy"], abs=1e-4)
+    assert out["atoms", "forces"][0].tolist() == pytest.approx(expected["force"], abs=1e-4)
+
+
 def test_a_users_class_must_be_passed_in(path):
     architecture = load_example().DenseAttention
     model = seeded(architecture, heads=2)

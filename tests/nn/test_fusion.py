@@ -15,7 +15,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
 import molbatch as mb
-from molbatch.nn.fusion import dispatch, loops
+from molbatch.nn.fusion import plans, schedules, team
 
 BACKENDS = ["loops", pytest.param("triton", marks=needs_triton)]
 
@@ -61,10 +61,10 @@ def test_a_wrong_shape_never_reaches_a_kernel(fused, inputs):
 @pytest.mark.parametrize("architecture", [mb.nn.PaiNN, mb.nn.SchNet, mb.nn.Moments])
 def test_fused_and_plain_models_agree(monkeypatch, architecture, threads):
     model = seeded(architecture).double().train()
-    monkeypatch.setattr(loops, "_WORK_PER_THREAD", 1)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    calls, in_loop = [], dispatch.run_loop
-    monkeypatch.setattr(dispatch, "run_loop", lambda *a: calls.append(1) or in_loop(*a))
+    monkeypatch.setattr(plans, "WORK_PER_SHARD", 1)
+    monkeypatch.setattr(plans, "count_threads", lambda: threads)
+    calls, in_loop = [], team.run_stages
+    monkeypatch.setattr(schedules, "run_stages", lambda *a: calls.append(1) or in_loop(*a))
     with_loops = force_step(model, packed())
     assert calls
     calls.clear()

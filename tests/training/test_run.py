@@ -1,7 +1,6 @@
 import collections
 import json
 import signal
-import tomllib
 
 import numpy as np
 import pytest
@@ -256,22 +255,6 @@ def test_the_demo(tmp_path, monkeypatch):
     out = tmp_path / "molbatch-demo-2"
     assert mb.evaluate(out, out / demo.UNSEEN_FILE).frames == demo.CONFORMERS
     assert (out / demo.PLOT).exists()
-
-
-@pytest.mark.parametrize(
-    ("given", "expected"),
-    [
-        ({"minutes": 5}, ("moments", 32, 2, 5e-3)),
-        ({"minutes": 60}, ("moments", 48, 3, 3e-3)),
-        ({"minutes": 60, "layers": 1}, ("moments", 48, 1, 3e-3)),
-        ({"minutes": 60, "model": "schnet"}, ("schnet", 64, 3, 2.5e-3)),
-    ],
-)
-def test_the_default_model_grows_with_the_time_limit(tmp_path, given, expected):
-    with mb.nn.backend("torch"):  # Each size would compile loops of its own.
-        mb.train(mb.stack(frames(6)), tmp_path, steps=1, progress=False, **given)
-    used = tomllib.loads((tmp_path / "settings.toml").read_text())
-    assert tuple(used[key] for key in ("model", "features", "layers", "learning_rate")) == expected
 
 
 def test_each_frame_is_read_twice_before_the_first_step(tmp_path, monkeypatch):

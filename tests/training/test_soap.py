@@ -33,6 +33,20 @@ def test_without_rotation_it_is_torchs_adamw():
     torch.testing.assert_close(ours, theirs)
 
 
+def test_a_slow_momentum_adds_the_long_mean_of_the_updates():
+    (ours,), (theirs,) = random_parameters((3, 4)), random_parameters((3, 4))
+    descend(Soap([ours], widest=0, slow_momentum=2), lambda: ours.pow(4).sum(), 150, lambda _: 0.01)
+    theirs, first, second, slow = theirs.detach(), 0, 0, 0
+    for step in range(1, 151):
+        gradient = 4 * theirs**3
+        first, second = 0.7 * first + 0.3 * gradient, 0.98 * second + 0.02 * gradient**2
+        update = first / (second.sqrt() + 1e-10)
+        slow = slow + (update - slow) / (1 + step / 4)
+        unbiased = (1 - 0.98**step) ** 0.5 / (1 - 0.7**step)
+        theirs = theirs - 0.01 * unbiased * (update + min(2, step / 50) * slow) / 3**0.5
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_stacked_matrices_move_as_they_would_alone():
     shapes = (4, 3), (5,), (4, 3), (1, 6), (2, 9), (9, 2), ()
     together, alone = random_parameters(*shapes), random_parameters(*shapes)
