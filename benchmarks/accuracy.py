@@ -1,10 +1,11 @@
 """Measure test errors after a fixed wall time, and validation error against time, beside peers.
 
 Each run leaves one JSON file in the work folder, and the summary and the plot cover all that are
-there, so runs can be made at different times. With no library named, nothing is trained.
+there, so runs can be made at different times. With no library named, nothing is trained. Of a
+peer's learning rates, the one with the least validation error counts.
 
     python benchmarks/accuracy.py --work runs --molbatch --seeds 0 1 2
-    python benchmarks/accuracy.py --work runs --schnetpack PYTHON --mace PYTHON --sets acac
+    python benchmarks/accuracy.py --work runs --mace PYTHON --peer-rates 0.01 0.02 0.04
     python benchmarks/accuracy.py --work runs --plot docs/error-against-time.png
 """
 
@@ -106,65 +107,70 @@ def write_for_peers(data, seed, folder):
         np.savez(folder / f"{name}.npz", counts=part.counts(), energy=energy, **rows)
 
 
-def run_peer(library, data, seed, options):
+def run_peer(library, data, seed, rate, options):
     script = Path(__file__).with_name("accuracy_peers.py")
     with tempfile.TemporaryDirectory() as folder:
         write_for_peers(data, seed, Path(folder))
-        arguments = library, folder, time.time(), options.minutes, seed, options.peer_rate or 0
+        arguments = library, folder, time.time(), options.minutes, seed, rate
         output = output_of(getattr(options, library), "-W", "ignore", script, *arguments)
     return json.loads(output.splitlines()[-1])
 
 
 def load_runs(work):
-    """Return the runs in the folder, grouped by set, library and minutes."""
+    """Return each seed's best run in the folder, grouped by set, library and minutes."""
+    runs = [json.loads(path.read_text()) for path in work.glob("*-seed*.json")]
+    runs.sort(key=lambda run: (run["seed"], np.nan_to_num(run["curve"][-1][1], nan=np.inf)))
     groups = defaultdict(list)
-    for path in sorted(work.glob("*-seed*.json")):
-        run = json.loads(path.read_text())
-        groups[run["set"], run["library"], run["minutes"]].append(run)
+    for run in runs:
+        group = groups[run["set"], run["library"], run["minutes"]]
+        if not group or group[-1]["seed"] != run["seed"]:
+            group.append(run)
     return dict(sorted(groups.items()))
 
 
 def summarise(report, groups):
     for (name, library, minutes), runs in groups.items():
         metric = SETS[name].metric
+        rate = f" at a rate of {runs[0]['rate']}" if runs[0].get("rate") else ""
         for test, (quantity, unit) in product(SETS[name].tests, UNITS.items()):
             values = [run["tests"][test][quantity][metric] for run in runs]
             spread = f"± {statistics.stdev(values):.2g} " if len(values) > 1 else ""
             each = ", ".join(f"{value:.3g}" for value in values)
             report.figure(
-                f"{name} {test}, {quantity} {metric.upper()}, {minutes:g} min: {library}",
+                f"{name} {test}, {quantity} {metric.upper()}, {minutes:.3g} min: {library}",
                 statistics.mean(values),
-                f"{spread}{unit}  (by seed: {each})",
+                f"{spread}{unit}  (by seed: {each}){rate}",
             )
 
 
-def plot(groups, name, path):
+def plot(groups, path):
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator
 
-    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
-    axes = figure.subplots()
-    limits = sorted({minutes for shown, _, minutes in groups if shown == name})
-    if not limits:
-        sys.exit(f"There are no runs on {name} to plot.")
-    for (colour, library), (style, minutes) in product(enumerate(LIBRARIES), enumerate(limits)):
-        for place, run in enumerate(groups.get((name, library, minutes), [])):
-            axes.loglog(
+    names = sorted({name for name, _, _ in groups})
+    limits = sorted({minutes for _, _, minutes in groups})
+    figure = Figure(figsize=(4 * len(names), 4.2), layout="constrained")
+    panels = dict(zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True))
+    lines = {}
+    for (name, library, minutes), runs in groups.items():
+        for run in runs:
+            (lines[f"{LIBRARIES[library]}, {minutes * 60:.0f} s"],) = panels[name].loglog(
                 *zip(*run["curve"], strict=True),
-                color=f"C{colour}",
-                linestyle=["-", "--", ":", "-."][style % 4],
+                color=f"C{list(LIBRARIES).index(library)}",
+                linestyle=["-", "--", ":", "-."][limits.index(minutes) % 4],
                 marker="o",
                 markevery=[-1],
-                label=None if place else f"{LIBRARIES[library]}, {minutes:g} min",
             )
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axis.set_major_formatter("{x:g}")
-        axis.set_minor_formatter("")
-    axes.set(xlabel="wall time (s)", ylabel="validation force RMSE (meV/Å)", title=name)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=130)
+    for name, axes in panels.items():
+        for axis, marks in (axes.xaxis, (1, 3)), (axes.yaxis, (1, 2, 5)):
+            axis.set_major_locator(LogLocator(subs=marks))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
+        axes.set(xlabel="wall time (s)", title=name)
+        axes.grid(alpha=0.3)
+    panels[names[0]].set_ylabel("validation force RMSE (meV/Å)")
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=len(lines))
+    figure.savefig(path, dpi=110)
 
 
 def main():
@@ -175,30 +181,34 @@ def main():
     parser.add_argument("--molbatch", action="store_true", help="train molbatch's default model")
     parser.add_argument("--schnetpack", metavar="PYTHON", help="an interpreter with SchNetPack")
     parser.add_argument("--mace", metavar="PYTHON", help="an interpreter with mace-torch")
-    parser.add_argument("--peer-rate", type=float, help="a learning rate in place of a peer's own")
+    parser.add_argument(
+        "--peer-rates", nargs="+", type=float, default=[0], help="in place of a peer's own"
+    )
     parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--minutes", type=float, default=5.0, help="the wall time of each run")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
-    parser.add_argument("--plot", type=Path, help="draw the first set's curves into this file")
+    parser.add_argument("--plot", type=Path, help="draw the sets' curves into this file")
     report = Report(__doc__, parser)
     options = report.options
     options.work.mkdir(parents=True, exist_ok=True)
     libraries = [library for library in LIBRARIES if getattr(options, library)]
     for seed, name, library in product(options.seeds, options.sets, libraries):
-        stem = f"{name}-{library}-{options.minutes:g}min-seed{seed}"
-        print(f"Training {stem}", flush=True)
-        if library == "molbatch":
-            run = run_molbatch(SETS[name], options.minutes, seed, options.work / stem)
-        else:
-            run = run_peer(library, SETS[name], seed, options)
-        about = {"set": name, "library": library, "minutes": options.minutes, "seed": seed}
-        (options.work / f"{stem}.json").write_text(json.dumps(about | run, indent=1))
+        for rate in [0] if library == "molbatch" else options.peer_rates:
+            stem = f"{name}-{library}-{options.minutes:g}min-seed{seed}"
+            stem += f"-rate{rate:g}" if rate else ""
+            print(f"Training {stem}", flush=True)
+            if library == "molbatch":
+                run = run_molbatch(SETS[name], options.minutes, seed, options.work / stem)
+            else:
+                run = run_peer(library, SETS[name], seed, rate, options)
+            run |= dict(set=name, library=library, minutes=options.minutes, seed=seed, rate=rate)
+            (options.work / f"{stem}.json").write_text(json.dumps(run, indent=1))
     groups = load_runs(options.work)
     if not groups:
         sys.exit(f"{options.work} has no runs. Make some with --molbatch, --schnetpack or --mace.")
     summarise(report, groups)
     if options.plot:
-        plot(groups, options.sets[0], options.plot)
+        plot(groups, options.plot)
 
 
 if __name__ == "__main__":
