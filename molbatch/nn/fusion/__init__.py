@@ -3,6 +3,9 @@
 `symbols` records a formula and `programs` differentiates it. A program runs in `loops` on a CPU, or
 `stepwise` in torch. For a GPU, `cutting` makes pieces of it, `triton_source` writes each one out
 and `kernels` runs that. `backends` picks among the three, and `dispatch` joins them to autograd.
+
+On a CPU, `recording` puts a whole network on one of the `tapes`. `plans` lays that out as one of the
+`schedules`, whose routines come from `loops`, `matrices` and `machine_code`, and the `team` runs it.
 """
 
 from molbatch.nn.fusion.backends import backend, choose_backend
