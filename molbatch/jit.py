@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -25,10 +27,33 @@ def kernel(function: Callable[..., object] | None = None, /, **options: object) 
     """
     if function is None:
         return functools.partial(kernel, **options)
-    compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)  # type: ignore[call-overload]
+    options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled = numba.njit(**options)(function)  # type: ignore[call-overload]
     with suppress(RuntimeError):  # Neither the install nor the user's cache folder can be written.
         compiled._cache = _Cache(function)
+    compiled.compile = _without_collecting()(compiled.compile)
     return compiled
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, whose walks over torch's objects are a fifth of compiling."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def subroutine(function: _Function) -> _Function:
+    """Mark a function that only kernels call, which then compiles sooner than a kernel does.
+
+    It gets no wrapper for Python, and no copy for each constant that it is passed.
+    """
+    register_jitable(error_model="numpy", no_cfunc_wrapper=True)(function)
+    return function
 
 
 def cache_folder(function: Callable[..., object]) -> Path | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import structure_error
-from molbatch.jit import kernel
+from molbatch.jit import kernel, subroutine
 from molbatch.keys import CELL, PBC, POSITIONS
 from molbatch.ragged import Batch
 
@@ -129,12 +129,12 @@ def _check_shifts_fit(batch: Batch, lattices: Lattices, positions: Tensor, cutof
         )
 
 
-@kernel
+@subroutine
 def _dot(rows: np.ndarray, a: int, b: int) -> float:
     return rows[a, 0] * rows[b, 0] + rows[a, 1] * rows[b, 1] + rows[a, 2] * rows[b, 2]
 
 
-@kernel
+@subroutine
 def _subtract(rows: np.ndarray, a: int, b: int, times: float) -> None:
     for x in range(3):
         rows[a, x] -= times * rows[b, x]

@@ -11,15 +11,15 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from molbatch.geometry.cells import ROUNDING
-from molbatch.jit import kernel
+from molbatch.jit import kernel, subroutine
 
 # Up to this many points, or this many atoms, scanning everything beats sorting into bins.
 SCAN_POINTS = 400
 SCAN_ATOMS = 24
 # Candidates are tested this many at a time: one for each bit of a word.
 BLOCK = 64
-# A bin's key has this many bits for each axis.
-BIN_BITS = 20
+# A bin's key has this many bits for each axis, and is sorted by so many at a time.
+BIN_BITS, DIGIT_BITS = 20, 10
 
 
 @kernel
@@ -116,7 +116,7 @@ def write_pairs(
                 shift[pair + k, 2] = points[point, 3] - w
 
 
-@kernel
+@subroutine
 def _grow(buffer: np.ndarray, used: int, more: int) -> np.ndarray:
     """Return the buffer, or a larger copy if it has no room for `more` after `used` entries."""
     if used + more <= len(buffer):
@@ -127,7 +127,7 @@ def _grow(buffer: np.ndarray, used: int, more: int) -> np.ndarray:
     return larger
 
 
-@kernel
+@subroutine
 def _scan_molecule(
     atoms: np.ndarray,
     cutoff: float,
@@ -151,7 +151,7 @@ def _scan_molecule(
     return end
 
 
-@kernel
+@subroutine
 def _scan_cloud(
     structure: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray],
     cutoff: float,
@@ -223,7 +223,7 @@ def _scan_cloud(
     return hits, end, order
 
 
-@kernel
+@subroutine
 def _exact_square(
     atoms: np.ndarray, cell: np.ndarray, images: np.ndarray, atom: int, point: int
 ) -> float:
@@ -237,7 +237,7 @@ def _exact_square(
     return square
 
 
-@kernel
+@subroutine
 def _build_cloud(
     atoms: np.ndarray, cutoff: float, cell: np.ndarray, steps: np.ndarray, dual: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
@@ -289,7 +289,7 @@ def _build_cloud(
     return cloud, images, ROUNDING * size
 
 
-@kernel
+@subroutine
 def _sort_into_bins(cloud: np.ndarray, width: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the points in bin order, each point's bin, and the [bins, 9, 2] runs around a bin."""
     half = 2 ** (BIN_BITS - 1)
@@ -299,7 +299,7 @@ def _sort_into_bins(cloud: np.ndarray, width: float) -> tuple[np.ndarray, np.nda
             # Far bins merge into the outermost, which costs time and loses nothing.
             place = min(max(np.floor((cloud[p, x] - cloud[0, x]) / width), 1 - half), half - 2)
             keys[p] = (keys[p] << BIN_BITS) + int(place) + half
-    order = np.argsort(keys, kind="mergesort")
+    order = _sort_keys(keys)
     bin_of = np.empty(len(cloud), np.int64)
     bin_keys, starts = np.empty(len(cloud), np.int64), np.empty(len(cloud) + 1, np.int64)
     bins = 0
@@ -320,3 +320,21 @@ def _sort_into_bins(cloud: np.ndarray, width: float) -> tuple[np.ndarray, np.nda
                 high += 1
             runs[b, column, 0], runs[b, column, 1] = starts[low], starts[high]
     return order, bin_of, runs
+
+
+@subroutine
+def _sort_keys(keys: np.ndarray) -> np.ndarray:
+    """Return the keys' stable order, by a radix sort. numba's own takes two seconds to compile."""
+    order, following, digits = np.arange(len(keys)), np.empty(len(keys), np.int64), 2**DIGIT_BITS
+    for shift in range(0, 3 * BIN_BITS, DIGIT_BITS):
+        starts = np.zeros(digits + 1, np.int64)
+        for p in range(len(keys)):
+            starts[(keys[p] >> shift) % digits + 1] += 1
+        for digit in range(digits):
+            starts[digit + 1] += starts[digit]
+        for place in range(len(keys)):
+            digit = (keys[order[place]] >> shift) % digits
+            following[starts[digit]] = order[place]
+            starts[digit] += 1
+        order, following = following, order
+    return order

@@ -12,7 +12,7 @@ import numpy as np
 from numba import extending, types
 from numba.core import cgutils
 
-from molbatch.jit import kernel
+from molbatch.jit import kernel, subroutine
 
 # Callers leave out an intrinsic's first parameter, which its type hints do not say.
 intrinsic: Any = extending.intrinsic
@@ -56,7 +56,7 @@ def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), build
 
 
-@kernel
+@subroutine
 def _bit_at(address: int, bit: int) -> int:
     """Return one bit of an Arrow bitmap. No bitmap means all ones."""
     return 1 if address == 0 else (_byte_at(address + (bit >> 3)) >> (bit & 7)) & 1

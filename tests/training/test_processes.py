@@ -25,20 +25,20 @@ WORKER = """
 import os, signal, sys, torch
 from safetensors.torch import save_file
 from molbatch.cli import app
-from molbatch.training import loop, soap, train as run
+from molbatch.training import soap, taped_step, train as run
 from molbatch.training.distributed import join_ranks
 from stand_in import stand_in
 
 torch.distributed.init_process_group("gloo")
-rank, step, predict = os.environ["RANK"], soap.Soap.step, loop.predict_targets
+rank, step, find = os.environ["RANK"], soap.Soap.step, taped_step.TapedStep.find_gradient
 seen = {}
 
 with stand_in() as gpu, join_ranks(gpu.device) as ranks, gpu.count() as counts:
     assert ranks.largest(ranks.rank) == [1] and not counts.reads + counts.launches
 
-def noting_atoms(model, batch, labels):
-    seen.setdefault("atoms", torch.tensor(batch.rows()))
-    return predict(model, batch, labels)
+def noting_atoms(self, places, steps):
+    seen.setdefault("atoms", torch.tensor(self._atoms[1][places].sum()))
+    return find(self, places, steps)
 
 def noting_gradient(self, rate):
     seen.setdefault("gradient", self.gradient.clone())
@@ -47,7 +47,7 @@ def noting_gradient(self, rate):
     if out == "stopped" and self.steps == 3 and rank == "1":
         signal.raise_signal(signal.SIGTERM)
 
-soap.Soap.step, loop.predict_targets = noting_gradient, noting_atoms
+soap.Soap.step, taped_step.TapedStep.find_gradient = noting_gradient, noting_atoms
 run.save_plots = lambda *_: None
 for out, flags in {
     "joined": "--steps 3", "stopped": "--steps 1000", "timed": "--minutes 0.01"

@@ -272,6 +272,8 @@ def test_each_frame_is_read_twice_before_the_first_step(tmp_path, monkeypatch):
     monkeypatch.setattr("molbatch.training.references._SAMPLED_FRAMES", 5)
     monkeypatch.setattr("molbatch.training.coverage._MOST_PAIRS", 1)
     monkeypatch.setattr("molbatch.data.audit.outliers._SAMPLED_FRAMES", 5)
+    # A small set is read once more, in place of once in every epoch.
+    monkeypatch.setattr("molbatch.training.taped_step.MOST_PAIRS", 1)
     monkeypatch.setattr("molbatch.training.train._run_to_end", stop)
     monkeypatch.setattr(mb.Dataset, "gather", counting)
     with pytest.raises(InterruptedError):

@@ -70,7 +70,7 @@ def test_every_setting_has_a_flag_and_is_in_the_manual():
 
 def test_the_recipes_are_valid():
     recipes = list(ROOT.glob("models/*.toml"))
-    assert recipes and all(read_config(recipe)["minutes"] <= 10 for recipe in recipes)
+    assert recipes and all(read_config(recipe).get("minutes", 0) <= 10 for recipe in recipes)
 
 
 def test_settings_import_no_torch():

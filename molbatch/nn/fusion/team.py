@@ -20,7 +20,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from molbatch.jit import kernel
+from molbatch.jit import kernel, subroutine
 
 MOST_SHARDS = 64
 # What a stage runs over. Each shard has a run of the pairs and of the atoms, the atoms that its
@@ -77,7 +77,7 @@ def _call(_typing: Any, _routine: Any, _arguments: Any) -> Any:
     return types.void(types.int64, types.int64), write
 
 
-@kernel
+@subroutine
 def _take_shard(board: int, shard: int, expected: int) -> bool:
     """Run a shard of the present stage, if it is in the state expected and no one else has it."""
     row = board + 8 * _ROW * shard

@@ -9,7 +9,7 @@ import numpy as np
 from numba import int64
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from molbatch.jit import kernel
+from molbatch.jit import kernel, subroutine
 
 BLANK, OTHER = -1, -2
 _MAX_EXPONENT = 60
@@ -49,7 +49,7 @@ def _is_space(byte: int) -> bool:
     return byte == 32 or 9 <= byte <= 13
 
 
-@kernel
+@subroutine
 def _times_power_of_ten(digits: int, exponent: int) -> float:
     """Return digits × 10^exponent, correctly rounded, or NaN where that cannot be shown.
 
@@ -74,7 +74,7 @@ def _times_power_of_ten(digits: int, exponent: int) -> float:
     return result if result == product + (rest - error) else np.nan
 
 
-@kernel
+@subroutine
 def _eight_bytes(text: np.ndarray, at: np.uint64) -> int:
     """Return eight bytes as a little-endian integer. This compiles to a single load."""
     packed: Any = 0
@@ -83,7 +83,7 @@ def _eight_bytes(text: np.ndarray, at: np.uint64) -> int:
     return packed
 
 
-@kernel
+@subroutine
 def _eight_digits(text: np.ndarray, at: np.uint64) -> int:
     """Return the value of the next eight bytes if all are digits, else -1 (Lemire 2021)."""
     packed = _eight_bytes(text, at)
@@ -95,7 +95,7 @@ def _eight_digits(text: np.ndarray, at: np.uint64) -> int:
     return (value * 10_000 + (value >> 32)) & 0xFFFFFFFF
 
 
-@kernel
+@subroutine
 def _leading_digits(word: np.ndarray) -> tuple[int, int]:
     """Return the first 18 significant digits, and how many follow them."""
     digits = dropped = 0
@@ -186,7 +186,7 @@ def read_words(
     return counts, values[:word], places[:word], integers[:word]
 
 
-@kernel
+@subroutine
 def _starts_pair(text: np.ndarray, at: int, end: int) -> bool:
     """Return whether white space and a key=value follow, as after a path that ends in a slash."""
     if not _is_space(text[at]):
@@ -198,7 +198,7 @@ def _starts_pair(text: np.ndarray, at: int, end: int) -> bool:
     return at < end and text[at] == 61
 
 
-@kernel
+@subroutine
 def _word_end(text: np.ndarray, at: int, end: int, is_key: bool) -> tuple[int, int, int]:
     """Return the start and end of a key or value, without quotes, and where the next begins."""
     opening = text[at]
@@ -267,7 +267,9 @@ def read_pairs(
             else:
                 loose[line] = 1
             if count < len(pairs):
-                pairs[count] = (line, key_start, key_end, value_start, value_end)
+                # Assigning a whole row takes two seconds to compile.
+                for k, place in enumerate((line, key_start, key_end, value_start, value_end)):
+                    pairs[count, k] = place
                 count += 1
         if at < 0:
             loose[line] = 2
@@ -298,7 +300,7 @@ def distinct_spans(
     return firsts[:count], which
 
 
-@kernel
+@subroutine
 def _hash(word: np.ndarray) -> int:
     code = 0
     for byte in word:
@@ -306,7 +308,7 @@ def _hash(word: np.ndarray) -> int:
     return code
 
 
-@kernel
+@subroutine
 def _is_same(one: np.ndarray, other: np.ndarray) -> bool:
     same = len(one) == len(other)
     for n in range(len(one) if same else 0):
