@@ -201,7 +201,7 @@ def main():
                 run = run_molbatch(SETS[name], options.minutes, seed, options.work / stem)
             else:
                 run = run_peer(library, SETS[name], seed, rate, options)
-            run |= dict(set=name, library=library, minutes=options.minutes, seed=seed, rate=rate)
+            run |= {"set": name, "library": library, "minutes": options.minutes, "seed": seed}
             (options.work / f"{stem}.json").write_text(json.dumps(run, indent=1))
     groups = load_runs(options.work)
     if not groups:

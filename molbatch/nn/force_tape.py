@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ def _pull(vector: Any, gradient: Any) -> list[Any]:
 
 _PULL = Program.of(_pull, [Operand(3)] * 2, [Operand(3, on_atoms=True), Operand(9, on_atoms=True)])
 _ONE = Value(ATOMS, (1,))
+_SPARE_MEMORY: WeakKeyDictionary[Potential, list[np.ndarray]] = WeakKeyDictionary()
 
 
 class Geometry(NamedTuple):
@@ -86,6 +88,7 @@ class ForceTape:
         self.cutoff, self._dtype, self._recording = model.cutoff, model.dtype, recording
         self._constants, self._shift = constants, model.scaling.shift.numpy()[0]
         self._one_hot = np.eye(len(model.elements), dtype=constants[0].dtype)
+        self._spare = _SPARE_MEMORY.setdefault(model, [])
         domain = domain_of(model)
         self._starts = self._one_hot if domain is None else domain.starts.numpy() / self.cutoff
 
@@ -132,7 +135,8 @@ class ForceTape:
         inputs = [*map(Tensor.data_ptr, weights), *(array.ctypes.data for array in given)]
         results = [np.empty((rows.atoms, width), real) for width in (1, 1, 3, 9)]
         memory, kept = allocate_together(tape, self._dtype, rows)
-        run_at(tape, self._dtype, rows, [*inputs, *(r.ctypes.data for r in results), *kept])
+        outputs = [*(result.ctypes.data for result in results), *kept]
+        run_at(tape, self._dtype, rows, inputs + outputs, self._spare)
 
         def backward(gradient: AtomValues, places: Mapping[int, int]) -> None:
             # These hold the memory behind the addresses.

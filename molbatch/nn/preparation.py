@@ -58,6 +58,8 @@ if TYPE_CHECKING:
 
 # These are the fields that a model reads, apart from pairs. The name is only for messages.
 STRUCTURE_KEYS = (NUMBERS, POSITIONS, CELL, PBC, CHARGE, MULTIPLICITY, NAME)
+# With more, a CPU's temporary tensors would be fresh pages of memory at every call.
+_PAIRS_AT_ONCE = 2**17
 INPUT_KEYS = (*STRUCTURE_KEYS, FILLER, DATASET_INDEX)
 # Partial charges that were summed to a total leave some rounding.
 STATE_TOLERANCE = 1e-3
@@ -263,14 +265,21 @@ def _add_pairs(
         paired, known = _find_pairs(batch, reach, real), reach
     i, j, ids = paired.column(PAIR_I).long(), paired.column(PAIR_J).long(), inputs.batch
 
-    # Differences are taken in the input's precision, which may be finer than the model's.
-    vectors = positions.index_select(0, j) - positions.index_select(0, i)
-    if cell is not None:
-        cells = cell if len(cell) == 1 else cell.index_select(0, ids.index_select(0, i))
-        # A CPU takes several times as long to sum over so short an axis.
-        a, b, c = (paired.column(PAIR_SHIFT)[:, k, None] * cells[:, k] for k in range(3))
-        vectors = vectors + a.add_(b).add_(c)
-    vectors = vectors.to(model.dtype)
+    def measure(span: slice) -> Tensor:
+        # Differences are taken in the input's precision, which may be finer than the model's.
+        vectors = positions.index_select(0, j[span]) - positions.index_select(0, i[span])
+        if cell is not None:
+            cells = cell if len(cell) == 1 else cell.index_select(0, ids.index_select(0, i[span]))
+            # A CPU takes several times as long to sum over so short an axis.
+            a, b, c = (paired.column(PAIR_SHIFT)[span, k, None] * cells[:, k] for k in range(3))
+            vectors = vectors + a.add_(b).add_(c)
+        return vectors.to(model.dtype)
+
+    if i.is_cpu and len(i) > _PAIRS_AT_ONCE and not positions.requires_grad:
+        starts = range(0, len(i), _PAIRS_AT_ONCE)
+        vectors = torch.cat([measure(slice(at, at + _PAIRS_AT_ONCE)) for at in starts])
+    else:
+        vectors = measure(slice(None))
     if real is not None:
         out_of_reach = vectors.new_tensor([reach, 0.0, 0.0])
         vectors = torch.where(real[ids[i]].unsqueeze(1), vectors, out_of_reach)

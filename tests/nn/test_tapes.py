@@ -43,6 +43,23 @@ def test_forces_and_gradients_are_those_of_autograd(model, shared_out, monkeypat
     assert_close(force_step(model, packed()), plain(force_step, model, packed()), equal_nan=True)
 
 
+def test_scratch_memory_is_used_again_whatever_it_holds(model, shared_out):
+    expected = model(packed()).fields
+    (memory,) = spare = ForceTape.of(model)._spare
+    memory.fill(255)  # NaN, as floats.
+    assert_close(model(packed()).fields, expected, rtol=0, atol=0, equal_nan=True)
+    assert len(spare) == 1 and spare[0] is memory
+    memory = spare[0] = memory.repeat(5)
+    model(packed())
+    assert len(spare[0]) < len(memory) / 4
+
+
+def test_pairs_measured_in_slices_give_the_same_numbers(model, monkeypatch):
+    expected = model(packed()).fields
+    monkeypatch.setattr("molbatch.nn.preparation._PAIRS_AT_ONCE", 7)
+    assert_close(model(packed()).fields, expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_a_backward_pass_under_vmap_gives_the_hessian(model):
     def find_hessian(vectorize):
         batch = packed()[2:3]

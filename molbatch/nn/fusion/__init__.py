@@ -4,8 +4,8 @@
 `stepwise` in torch. For a GPU, `cutting` makes pieces of it, `triton_source` writes each one out
 and `kernels` runs that. `backends` picks among the three, and `dispatch` joins them to autograd.
 
-On a CPU, `recording` puts a whole network on one of the `tapes`. `plans` lays that out as one of the
-`schedules`, whose routines come from `loops`, `matrices` and `machine_code`, and the `team` runs it.
+On a CPU, `recording` puts a whole network on one of the `tapes`. `plans` lays that out as one of
+the `schedules`, which the `team` runs. `loops`, `matrices` and `machine_code` make its routines.
 """
 
 from molbatch.nn.fusion.backends import backend, choose_backend

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import cycle
 from typing import NamedTuple
 
@@ -61,14 +62,26 @@ def run_tape(tape: Tape, rows: Rows, inputs: Sequence[Tensor]) -> list[Tensor]:
     return outputs
 
 
-def run_at(tape: Tape, dtype: torch.dtype, rows: Rows, addresses: list[int]) -> None:
-    """Run a tape on the contiguous rows of its inputs and outputs, whose bounds nothing checks."""
+def run_at(
+    tape: Tape,
+    dtype: torch.dtype,
+    rows: Rows,
+    addresses: list[int],
+    spare: list[np.ndarray] | None = None,
+) -> None:
+    """Run a tape on the contiguous rows of its inputs and outputs, whose bounds nothing checks.
+
+    Args:
+        spare: Holds the scratch memory between runs. Fresh pages add a third to a large run.
+    """
     by_pair, by_atom, summed = _measure(tape)
     affordable = max(_MOST_SUMS // max(summed * rows.atoms, 1), 2)
     shards = min(count_shards(by_pair * rows.pairs + by_atom * rows.atoms), affordable)
     plan = _plan(tape, dtype, shards)
-    _memory, scratch = _allocate_blocks(plan.starts, rows)
+    memory, scratch = _allocate_blocks(plan.starts, rows, spare)
     plan.schedule.run(np.concatenate([[0, *rows, *addresses], scratch]))
+    if spare is not None:
+        spare.append(memory)
 
 
 def allocate_together(tape: Tape, dtype: torch.dtype, rows: Rows) -> tuple[np.ndarray, list[int]]:
@@ -77,12 +90,18 @@ def allocate_together(tape: Tape, dtype: torch.dtype, rows: Rows) -> tuple[np.nd
     return memory, addresses[:-1].tolist()
 
 
-def _allocate_blocks(starts: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+def _allocate_blocks(
+    starts: np.ndarray, rows: Rows, spare: list[np.ndarray] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Return memory and addresses, from [blocks + 1, 3] bytes for a pair, an atom, and once."""
     # With rows in multiples of 16, every block stays aligned.
     offsets = starts.dot((-(-rows.pairs // 16) * 16, -(-rows.atoms // 16) * 16, 1))
-    # NumPy asks for huge pages, which spares a large structure most of its page faults.
-    memory = np.empty(offsets[-1] + _ALIGNMENT, np.uint8)
+    size, memory = offsets[-1] + _ALIGNMENT, None
+    with suppress(IndexError):  # Another thread may have taken it.
+        memory = spare.pop() if spare else None
+    if memory is None or not size <= len(memory) < 4 * size:
+        # NumPy asks for huge pages. The margin is for a few more pairs, and is free until used.
+        memory = np.empty(size + size // 16, np.uint8)
     return memory, offsets + -(-memory.ctypes.data // _ALIGNMENT) * _ALIGNMENT
 
 
