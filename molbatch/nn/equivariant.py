@@ -154,6 +154,7 @@ class Products(Operation):
         passed: The highest degree of a and q to pass on.
     """
 
+    bounds_mean = False
     to_grid: Tensor
     from_grid: Tensor
     per_degree: Tensor
@@ -176,6 +177,7 @@ class Products(Operation):
         # Products of products would explode on crowded atoms; this bounds them smoothly.
         bound = (1 + (a * a + b * b).mean(0) / 2).rsqrt()
         a, b = a * bound, b * bound
+        mean = a[:1] if self.bounds_mean else mean
         to_grid, from_grid, per_degree = (
             table.to(both.dtype) for table in (self.to_grid, self.from_grid, self.per_degree)
         )
@@ -192,7 +194,8 @@ class Products(Operation):
         bound = (1 + squares * (1 / len(both))).rsqrt()
         a, b = ([entry * bound for entry in both[half::2]] for half in (0, 1))
         q = [self._coefficient(a, b, m) for m in range(self.size)]
-        invariants = [both[0], *self._scalar_products(a, b)[1:], *self._scalar_products(a, q)]
+        mean = a[0] if self.bounds_mean else both[0]
+        invariants = [mean, *self._scalar_products(a, b)[1:], *self._scalar_products(a, q)]
         passed = [f[m] for m in self.kept for f in (a, q)]
         return [invariants, passed] if passed else [invariants]
 
@@ -205,6 +208,12 @@ class Products(Operation):
     def _scalar_products(self, u: Any, v: Any) -> list[Any]:
         blocks = map(components, range(self.degree + 1))
         return [sum(u[m] * v[m] for m in block) * len(block) ** -0.5 for block in blocks]
+
+
+class BoundedProducts(Products):
+    """`Products` in which the mean of a is bounded too, and with it every output."""
+
+    bounds_mean = True
 
 
 class Gate(Operation):

@@ -23,6 +23,9 @@ FEWEST_BATCHES = 8  # In an epoch on a GPU.
 # A run of this many steps may give up any further ones for larger batches.
 AMPLE_STEPS = 100_000
 SLOW_MOMENTUM = 25.0
+# Without a decay, that momentum lets weights grow until forces on unfamiliar atoms are huge. The
+# decay's ratio to the rate sets the size at which they settle.
+DECAY_BY_RATE = 10
 # A longer cutoff needs more waves to resolve bonds as finely.
 WAVES_AN_ANGSTROM, MOST_WAVES = 1.6, 32
 # In a run of more steps, Moments wants a lower rate, by this power of their number.
@@ -77,15 +80,17 @@ def add_default_schedule(
             defaults |= _fill_gpu(settings, defaults.get("epochs"), model, part, frames)
     settings = dataclasses.replace(settings, **defaults)
 
-    rate, slow_momentum = FINE_TUNING_RATE if trained else own.get("learning_rate", RATE), 0.0
+    rate = FINE_TUNING_RATE if trained else own.get("learning_rate", RATE)
+    is_new_moments = False
     if isinstance(model, Moments) and not trained:
-        rate = _lower_rate(rate, settings, model, part, cores)
-        slow_momentum = SLOW_MOMENTUM if settings.optimizer == "soap" else 0.0
-    return dataclasses.replace(
-        settings,
-        learning_rate=settings.learning_rate or rate,
-        slow_momentum=slow_momentum if settings.slow_momentum is None else settings.slow_momentum,
-    )
+        rate, is_new_moments = _lower_rate(rate, settings, model, part, cores), True
+    rate = settings.learning_rate or rate
+    slow, decay = settings.slow_momentum, settings.weight_decay
+    if slow is None:
+        slow = SLOW_MOMENTUM if is_new_moments and settings.optimizer == "soap" else 0.0
+    if decay is None:
+        decay = round(DECAY_BY_RATE * rate, 12) if is_new_moments and slow else 0.0
+    return dataclasses.replace(settings, learning_rate=rate, slow_momentum=slow, weight_decay=decay)
 
 
 def _fill_gpu(

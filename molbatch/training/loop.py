@@ -124,7 +124,7 @@ class Trainer:
         on_gpu = device.type != "cpu"
         self.optimizer = Soap(
             self.model.parameters(),
-            settings.weight_decay,
+            settings.weight_decay or 0.0,
             widest,
             lambda work: Captured(work, device) if settings.compile and on_gpu else work,
             settings.slow_momentum or 0.0,

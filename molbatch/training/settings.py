@@ -150,7 +150,12 @@ class TrainSettings:
         "model with soap, else 0 (off).",
         zero=True,
     )
-    weight_decay: float = option(0.0, "Decoupled weight decay on matrices.", zero=True)
+    weight_decay: float | None = option(
+        None,
+        "Decoupled weight decay on matrices; by default 10 times the learning rate for a new "
+        "moments model with a slow momentum, else 0.",
+        zero=True,
+    )
     clip: float = option(10.0, "The gradient's largest norm; 0 turns clipping off.", zero=True)
     averaging: float | None = option(
         None,

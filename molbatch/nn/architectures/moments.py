@@ -20,7 +20,14 @@ from torch.nn import functional
 
 from molbatch.checks import check_whole
 from molbatch.geometry.neighbors import check_cutoff
-from molbatch.nn.equivariant import Convolution, DampedBasis, Gate, PairBasis, Products
+from molbatch.nn.equivariant import (
+    BoundedProducts,
+    Convolution,
+    DampedBasis,
+    Gate,
+    PairBasis,
+    Products,
+)
 from molbatch.nn.fusion.recording import Traced, run_recorded
 from molbatch.nn.fusion.tapes import ATOMS, PAIRS, WEIGHTS
 from molbatch.nn.harmonics import MAX_DEGREE, degrees_up_to, to_symmetric_tensor
@@ -230,7 +237,9 @@ class Block(nn.Module):
         super().__init__()
         degree, width = PASSED_DEGREE if received else MAX_DEGREE, 2 * channels
         self.passed = passed
-        self.convolution, self.products = Convolution(received, degree), Products(degree, passed)
+        self.convolution = Convolution(received, degree)
+        # An unbounded mean of features would grow by a factor in each layer, on unfamiliar atoms.
+        self.products = (BoundedProducts if received and revision > 1 else Products)(degree, passed)
         paths = len(self.convolution.paths)
         gain = 1.5 * math.sqrt((degree + 1) / paths)
         self.filters = _draw_weights(RADIAL_FEATURES, paths * channels, gain=gain)
