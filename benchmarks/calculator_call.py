@@ -13,7 +13,7 @@ from models_step import peak_megabytes
 def with_molbatch(elements):
     import molbatch as mb
 
-    return mb.Calculator(mb.nn.Moments(elements))
+    return mb.Calculator(mb.nn.Moments(elements, revision=2))
 
 
 def with_mace(elements):

@@ -41,7 +41,7 @@ def time_compiling(capability, calls):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="moments", choices=["moments", "painn", "schnet"])
-    parser.add_argument("--minutes", type=float, help="from 15 on, the default model is larger")
+    parser.add_argument("--minutes", type=float, help="a longer run gets a larger model")
     parser.add_argument("--capability", type=int, default=90, help="80 is an A100, 90 an H100")
     report = Report(__doc__, parser)
     options = report.options

@@ -108,6 +108,7 @@ def moments(atoms, model):
         size, mean = a.shape[1], a[:, 0]
         bound = (1 + (a * a + b * b).mean(1, keepdim=True) / 2) ** -0.5
         a, b = a * bound, b * bound
+        mean = mean if is_first or len(h) == 1 else a[:, 0]
         q = torch.einsum("klm,nkf,nlf->nmf", gaunt[:size, :size, :size], a, b) / size**0.5
         ab, aq = ([(a * f)[:, of[d]].sum(1) / (2 * d + 1) ** 0.5 for d in top] for f in (b, q))
         invariants = torch.cat([mean, *ab[1:], *aq], 1)
@@ -132,6 +133,14 @@ def test_energies_follow_the_equations(architecture, loops):
             weight.copy_(torch.linspace(-0.2, 0.3, weight.numel()).view_as(weight))
     expected = torch.cat([loops(atoms, model) for atoms in mixed_atoms()])
     assert_close(model(packed())["atoms", "energies"], expected)
+
+
+@torch.no_grad()
+def test_huge_features_do_not_make_a_revised_models_energies_huge():
+    model = seeded(REVISED, layers=3).double()
+    for block in model.blocks[:-1]:
+        block.to_features.mul_(1e6)
+    assert model(packed())["atoms", "energies"].abs().max() < 10
 
 
 def test_schnets_two_forms_share_weights_answers_and_gradients():

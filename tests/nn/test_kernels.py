@@ -18,7 +18,7 @@ from fusion_support import (
     sample_inputs,
     third_derivative,
 )
-from nn_support import packed, seeded, shaken
+from nn_support import REVISED, packed, seeded, shaken
 from stand_in import stand_in
 from torch.autograd import forward_ad
 from torch.autograd.profiler import profile
@@ -38,7 +38,7 @@ from kernels_support import compile_kernel, count_registers, record_kernels  # n
 pytestmark = pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
-ARCHITECTURES = [mb.nn.Moments, mb.nn.PaiNN, mb.nn.SchNet]
+ARCHITECTURES = [mb.nn.Moments, REVISED, mb.nn.PaiNN, mb.nn.SchNet]
 
 
 @pytest.fixture(autouse=True)
@@ -237,9 +237,9 @@ def test_every_kind_of_step_compiles_with_wide_offsets_and_no_atomics(capability
 
 def test_the_hardest_kernels_of_the_default_model_do_not_spill():
     with record_kernels() as calls:
-        force_step(mb.nn.Moments([1, 6, 8]).train(), tiny())
+        force_step(REVISED([1, 6, 8]).train(), tiny())
     # Of the second derivatives, the last piece of the products and the longest sum by atom.
-    products = [call for call in calls if call[0].source.name == "Products_d2"]
+    products = [call for call in calls if call[0].source.name.endswith("Products_d2")]
     sums = [call for call in calls if call[0].source.on_atoms]
     last = max(products, key=lambda call: len(call[0].program.inputs))
     longest = max(sums, key=lambda call: len(call[0].source.text))

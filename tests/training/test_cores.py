@@ -86,4 +86,6 @@ def test_the_size_follows_the_time_data_and_cores(
     used = tomllib.loads((tmp_path / "settings.toml").read_text())
     names = "features", "layers", "batch_size", "slow_momentum"
     assert tuple(used[name] for name in names) == pytest.approx(expected, rel=0.1)
+    decay = 10 * used["learning_rate"] if used["slow_momentum"] else 0
+    assert used["weight_decay"] == pytest.approx(decay)
     assert (used["learning_rate"] < 5e-3) == ("epochs" not in given)
