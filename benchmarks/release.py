@@ -34,6 +34,7 @@ LINES_SHOWN = 12
 HARMLESS = {
     "train / --averaging / default was '0.0', is 'None'",
     "train / --energy-weight / default was '1.0', is 'None'",
+    "train / --weight-decay / default was '0.0', is 'None'",
 }
 
 
