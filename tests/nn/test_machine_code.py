@@ -1,13 +1,18 @@
 """The CPU's routines against torch, for this processor and for others."""
 
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
 import numpy as np
 import pytest
 import torch
-from fusion_support import PROGRAM
+from fusion_support import PROGRAM, force_step
 from hypothesis import given, strategies as st
 from llvmlite import binding as llvm
+from nn_support import REVISED, packed, seeded
 from torch.testing import assert_close
 
+import molbatch as mb
 from molbatch.nn.fusion import Operand, Program, loops, machine_code, matrices, run
 from molbatch.nn.fusion.machine_code import Processor
 from molbatch.nn.fusion.schedules import FIRST_BASE, Argument, Matrix, Schedule
@@ -64,6 +69,27 @@ def test_routines_fill_the_vectors_of_each_processor(monkeypatch, processor, reg
     for routine in loop, matrices.write_product(torch.float32, 0.0, 1.0):
         assert routine.lanes == {"%ymm": 8, "%zmm": 16}.get(register, 4)
         assert register in machine.emit_assembly(llvm.parse_assembly(routine.source()))
+
+
+def compare_with_torch(processor):
+    machine_code.this_processor = matrices.this_processor = lambda: processor
+    for dtype, tolerance in (torch.float32, 1e-3), (torch.float64, 1e-9):
+        model = seeded(REVISED, layers=2).to(dtype).train()
+        with mb.nn.backend("torch"):
+            expected = force_step(model, packed())
+        found = force_step(model, packed())
+        assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+@pytest.mark.parametrize("features", ["+sse2", "+avx,+avx2,+fma"])
+def test_narrower_vectors_give_torchs_forces_and_gradients(features):
+    own = machine_code.this_processor()
+    narrower = Processor(own.triple, "x86-64", features)
+    if own.vector_bytes <= narrower.vector_bytes:
+        pytest.skip("this processor's own vectors are no wider")
+    # A process keeps the routines that it has loaded.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        pool.submit(compare_with_torch, narrower).result()
 
 
 def test_a_damaged_or_missing_cache_costs_only_a_compilation(tmp_path, monkeypatch):
