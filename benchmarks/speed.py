@@ -76,6 +76,7 @@ def neighbour(report, _old):
 def dynamics(report, old):
     rivals = {
         "molbatch": lambda: run(HERE, 1, "dynamics"),
+        "with the release's two layers": lambda: run(HERE, 1, "dynamics", 1, 2),
         "the release": lambda: run(old, 1, "dynamics"),
     }
     race(report, "a step of dynamics for one aspirin", "ms", rivals)

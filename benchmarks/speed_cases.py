@@ -41,11 +41,11 @@ def train(model="moments", batch_size=None):
     return [(last - first) / (120 * frames) * 1e3]
 
 
-def dynamics(copies=1):
+def dynamics(copies=1, layers=None):
     """Return the milliseconds of a step."""
     import molbatch as mb
 
-    model, _ = train_briefly(ASPIRIN, 40)
+    model, _ = train_briefly(ASPIRIN, 40, layers=layers and int(layers))
     start, steps = mb.pack(mb.read(ASPIRIN))[: int(copies)], 300 // int(copies)
     call = {"run": lambda: mb.dynamics(model, start, steps, timestep=0.01)}
     return [time_together(call, 1.0)["run"] / steps * 1e3]
