@@ -1,8 +1,9 @@
-"""What is fitted before the first step, from the training part alone: references and scales."""
+"""What is fitted in closed form, from the training part alone: references, shifts and scales."""
 
 from __future__ import annotations
 
 import math
+import statistics
 import warnings
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -36,7 +37,7 @@ from molbatch.training.settings import TrainSettings
 from molbatch.training.split import Parts
 from molbatch.training.survey import ATOMS_A_CHUNK, Survey, has_state
 
-_SAMPLED_FRAMES = 2000
+_SAMPLED_FRAMES, _PREDICTED_FRAMES = 2000, 100
 _ATOMS_A_PREDICTION = 500
 
 
@@ -90,6 +91,23 @@ def calibrate(model: Potential, parts: Parts, new: Untrained, settings: TrainSet
         neighbors = None if model.cutoff is None else _count_neighbors(part, model.cutoff)
         model.calibrate(average_neighbors=neighbors)
     return origins
+
+
+@torch.no_grad()
+def refit_shifts(model: Potential, parts: Parts) -> None:
+    """Move each source's shift of the energy so that its median error an atom is zero."""
+    index = model._target_index("energy")
+    for fidelity, part, _ in _split_by_source(model, parts):
+        if not part.holds(ENERGY):
+            continue
+        sample, errors = _sample(part, part.holders(ENERGY), _PREDICTED_FRAMES), []
+        keys = [*frame_keys(model, part.frames), *part.label_keys(ENERGY_TARGET)]
+        for batch in numbered_chunks(sample, keys, _ATOMS_A_PREDICTION):
+            predicted = predict_targets(model, batch.to(model.device), [ENERGY_TARGET])
+            left = ENERGY_TARGET.rows(batch) - ENERGY_TARGET.rows(predicted).cpu()
+            errors += ENERGY_TARGET.intensive(left, batch)[:, 0].tolist()
+        shift = model.scaling.of_source(model._source_index(fidelity))[1][index]
+        model.calibrate(shift=float(shift) + statistics.median(errors), fidelity=fidelity)
 
 
 def measure_spread(model: Potential, target: Target, part: Survey, power: float = 0.0) -> float:
@@ -308,6 +326,6 @@ def _count_neighbors(part: Survey, cutoff: float) -> float:
     return pairs / max(atoms, 1)
 
 
-def _sample(part: Survey, positions: Tensor) -> Dataset:
+def _sample(part: Survey, positions: Tensor, most: int = _SAMPLED_FRAMES) -> Dataset:
     """Return an evenly spaced sample of the frames at these positions."""
-    return numbered_view(part.frames, positions[:: max(1, -(-len(positions) // _SAMPLED_FRAMES))])
+    return numbered_view(part.frames, positions[:: max(1, -(-len(positions) // most))])

@@ -36,6 +36,7 @@ from molbatch.training.metrics import format_number
 from molbatch.training.model_size import CORES_OF_A_GPU
 from molbatch.training.monitor import Monitor
 from molbatch.training.reference_notices import describe_open_fit
+from molbatch.training.references import refit_shifts
 from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import (
     OWN_LOSS,
@@ -255,11 +256,30 @@ def _describe_start(trainer: Trainer) -> str:
     return "\n".join(lines)
 
 
+def _remove_energy_offset(trainer: Trainer) -> None:
+    """Refit the shift of weights from before a run's end, if the energy's loss is mostly that.
+
+    While the learning rate is high, all energies swing up and down together, and no force shows it.
+    """
+    state, model = trainer.state, trainer.model
+    best = next(line for line in state.history if line["step"] == state.best_step)
+    before = best.get("validation_terms", {}).get("energy")
+    if not before or trainer.settings.references == "keep":
+        return
+    refit_shifts(model.eval(), trainer.parts)
+    if trainer.evaluate(trainer.parts.validation).terms["energy"] < before / 2:
+        trainer.monitor.say("\nThe best weights had an offset in energy, which is now removed.")
+    else:
+        model.load_state_dict(trainer.best)
+
+
 def _conclude(trainer: Trainer) -> None:
     """Go back to the best weights, and write their errors and the plots."""
     folder, state, monitor = trainer.folder, trainer.state, trainer.monitor
     trainer.model.load_state_dict(trainer.best)
     is_own = isinstance(trainer.loss, OwnLoss)
+    if not is_own and state.best_step != state.step:
+        _remove_energy_offset(trainer)
     held_out = {"validation": trainer.parts.validation, "test": trainer.parts.test}
     results = {name: trainer.evaluate(part, is_own) for name, part in held_out.items() if len(part)}
     for name, result in results.items():

@@ -39,6 +39,34 @@ def test_references_come_from_the_training_part_alone(tmp_path):
     assert model.references() == pytest.approx({z: REFERENCES[z] for z in (1, 6, 8)}, abs=1e-8)
 
 
+def train_past_the_best(out, energies, validation_offset=0.0, **settings):
+    """Train on one geometry, and validate on opposite forces, so that early weights are best."""
+    molecule = frame(np.random.default_rng(0), 5)
+    molecules = [molecule | {"energy": np.float64(e), "source": name} for name, e in energies] * 4
+    opposite = molecule["atoms"] | {"forces": -molecule["atoms"]["forces"]}
+    held = [m | {"atoms": opposite, "energy": m["energy"] + validation_offset} for m in molecules]
+    settings |= {"validation": mb.stack(held), "forces_weight": 100, "validate_every": 10}
+    model = train(molecules, out, steps=60, dtype="float64", learning_rate=0.02, **settings)
+    summary = model.run_summary
+    (best,) = (line for line in summary["history"] if line["step"] == summary["best_step"])
+    assert best["step"] < 60 and best["validation"]["energy"]["mae"] > 1
+    return mb.pack(mb.stack(molecules)), summary, best
+
+
+@pytest.mark.parametrize("key", [None, "source"])
+def test_early_weights_lose_their_offset_in_energy(tmp_path, key):
+    energies = [("low", -4000.0), ("high", -4010.0)][: 2 if key else 1]
+    batch, summary, _ = train_past_the_best(tmp_path, energies, fidelity_key=key)
+    predicted = mb.load_model(tmp_path)(batch)["energy"]
+    torch.testing.assert_close(predicted, batch["energy"], rtol=0, atol=1e-6)
+    assert summary["validation"]["errors"]["energy"]["mae"] < 1e-3
+
+
+def test_a_shift_that_validation_does_not_bear_out_is_left_as_it_was(tmp_path):
+    _, summary, best = train_past_the_best(tmp_path, [("low", -4000.0)], validation_offset=5.0)
+    assert summary["validation"]["errors"]["energy"] == pytest.approx(best["validation"]["energy"])
+
+
 def test_conformers_a_millivolt_apart_stay_apart(tmp_path):
     def dimer(distance, energy):
         atoms = {"numbers": [35, 53], "positions": np.array([[0, 0, 0], [distance, 0, 0]])}
