@@ -333,7 +333,7 @@ class Trainer:
         optimizer.halted.logical_or_((0 * record).any())  # That is NaN for what is not finite.
         if settings.clip:
             optimizer.gradient.div_((norm / settings.clip).clamp_(min=1))
-        optimizer.step(rate_share * (settings.learning_rate or 0.0))
+        optimizer.step(rate_share * (settings.learning_rate or 0.0), record[:-1])
         if self.average:
             # Early on the memory is shorter, so that the first weights fade quickly.
             decay = min(settings.averaging or 0, (1 + state.step) / (10 + state.step))

@@ -29,6 +29,9 @@ MOMENTUM, SHORT_MOMENTUM = 0.95, 0.7
 # The slow momentum remembers about this share of the steps so far, and its weight rises by one in
 # so many steps.
 SLOW_MEMORY, STEPS_PER_WEIGHT = 1 / 4, 50
+# On data that a model cannot fit, the slow momentum adds up noise until training diverges. So its
+# weight is at most this times the factor by which the loss, a mean over so many steps, has fallen.
+WEIGHT_PER_FALL, LOSS_STEPS = 1.5, 50
 
 Work: TypeAlias = Callable[[], None]
 
@@ -77,6 +80,7 @@ class Soap:
         self.halted = self.gradient.new_zeros((), dtype=torch.bool)
         self._zero = self.gradient.new_zeros(())
         self._slow = torch.zeros_like(self.gradient)
+        self._first_loss, self._recent_loss = (self.gradient.new_ones(()) for _ in range(2))
         self._rates = self.gradient.new_zeros(2, 4)  # As `SoapSchedule` takes them.
 
         spans, start = {}, 0
@@ -112,8 +116,12 @@ class Soap:
         torch.cat(pieces, out=self.gradient)
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        """Move the parameters along `gradient`, at this learning rate."""
+    def step(self, rate: float, loss: Tensor | None = None) -> None:
+        """Move the parameters along `gradient`, at this learning rate.
+
+        Args:
+            loss: [terms] of this step's loss, which limit the slow momentum.
+        """
         self.steps += 1
         rate_of_sum = rate / (1 + self._slow_weight) ** 0.5
         stride = rate_of_sum * (1 - MEMORY**self.steps) ** 0.5 / (1 - self._momentum**self.steps)
@@ -124,9 +132,11 @@ class Soap:
         if self._schedule is None:
             for place in range(0 if self.weight_decay else 1, len(rates)):
                 self._rates[1, place].fill_(rates[place])
+            self._limit_slow_weight(loss)
             self._update()
         elif not self.halted:
             self._rates.numpy()[:, : len(rates)] = [0.0, *rates[1:]], rates
+            self._limit_slow_weight(loss)
             self._schedule()
         if self.steps == REFRESH_EVERY:
             self._adopt_bases(exactly=True)
@@ -143,12 +153,24 @@ class Soap:
         state = {"first": self._first, "second": self._second}
         if self._slow_weight:
             state["slow"] = self._slow
+            state |= {"first_loss": self._first_loss, "recent_loss": self._recent_loss}
         for number, stack in enumerate(self._stacks):
             for side in stack.bases:
                 state[f"{number}.{side}.basis"] = stack.bases[side]
                 state[f"{number}.{side}.covariance"] = stack.covariances[side]
                 state[f"{number}.{side}.whitening"] = stack.whitening[side]
         return state
+
+    def _limit_slow_weight(self, loss: Tensor | None) -> None:
+        if loss is None or not self._slow_weight:
+            return
+        self._recent_loss.lerp_(loss.sum(dtype=self._slow.dtype), 1 / min(self.steps, LOSS_STEPS))
+        if self.steps <= LOSS_STEPS:
+            self._first_loss.copy_(self._recent_loss)
+        # At this weight, a steady gradient moves the parameters as far as it would in plain SOAP.
+        least = (1 + self._slow_weight) ** 0.5 - 1
+        fall = (self._first_loss / self._recent_loss).nan_to_num_(1.0)
+        self._rates[:, 3].clamp_(max=fall.mul_(WEIGHT_PER_FALL).clamp_(min=least))
 
     def _update_parameters(self) -> None:
         """Do in torch what `SoapSchedule` does."""

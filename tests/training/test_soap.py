@@ -1,6 +1,8 @@
+import pytest
 import torch
 from stand_in import stand_in
 
+import molbatch as mb
 from molbatch.training import soap
 from molbatch.training.compiled_step import Captured
 from molbatch.training.soap import Soap
@@ -45,6 +47,21 @@ def test_a_slow_momentum_adds_the_long_mean_of_the_updates():
         unbiased = (1 - 0.98**step) ** 0.5 / (1 - 0.7**step)
         theirs = theirs - 0.01 * unbiased * (update + min(2, step / 50) * slow) / 3**0.5
     torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("backend", ["loops", "torch"])
+@pytest.mark.parametrize(("later_loss", "weight"), [(0.01, 8), (0.25, 6), (0.9, 2), (-1.0, 2)])
+def test_the_slow_momentum_grows_only_as_far_as_the_loss_falls(backend, later_loss, weight):
+    (parameter,) = random_parameters((3, 4))
+    with mb.nn.backend(backend):
+        optimizer = Soap([parameter], widest=0, slow_momentum=8)
+        for step in range(600):
+            before, loss = parameter.detach().clone(), 1.0 if step < 50 else later_loss
+            optimizer.gather([torch.ones_like(parameter)])
+            optimizer.step(1.0, torch.tensor([loss, 2 * loss]))
+    # With a steady gradient, Adam's update and its long mean are both about 1.
+    moved = (before - parameter).mean().item()
+    assert moved == pytest.approx((1 + weight) / 3, rel=0.01)
 
 
 def test_stacked_matrices_move_as_they_would_alone():
