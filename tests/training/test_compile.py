@@ -42,8 +42,8 @@ def test_a_compiled_run_compiles_once_and_resumes_uncompiled(tmp_path, graphs, m
 
     step = soap.Soap.step
 
-    def interrupted(self, rate):
-        step(self, rate)
+    def interrupted(self, rate, loss):
+        step(self, rate, loss)
         if self.steps == 5:
             signal.raise_signal(signal.SIGINT)
 

@@ -72,8 +72,8 @@ def test_a_run_that_stops_between_two_reads_resumes_exactly(gpu, tmp_path, monke
     settings, step = {**SETTINGS, "device": str(gpu.device)}, soap.Soap.step
     whole = train(frames(), None, **settings)
 
-    def interrupted(self, rate):
-        step(self, rate)
+    def interrupted(self, rate, loss):
+        step(self, rate, loss)
         if self.steps == 2:
             signal.raise_signal(signal.SIGINT)
 

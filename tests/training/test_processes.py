@@ -40,9 +40,9 @@ def noting_atoms(self, places, steps):
     seen.setdefault("atoms", torch.tensor(self._atoms[1][places].sum()))
     return find(self, places, steps)
 
-def noting_gradient(self, rate):
+def noting_gradient(self, rate, loss):
     seen.setdefault("gradient", self.gradient.clone())
-    step(self, rate)
+    step(self, rate, loss)
     seen["steps"], seen["weights"] = torch.tensor(self.steps), self.parameters[-1].detach().clone()
     if out == "stopped" and self.steps == 3 and rank == "1":
         signal.raise_signal(signal.SIGTERM)
@@ -67,7 +67,7 @@ import os, sys, time, torch
 from molbatch.cli import main
 from molbatch.training import soap, train
 
-def fail(self, rate):
+def fail(self, rate, loss):
     raise ValueError("a fault of rank 1")
 
 torch.distributed.destroy_process_group = lambda *_: time.sleep(100)  # As NCCL would.
@@ -123,7 +123,7 @@ def test_two_very_unequal_ranks_act_as_one_process(tmp_path, monkeypatch):
     gradients, step = [], mb.training.soap.Soap.step
     monkeypatch.setattr(
         "molbatch.training.soap.Soap.step",
-        lambda self, rate: (gradients.append(self.gradient.clone()), step(self, rate)),
+        lambda self, rate, loss: (gradients.append(self.gradient.clone()), step(self, rate, loss)),
     )
     alone = train(
         tmp_path / "data.xyz", tmp_path / "alone", validation=tmp_path / "validation.xyz",

@@ -30,8 +30,8 @@ class WithDropout(mb.nn.Potential):
 def after_step(monkeypatch, number, action):
     step = Soap.step
 
-    def wrapped(self, rate):
-        step(self, rate)
+    def wrapped(self, rate, loss):
+        step(self, rate, loss)
         if self.steps == number:
             monkeypatch.setattr(Soap, "step", step)
             action()

@@ -132,10 +132,10 @@ def test_early_stopping_keeps_the_best_weights(tmp_path):
 def test_averaging_and_clipping(tmp_path, monkeypatch):
     seen, norms, step = [], [], Soap.step
 
-    def recording(self, rate):
+    def recording(self, rate, loss):
         seen.extend([] if seen else [self.parameters[0].detach().clone()])
         norms.append(self.gradient.norm().item())
-        step(self, rate)
+        step(self, rate, loss)
         seen.append(self.parameters[0].detach().clone())
 
     monkeypatch.setattr(Soap, "step", recording)
@@ -154,10 +154,10 @@ def test_limits_in_epochs_and_in_minutes(tmp_path, monkeypatch):
 
     clock, rates, step = [0.0], [], Soap.step
 
-    def taking_two_seconds(self, rate):
+    def taking_two_seconds(self, rate, loss):
         clock[0] += 2
         rates.append(rate)
-        step(self, rate)
+        step(self, rate, loss)
 
     for name in ("time.monotonic", "time.thread_time"):
         monkeypatch.setattr(name, lambda: clock[0])

@@ -37,9 +37,9 @@ def test_a_second_run_in_a_folder_is_refused(tmp_path, monkeypatch):
         lambda: model.save(tmp_path / "model.safetensors"),
     ]
 
-    def intrude(self, rate):
+    def intrude(self, rate, loss):
         monkeypatch.setattr(Soap, "step", step)
-        step(self, rate)
+        step(self, rate, loss)
         with ThreadPoolExecutor(1) as pool:
             refusals.extend(pool.submit(other).exception() for other in others)
 
