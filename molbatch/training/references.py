@@ -326,6 +326,7 @@ def _count_neighbors(part: Survey, cutoff: float) -> float:
     return pairs / max(atoms, 1)
 
 
-def _sample(part: Survey, positions: Tensor, most: int = _SAMPLED_FRAMES) -> Dataset:
+def _sample(part: Survey, positions: Tensor, most: int | None = None) -> Dataset:
     """Return an evenly spaced sample of the frames at these positions."""
+    most = most or _SAMPLED_FRAMES
     return numbered_view(part.frames, positions[:: max(1, -(-len(positions) // most))])
