@@ -21,6 +21,8 @@ STRESS: Key = ("stress",)
 DIPOLE: Key = ("dipole",)
 
 FIXED: Key = ("atoms", "fixed")
+# [n, 3] bool, for atoms that are fixed along only some axes.
+FIXED_AXES: Key = ("atoms", "fixed_axes")
 MASSES: Key = ("atoms", "masses")
 MOMENTA: Key = ("atoms", "momenta")
 

@@ -19,14 +19,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from molbatch.errors import MolbatchWarning
-from molbatch.keys import CELL, CHARGE, FIXED, PBC, Key
+from molbatch.keys import CELL, CHARGE, FIXED, FIXED_AXES, PBC, Key
 from molbatch.ragged import Batch, show_key, sum_by_molecule
 from molbatch.ragged.columns import is_inexact
 from molbatch.ragged.jagged import jagged_values
 from molbatch.ragged.packed import blank_absent
 
 # Without these a structure is neutral, not periodic and free to move, just as their 0 says.
-_ZERO_BY_DEFAULT = (CHARGE, CELL, PBC, FIXED)
+_ZERO_BY_DEFAULT = (CHARGE, CELL, PBC, FIXED, FIXED_AXES)
 
 
 def false_zeros(batch: Batch) -> list[Key]:

@@ -15,7 +15,6 @@ from molbatch.errors import MolbatchWarning
 from molbatch.io.electronic_state import state_fields
 from molbatch.io.records import (
     EXTRAS_KEY,
-    FIXED_AXES,
     FORMAT_UNITS,
     BadRecord,
     Dialect,
@@ -24,7 +23,7 @@ from molbatch.io.records import (
     require_positions,
     restore_extras,
 )
-from molbatch.keys import CELL, FIXED, NUMBERS, PBC, POSITIONS, STRESS, Key
+from molbatch.keys import CELL, FIXED, FIXED_AXES, NUMBERS, PBC, POSITIONS, STRESS, Key
 
 _ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges")
 _MOLECULE_RESULTS = ("energy", "free_energy", "stress", "dipole", "magmom")

@@ -31,8 +31,6 @@ MAX_ATOMS = 20_000_000
 # Fields that extxyz, SDF and ase.Atoms have no place for are stored as JSON under this key.
 EXTRAS_KEY, _EXTRAS_VERSION = "molbatch_fields", 2
 
-# [n, 3] bool, for atoms that are fixed along only some axes.
-FIXED_AXES: Key = ("atoms", "fixed_axes")
 HYDROGENS: Key = ("atoms", "implicit_hydrogens")
 # Readers mark the structures that are no input for a model until they are repaired.
 IS_2D: Key = ("is_2d",)

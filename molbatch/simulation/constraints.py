@@ -9,7 +9,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import is_periodic, periodic_axes, structure_error
-from molbatch.keys import CELL, FIXED, POSITIONS
+from molbatch.keys import CELL, FIXED, FIXED_AXES, POSITIONS, Key
 from molbatch.ragged import Batch, offsets_of
 from molbatch.simulation.optimizers import ROWS, X
 from molbatch.simulation.surface import Prediction, max_norm
@@ -20,19 +20,30 @@ _LEAST_VOLUME = 1.0
 _LEAST_FRACTION = 0.1
 
 
+def fixed_coordinates(batch: Batch) -> Tensor:
+    """Return the [n, 3] mask of the coordinates that "fixed" or "fixed_axes" holds in place."""
+    return _read_mask(batch, FIXED, ()).unsqueeze(1) | _read_mask(batch, FIXED_AXES, (3,))
+
+
 def fixed_atoms(batch: Batch) -> Tensor:
-    """Return the [n] mask of the atoms that the field "fixed" holds in place."""
-    if FIXED not in batch.fields:
-        if ("fixed",) in batch.fields:
-            raise MolbatchError(f"'fixed' has one value a molecule. Set {FIXED} instead.")
-        return torch.zeros(batch.rows(), dtype=torch.bool, device=batch.device)
-    fixed = batch.column(FIXED)
-    if fixed.ndim != 1 or fixed.is_floating_point() or ((fixed != 0) & (fixed != 1)).any():
+    """Return the [n] mask of the atoms that are held in place along all three axes."""
+    return fixed_coordinates(batch).all(1)
+
+
+def _read_mask(batch: Batch, key: Key, shape: tuple[int, ...]) -> Tensor:
+    """Return an [n, *shape] field of truth values, which are false where it is absent."""
+    false = torch.zeros(batch.rows(), *shape, dtype=torch.bool, device=batch.device)
+    if key not in batch.fields:
+        if key[1:] in batch.fields:
+            raise MolbatchError(f"{key[1]!r} has one value a molecule. Set {key} instead.")
+        return false
+    mask = batch.column(key)
+    if mask.shape != false.shape or mask.is_floating_point() or ((mask != 0) & (mask != 1)).any():
         raise MolbatchError(
-            f"{FIXED} must be true or false for each atom, not {fixed.dtype} of shape "
-            f"{list(fixed.shape)}."
+            f"{key} must be true or false for each atom{' and axis' * len(shape)}, not "
+            f"{mask.dtype} of shape {list(mask.shape)}."
         )
-    return fixed != 0
+    return (mask != 0) & batch.present(key)[batch.batch_ids()].view(-1, *[1] * len(shape))
 
 
 class Objective(NamedTuple):
@@ -67,7 +78,7 @@ class FixedCell:
         return None
 
     def objective(self, batch: Batch, prediction: Prediction) -> Objective:
-        gradient = -prediction.forces * ~batch.column(FIXED).unsqueeze(1)
+        gradient = -prediction.forces * ~batch.column(FIXED_AXES)
         return Objective(prediction.energy, gradient, max_norm(batch, gradient))
 
 
@@ -118,7 +129,6 @@ class FreeCell(FixedCell):
         )
 
     def objective(self, batch: Batch, prediction: Prediction) -> Objective:
-        _, on_atoms, max_force = super().objective(batch, prediction)
         deformation, span = self._deformation(batch), batch.column("span")
         periodic = is_periodic(batch)
         volume = torch.where(periodic, _volumes(batch), 0)
@@ -126,7 +136,11 @@ class FreeCell(FixedCell):
         virial = span @ (stress + self.pressure * span) @ span * volume.view(-1, 1, 1)
         on_strain = torch.linalg.solve_ex(deformation, virial).result
         gradient = torch.empty_like(batch.column(X))
-        unstrained = (deformation[batch.batch_ids()] @ on_atoms.unsqueeze(2)).squeeze(2)
+        # It is the unstrained coordinates that are fixed, so they follow the cell.
+        fixed, stretch = batch.column(FIXED_AXES), deformation[batch.batch_ids()]
+        unstrained = -(stretch @ prediction.forces.unsqueeze(2)).squeeze(2) * ~fixed
+        on_atoms = torch.where(fixed.any(1, keepdim=True), unstrained, prediction.forces)
+        max_force = max_norm(batch, on_atoms)
         gradient[_atom_rows(batch)] = unstrained
         symmetric = (on_strain + on_strain.mT) / (2 * batch.column("length"))
         gradient[_strain_rows(batch)] = symmetric

@@ -15,7 +15,7 @@ from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import is_periodic
-from molbatch.keys import CELL, DATASET_INDEX, ENERGY, FIXED, FORCES, PBC, POSITIONS, STRESS
+from molbatch.keys import CELL, DATASET_INDEX, ENERGY, FIXED_AXES, FORCES, PBC, POSITIONS, STRESS
 from molbatch.nn.committee import Models, share_cores
 from molbatch.nn.memory_budget import end_of_fit
 from molbatch.options import RelaxOptions
@@ -23,7 +23,7 @@ from molbatch.paths import PathLike
 from molbatch.progress import Progress
 from molbatch.ragged import Batch, KeyLike, Molecules, SameLayout, as_key, join, offsets_of
 from molbatch.simulation.carry_over import build_result, drop_stale_fields, warn_of_structures
-from molbatch.simulation.constraints import FixedCell, FreeCell, fixed_atoms
+from molbatch.simulation.constraints import FixedCell, FreeCell, fixed_coordinates
 from molbatch.simulation.local_surface import LocalSurface
 from molbatch.simulation.optimizers import OPTIMIZERS, ROWS, STEPS, Optimizer
 from molbatch.simulation.ranking import (
@@ -130,7 +130,8 @@ def relax(
     added = [CONVERGED, STEPS, FAILED, INTACT, *([] if groups is None else [RANK])]
     kept = drop_stale_fields(source, surface, added, group_keys)
     no_steps = torch.zeros_like(inputs.column(DATASET_INDEX))
-    inputs = inputs.with_fields({FIXED: fixed_atoms(source).to(surface.device), STEPS: no_steps})
+    fixed = fixed_coordinates(source).to(surface.device)
+    inputs = inputs.with_fields({FIXED_AXES: fixed, STEPS: no_steps})
     cell = cell and CELL in inputs.fields and PBC in inputs.fields
     variables = FreeCell(inputs, pressure) if cell else FixedCell()
     if cell and is_periodic(inputs).any():

@@ -15,8 +15,8 @@ from molbatch.io.formats.xyz.blocks import Lines
 from molbatch.io.formats.xyz.comments import LAMMPS
 from molbatch.io.formats.xyz.scanning import read_words
 from molbatch.io.parsing import atomic_number, parse_float, parse_scalar
-from molbatch.io.records import FIXED_AXES, BadRecord, Records, rows_of_spans
-from molbatch.keys import FIXED, NUMBERS, POSITIONS, Key
+from molbatch.io.records import BadRecord, Records, rows_of_spans
+from molbatch.keys import FIXED, FIXED_AXES, NUMBERS, POSITIONS, Key
 from molbatch.options import ReadOptions
 from molbatch.ragged import text_column
 

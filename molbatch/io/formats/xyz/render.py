@@ -9,9 +9,9 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from molbatch.io.parsing import JSON_PREFIX, parse_extxyz_value, to_json
-from molbatch.io.records import EXTRAS_KEY, FIXED_AXES, BadRecord, Record, encode_extras
+from molbatch.io.records import EXTRAS_KEY, BadRecord, Record, encode_extras
 from molbatch.io.units import units_to_state
-from molbatch.keys import CELL, FIXED, NUMBERS, PBC, POSITIONS, Key
+from molbatch.keys import CELL, FIXED, FIXED_AXES, NUMBERS, PBC, POSITIONS, Key
 
 _KINDS = {"f": "R", "i": "I", "u": "I", "b": "L", "O": "S"}
 _PLAIN = re.compile(r"[\w.+\-/()]+")
