@@ -26,6 +26,9 @@ FIXED_AXES: Key = ("atoms", "fixed_axes")
 MASSES: Key = ("atoms", "masses")
 MOMENTA: Key = ("atoms", "momenta")
 
+# The levels of the coordinates that a relaxation holds, by their number of atoms.
+HELD_LEVELS = {2: "held_distances", 3: "held_angles", 4: "held_dihedrals"}
+
 PAIR_I: Key = ("pairs", "i")
 PAIR_J: Key = ("pairs", "j")
 PAIR_SHIFT: Key = ("pairs", "shift")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from ase import Atoms
 from ase.calculators.singlepoint import SinglePointCalculator
-from ase.constraints import FixAtoms, FixCartesian
 from ase.stress import full_3x3_to_voigt_6_stress, voigt_6_to_full_3x3_stress
 
 from molbatch.errors import MolbatchWarning
+from molbatch.io.ase_constraints import add_constraints, pop_constraints
 from molbatch.io.electronic_state import state_fields
 from molbatch.io.records import (
     EXTRAS_KEY,
@@ -23,7 +24,7 @@ from molbatch.io.records import (
     require_positions,
     restore_extras,
 )
-from molbatch.keys import CELL, FIXED, FIXED_AXES, NUMBERS, PBC, POSITIONS, STRESS, Key
+from molbatch.keys import CELL, NUMBERS, PBC, POSITIONS, STRESS, Key
 
 _ATOM_RESULTS = ("forces", "energies", "stresses", "charges", "magmoms", "born_effective_charges")
 _MOLECULE_RESULTS = ("energy", "free_energy", "stress", "dipole", "magmom")
@@ -47,7 +48,7 @@ def from_atoms(atoms: Atoms, dialect: Dialect = FORMAT_UNITS) -> Record:
         if key in fields and not _is_same(name, fields[key], value):
             key = (*key[:-1], f"calculator_{name}")
         fields[key] = np.asarray(value) if name in _ATOM_RESULTS else value
-    _add_constraints(atoms, fields)
+    add_constraints(atoms, record)
     if isinstance(saved := fields.pop((EXTRAS_KEY,), None), str):
         restore_extras(saved, record)
     for key, values in fields.items():
@@ -106,21 +107,6 @@ def _is_same(name: str, one: Any, other: Any) -> bool:
     return np.array_equal(one, other)
 
 
-def _add_constraints(atoms: Atoms, fields: dict[Key, Any]) -> None:
-    if not atoms.constraints:
-        return
-    axes = np.zeros((len(atoms), 3), dtype=bool)
-    for constraint in atoms.constraints:
-        if isinstance(constraint, FixAtoms | FixCartesian):
-            axes[constraint.index] |= getattr(constraint, "mask", True)
-        else:
-            message = f"The constraint {type(constraint).__name__} is left out."
-            warnings.warn(message, MolbatchWarning, stacklevel=2)
-    fields[FIXED] = axes.all(1)
-    if (axes.any(1) != axes.all(1)).any():
-        fields[FIXED_AXES] = axes
-
-
 def to_atoms(record: Record) -> Atoms:
     """Return a record as atoms, with its labels in a single-point calculator."""
     require_positions(record)
@@ -131,12 +117,8 @@ def to_atoms(record: Record) -> Atoms:
         cell=fields.pop(CELL, None),
         pbc=fields.pop(PBC, False),
     )
-    if FIXED in fields:
-        fixed = fields.pop(FIXED).astype(bool)
-        constraints: list[Any] = [FixAtoms(mask=fixed)]
-        axes = fields.pop(FIXED_AXES, np.zeros((len(atoms), 3), dtype=bool))
-        constraints += [FixCartesian(n, axes[n]) for n in np.flatnonzero(axes.any(1) & ~fixed)]
-        atoms.set_constraint(constraints)
+    record = replace(record, counts=dict(record.counts))
+    atoms.set_constraint(pop_constraints(atoms, fields, record.counts))
     results: dict[str, Any] = {}
     rest: dict[Key, Any] = {}
     for key, value in fields.items():

@@ -20,7 +20,7 @@ from molbatch.checks import check_version
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.io.parsing import Spelled, plain_value, to_json
 from molbatch.io.report import Place
-from molbatch.keys import NUMBERS, POSITIONS, Key
+from molbatch.keys import FIXED, FIXED_AXES, NUMBERS, POSITIONS, Key
 from molbatch.ragged import Batch, Column, Meta, show_key, text_column
 from molbatch.ragged.meta import NO_META, merge_meta
 
@@ -319,6 +319,15 @@ def _to_numpy(column: Column) -> np.ndarray:
 def require_positions(record: Record) -> None:
     if POSITIONS not in record.fields:
         raise BadRecord("it has no positions")
+
+
+def pop_fixed(fields: dict[Key, Any]) -> np.ndarray | None:
+    """Remove "fixed" and "fixed_axes", and return the [n, 3] mask of what either holds, if any."""
+    masks = [fields.pop(key).astype(bool) for key in (FIXED, FIXED_AXES) if key in fields]
+    if any(mask.shape[1:] not in ((), (1,), (3,)) for mask in masks):
+        raise BadRecord(f"{FIXED} needs one value an atom, and {FIXED_AXES} three")
+    by_axis = [np.broadcast_to(mask.T, (3, len(mask))).T for mask in masks]
+    return np.any(by_axis, axis=0) if masks else None
 
 
 def encode_extras(

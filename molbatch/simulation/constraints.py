@@ -9,7 +9,7 @@ from torch import Tensor
 
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import is_periodic, periodic_axes, structure_error
-from molbatch.keys import CELL, FIXED, FIXED_AXES, POSITIONS, Key
+from molbatch.keys import CELL, FIXED, FIXED_AXES, HELD_LEVELS, POSITIONS, Key
 from molbatch.ragged import Batch, offsets_of
 from molbatch.simulation.optimizers import ROWS, X
 from molbatch.simulation.surface import Prediction, max_norm
@@ -28,6 +28,31 @@ def fixed_coordinates(batch: Batch) -> Tensor:
 def fixed_atoms(batch: Batch) -> Tensor:
     """Return the [n] mask of the atoms that are held in place along all three axes."""
     return fixed_coordinates(batch).all(1)
+
+
+def has_held_coordinates(batch: Batch) -> Tensor:
+    """Return [B] whether each structure holds a distance, an angle or a dihedral."""
+    holds = torch.zeros(batch.size, dtype=torch.bool, device=batch.device)
+    for level in HELD_LEVELS.values():
+        if level in batch.offsets:
+            holds = holds | (batch.counts(level) > 0)
+        elif level in batch:
+            raise MolbatchError(
+                f"{level!r} must be a level. Use mb.stack(..., levels=[{level!r}])."
+            )
+    return holds
+
+
+def refuse_held_coordinates(batch: Batch) -> None:
+    """Raise an error if a structure holds a distance, angle or dihedral, which dynamics cannot."""
+    if (holds := has_held_coordinates(batch)).any():
+        levels = " and ".join(repr(level) for level in HELD_LEVELS.values() if level in batch)
+        raise structure_error(
+            batch,
+            int(holds.nonzero()[0]),
+            "holds a distance, an angle or a dihedral, which dynamics cannot. Remove the "
+            f"constraint, which is in {levels}, or use ASE's dynamics with mb.Calculator.",
+        )
 
 
 def _read_mask(batch: Batch, key: Key, shape: tuple[int, ...]) -> Tensor:

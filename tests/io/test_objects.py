@@ -4,7 +4,7 @@ import pytest
 import torch
 from ase.build import molecule
 from ase.calculators.emt import EMT
-from ase.constraints import FixAtoms, FixBondLength, FixCartesian
+from ase.constraints import FixAtoms, FixCartesian, Hookean
 from io_support import embedded, frame, packed, saved, smiles_of, structures
 from rdkit import Chem
 
@@ -133,8 +133,8 @@ def test_results_of_a_shared_calculator_are_not_given_to_other_structures():
 
 def test_what_cannot_be_stacked_is_named():
     atoms = structures(1)[0]
-    atoms.set_constraint(FixBondLength(0, 1))
-    with pytest.warns(mb.MolbatchWarning, match="FixBondLengths"):
+    atoms.set_constraint(Hookean(0, 1, 1.0, 1.0))
+    with pytest.warns(mb.MolbatchWarning, match="Hookean"):
         mb.stack([atoms])
     atoms.set_constraint()
     atoms.info["energy"] = 1.0

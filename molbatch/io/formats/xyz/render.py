@@ -9,7 +9,7 @@ import numpy as np
 from ase.data import chemical_symbols
 
 from molbatch.io.parsing import JSON_PREFIX, parse_extxyz_value, to_json
-from molbatch.io.records import EXTRAS_KEY, BadRecord, Record, encode_extras
+from molbatch.io.records import EXTRAS_KEY, BadRecord, Record, encode_extras, pop_fixed
 from molbatch.io.units import units_to_state
 from molbatch.keys import CELL, FIXED, FIXED_AXES, NUMBERS, PBC, POSITIONS, Key
 
@@ -27,9 +27,9 @@ def render_frame(record: Record, units: Mapping[Key, str]) -> str:
     columns = [[chemical_symbols[n] for n in numbers.tolist()], *_format_columns(positions)]
     layout, pairs, rest = ["species:S:1", "pos:R:3"], [], {}
     cell, pbc = fields.pop(CELL, np.zeros(1)), fields.pop(PBC, np.zeros(3, dtype=bool))
-    fixed = fields.pop(FIXED, None)
-    if (fixed := fields.pop(FIXED_AXES, fixed)) is not None:
-        columns += (words := _format_columns(~fixed.astype(bool)))
+    if (fixed := pop_fixed(fields)) is not None:
+        by_axis = FIXED_AXES in record.fields or record.fields[FIXED].ndim > 1
+        columns += (words := _format_columns(~fixed if by_axis else ~fixed[:, 0]))
         layout.append(f"move_mask:L:{len(words)}")
     for key, value in fields.items():
         name = key[-1]
