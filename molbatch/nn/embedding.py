@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any, Unpack, overload
 
-import torch
 from ase import Atoms
 from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor
@@ -14,12 +12,9 @@ from torch import Tensor
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
-from molbatch.nn.committee import Committee, Model, eval_mode
-from molbatch.nn.layers import Readout
-from molbatch.nn.outputs import run_architecture
-from molbatch.nn.potential import Potential
+from molbatch.nn.committee import Committee, Model
 from molbatch.nn.prediction import ModuleKeywords, add_results, open_for
-from molbatch.nn.preparation import prepare
+from molbatch.nn.uncertainty import find_features, require_features
 from molbatch.nn.wrapped import EMBEDDING, Wrapped
 from molbatch.options import ReadKeywords
 from molbatch.paths import PathLike
@@ -71,24 +66,6 @@ def embed(
 
 
 def _find_features(committee: Committee, batch: Batch) -> Tensor:
-    model: Potential = committee.members[0]
-    if isinstance(model, Wrapped):
-        features = committee(batch, False, False).fields.get(EMBEDDING)
-    else:
-        received: dict[str, Tensor] = {}
-        with torch.no_grad(), eval_mode(model), ExitStack() as stack:
-            for part in model.modules():
-                if isinstance(part, Readout):
-                    hook = part.register_forward_pre_hook(
-                        lambda _, given: received.update(embedding=given[0])
-                    )
-                    stack.enter_context(hook)
-            structures = prepare(model, batch.to(model.device), False, with_sources=False)
-            read = run_architecture(model, structures, structures.architecture_inputs(), received)
-            features = read("embedding", None)
-    if not isinstance(features, Tensor):
-        raise MolbatchError(
-            "The model does not show its atoms' features. Return them as 'embedding', beside its "
-            "predictions."
-        )
-    return features
+    if isinstance(committee.members[0], Wrapped):
+        return require_features(committee(batch, False, False).fields.get(EMBEDDING))
+    return find_features(committee.members[0], batch)

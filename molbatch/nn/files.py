@@ -18,6 +18,7 @@ from molbatch.checks import check_version
 from molbatch.errors import MolbatchError
 from molbatch.nn.charges import charges_of
 from molbatch.nn.domain import domain_of, set_domain
+from molbatch.nn.leverage import leverage_of
 from molbatch.nn.terms import Term
 from molbatch.paths import PathLike, as_path, replacing
 from molbatch.ragged import as_keys
@@ -48,7 +49,7 @@ def describe_model(model: Potential) -> dict[str, Any]:
     identity = identify_model(model)
     is_plain = set(model.targets.values()) <= _KINDS_OF_VERSION_1 and model.cutoff is not None
     is_plain = is_plain and not (model.requires or model.fidelities or "module" in identity)
-    is_plain = is_plain and not (is_ours and "revision" in settings)
+    is_plain = is_plain and not (is_ours and "revision" in settings) and not leverage_of(model)
     has_domain = domain_of(model) is not None
     return {
         "version": 1 if is_plain and not (has_domain or charges_of(model)) else VERSION,

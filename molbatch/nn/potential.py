@@ -24,6 +24,7 @@ from molbatch.nn.domain import DOMAIN, set_domain
 from molbatch.nn.elements import References, as_elements, as_references, list_symbols, symbol_of
 from molbatch.nn.fields import check_requires, direct_bonds, stored_keys
 from molbatch.nn.files import save_model
+from molbatch.nn.leverage import LEVERAGE, set_leverage
 from molbatch.nn.outputs import Compute, Outputs, compute
 from molbatch.nn.preparation import input_keys, pack_inputs, prepare
 from molbatch.nn.rebuilding import build, grow, record_settings
@@ -350,6 +351,24 @@ class Potential(nn.Module):
         fit_model(self, data, references, reference_energies, reading)
         return self
 
+    def fit_uncertainty(
+        self, training: Data, validation: Data, **reading: Unpack[ReadKeywords]
+    ) -> Self:
+        """Let the model say how wrong it expects each force to be, until it is trained again.
+
+        `mb.predict`, the calculator and dynamics then give ("atoms", "uncertainties") [n] and each
+        structure's largest as "uncertainty" [B], in eV/Å.
+
+        Args:
+            training: The frames that the model was trained on. They need no labels.
+            validation: Frames with forces that it was not trained on, which set the scale.
+            **reading: The options of `mb.read`.
+        """
+        from molbatch.training.uncertainty_fit import fit_uncertainty  # It goes through datasets.
+
+        fit_uncertainty(self, training, validation, reading)
+        return self
+
     def at_fidelity(self, fidelity: str) -> Self:
         """Return a copy that answers as one source of labels would, whatever the data names."""
         place, copied = self._source_index(fidelity), copy.deepcopy(self)
@@ -431,9 +450,11 @@ class Potential(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Mapping[str, Tensor], prefix: str, *rest: Any, **named: Any
     ) -> None:
-        # No constructor makes a domain, so it comes and goes with the weights.
+        # No constructor makes a domain or a leverage, so they come and go with the weights.
         if any(key.startswith(f"{prefix}scaling.") for key in state_dict):
             set_domain(self, f"{prefix}{DOMAIN}.starts" in state_dict)
+            means = state_dict.get(f"{prefix}{LEVERAGE}.means")
+            set_leverage(self, None if means is None else means.shape[-1])
         super()._load_from_state_dict(state_dict, prefix, *rest, **named)
 
     def _check_declarations(self) -> None:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from molbatch.checks import check_sizes
 from molbatch.errors import MolbatchError
 from molbatch.nn.domain import domain_of, set_domain
+from molbatch.nn.leverage import LEVERAGE
 
 if TYPE_CHECKING:
     from molbatch.nn.potential import Potential
@@ -97,7 +98,8 @@ class TensorBudget(TorchFunctionMode):
 def grow(model: Model, **changes: object) -> Model:
     """Return a copy with other settings, whose weights start with the model's own.
 
-    New elements, targets and sources of labels must come after the old ones.
+    New elements, targets and sources of labels must come after the old ones. An uncertainty is left
+    behind, since the copy has yet to be trained.
     """
     name, only_elements = type(model).__name__, list(changes) == ["elements"]
     what = "new elements" if only_elements else f"other {' and '.join(changes)}"
@@ -112,7 +114,8 @@ def grow(model: Model, **changes: object) -> Model:
     grown.form, grown.fidelity = model.form, model.fidelity
     grown._field_shapes = dict(model._field_shapes)
     set_domain(grown, domain_of(model) is not None)
-    old, new = model.state_dict(), grown.state_dict()
+    old = {key: value for key, value in model.state_dict().items() if not key.startswith(LEVERAGE)}
+    new = grown.state_dict()
     growth = (len(model.elements), len(grown.elements))
     for key in (old.keys() | new.keys()) if only_elements else old:
         fits = key in old and key in new and old[key].ndim == new[key].ndim

@@ -16,6 +16,7 @@ from molbatch.keys import ENERGY
 from molbatch.nn import Potential
 from molbatch.nn.committee import eval_mode
 from molbatch.nn.elements import References, list_symbols
+from molbatch.nn.leverage import leverage_of, set_leverage
 from molbatch.nn.prediction import require_as_trained, spare_conformers
 from molbatch.nn.preparation import accepts_state
 from molbatch.nn.targets import (
@@ -96,6 +97,9 @@ def plan_new_run(
     model = building.build_model(parts, kinds, settings, wrapped) if is_new else given
     assert model is not None
 
+    if leverage_of(model) is not None:
+        say("Training outdates the model's uncertainty. Call model.fit_uncertainty afterwards.")
+        set_leverage(model, None)
     trained = model.is_calibrated
     elements = parts.training.elements - set(model.elements if trained else ())
     old_targets = set(model.targets if trained else ())
