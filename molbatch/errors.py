@@ -9,6 +9,10 @@ class MolbatchWarning(UserWarning):
     """Something was renamed, skipped or left out, and the work went on."""
 
 
+class Interrupted(MolbatchError):
+    """Work stopped for a reason outside the input, so what is staged is worth keeping."""
+
+
 class MissingFieldError(MolbatchError, KeyError):
     """No molecule holds the field that was asked for."""
 

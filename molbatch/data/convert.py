@@ -13,10 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 import molbatch
-from molbatch.checks import check_whole
 from molbatch.data.sources import provenance_of
-from molbatch.data.workers import Map, start_workers
-from molbatch.errors import MolbatchError
+from molbatch.data.workers import Map, check_workers, start_workers
+from molbatch.errors import Interrupted, MolbatchError
 from molbatch.io.formats import format_of_filename, format_to_write
 from molbatch.io.formats.sdf import SDF
 from molbatch.io.formats.smiles import listed_smiles
@@ -31,7 +30,7 @@ from molbatch.ragged import Batch
 from molbatch.store import Store, is_store
 from molbatch.store.manifest import MANIFEST, digest
 from molbatch.store.parts import Written, is_whole, write_parts
-from molbatch.store.writer import Interrupted, change_store
+from molbatch.store.writer import change_store
 
 
 @dataclasses.dataclass
@@ -90,9 +89,7 @@ def convert(
     target = Path(destination).expanduser()
     if sources is None:
         raise MolbatchError("convert reads files. For molecules in memory, use mb.write.")
-    workers = check_whole("workers (--workers)", workers)
-    if scheduler is not None and workers != 1:
-        raise MolbatchError("Give either workers (--workers) or a scheduler, not both.")
+    workers = check_workers(workers, scheduler)
     if to is None and (is_store(target) or not target.suffix):
         to = "store"
     else:

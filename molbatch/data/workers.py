@@ -13,19 +13,28 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from molbatch.errors import MolbatchError
-from molbatch.store.writer import Interrupted
+from molbatch.checks import check_whole
+from molbatch.errors import Interrupted, MolbatchError
 
 if TYPE_CHECKING:
     from distributed import Client
+    from loky import ProcessPoolExecutor
 
 Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 CONNECT_SECONDS = 15
 _TASKS_AHEAD_PER_SLOT = 4
 _RESUME = "Run the same conversion again, with fewer workers, to resume."
+# A new process reads these before it loads torch, NumPy or a calculator's own library.
+_ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS")}
+
+
+def check_workers(workers: int, scheduler: str | None) -> int:
+    """Return the number of local workers, which must be 1 beside a scheduler."""
+    workers = check_whole("workers (--workers)", workers)
+    if scheduler is not None and workers != 1:
+        raise MolbatchError("Give either workers (--workers) or a scheduler, not both.")
+    return workers
 
 
 @contextmanager
@@ -35,29 +44,39 @@ def start_workers(workers: int, scheduler: str | None, advice: str = _RESUME) ->
     `advice` is what to tell the user if a worker dies.
     """
     if scheduler is not None:
-        with _connect_to_dask(scheduler) as client:
+        with connect_to_dask(scheduler) as client:
             from distributed import KilledWorker  # Dask is optional.
 
-            def slots() -> int:
-                return max(sum(client.nthreads().values()), 1)
-
+            slots = partial(count_slots, client)
             yield partial(
                 _map_in_order, client.get_executor(pure=False), slots, KilledWorker, advice
             )
     elif workers == 1:
         yield map
     else:
-        from loky import ProcessPoolExecutor  # It is slow to import.
-
-        # Forking a process with threads, as torch and Arrow start, can deadlock. loky starts new
-        # ones, and unlike "spawn" does so without running the user's script again.
-        pool = ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
+        pool = start_processes(workers)
         try:
             yield partial(_map_in_order, pool, lambda: workers, BrokenExecutor, advice)
         except BaseException:
             pool.shutdown(kill_workers=True)
             raise
         pool.shutdown()
+
+
+def start_processes(count: int) -> ProcessPoolExecutor:
+    """Return a pool of new processes, which have one thread each and end when this one does."""
+    from loky import ProcessPoolExecutor  # It is slow to import.
+
+    # Forking a process with threads, as torch and Arrow start, can deadlock. loky starts new
+    # ones, and unlike "spawn" does so without running the user's script again.
+    return ProcessPoolExecutor(
+        count, initializer=_start_worker, initargs=(os.getpid(),), env=_ONE_THREAD
+    )
+
+
+def count_slots(client: Client) -> int:
+    """Return how many tasks a cluster can run at once, and at least one."""
+    return max(sum(client.nthreads().values()), 1)
 
 
 def _map_in_order(
@@ -86,7 +105,6 @@ def _map_in_order(
 
 
 def _start_worker(parent: int) -> None:
-    torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_leave_with_parent, args=(parent,), daemon=True).start()
 
@@ -97,7 +115,8 @@ def _leave_with_parent(parent: int) -> None:
     os._exit(1)
 
 
-def _connect_to_dask(address: str) -> Client:
+def connect_to_dask(address: str) -> Client:
+    """Return a client of the scheduler at an address."""
     try:
         from distributed import Client  # Dask is optional.
     except ImportError as error:

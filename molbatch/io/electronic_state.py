@@ -152,6 +152,24 @@ def settle_multiplicity(batch: Batch, all_from_one: bool, report: ReadReport) ->
     return batch
 
 
+def warn_of_unread_state(batch: Batch) -> None:
+    """Name a charge or spin that is given only as ASE keeps them, where no model looks."""
+    hints = {}
+    if (initial := _numbers_of(batch, _INITIAL_CHARGES)) is not None:
+        total = sum_by_molecule(batch, initial.double())
+        hints["charge", "the sum of ('atoms', 'initial_charges')", 0] = total.abs() > 0.5
+    if (spin := _numbers_of(batch, ("spin",))) is not None:
+        hints["multiplicity", "'spin'", 1] = (spin != 0) & (spin != 1) & batch.present("spin")
+    for (name, source, default), differs in hints.items():
+        if (differs & ~batch.present(name)).any():
+            warnings.warn(
+                f"Structures without the field {name!r} are computed with {name} {default}, "
+                f"though {source} says otherwise for some. Set {name!r} to use it.",
+                MolbatchWarning,
+                stacklevel=4,
+            )
+
+
 def _keys_named(batch: Batch, names: Collection[str]) -> list[Key]:
     return sorted(key for key in batch.fields if len(key) == 1 and key[0].lower() in names)
 

@@ -36,19 +36,20 @@ def has_mark(batch: Batch, mark: str) -> Tensor:
 
 def require_complete(batch: Batch) -> None:
     """Refuse structures that are marked as 2D, as lacking hydrogens or as disordered."""
-    for mark, fault in MARKS.items():
+    for mark in MARKS:
         if (mark,) in batch.fields and (found := has_mark(batch, mark).nonzero()).numel():
-            way_out = (
-                "Build an ordered cell from it"
-                if mark == _DISORDERED
-                else "Read it with repair=True (--repair) to add hydrogens and embed it in 3D"
-            )
-            raise structure_error(
-                batch,
-                int(found[0]),
-                f"{fault}, so a model's numbers for it would mean nothing. {way_out}, or "
-                "leave it out.",
-            )
+            raise structure_error(batch, int(found[0]), describe_mark(mark))
+
+
+def describe_mark(mark: str) -> str:
+    """Return the rest of a sentence about a structure with a mark, and the way out."""
+    way_out = (
+        "Build an ordered cell from it"
+        if mark == _DISORDERED
+        else "Read it with repair=True (--repair) to add hydrogens and embed it in 3D"
+    )
+    fault = f"{MARKS[mark]}, so a model's numbers for it would mean nothing."
+    return f"{fault} {way_out}, or leave it out."
 
 
 def repair_structures(

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from ase import Atoms
 from tensordict import LazyStackedTensorDict, TensorDict
-from torch import Tensor, nn
+from torch import nn
 
 from molbatch.checks import check_choice
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data, open_molecules
 from molbatch.errors import MolbatchError, MolbatchWarning, StructureError
+from molbatch.io.electronic_state import warn_of_unread_state
 from molbatch.io.formats import format_of_filename, look_up_format
 from molbatch.io.formats.smiles import CSV, SMILES
 from molbatch.keys import DATASET_INDEX, Key
@@ -29,7 +30,7 @@ from molbatch.nn.targets import Kinds, parse_targets
 from molbatch.nn.wrapped import linked_model, wrap_module
 from molbatch.options import PredictOptions, ReadKeywords
 from molbatch.paths import PathLike, paths_in
-from molbatch.ragged import Batch, Molecules, SameLayout, join, offsets_of, reduce, show_key
+from molbatch.ragged import Batch, Molecules, SameLayout, join, offsets_of, show_key
 from molbatch.ragged.columns import blank_rows
 
 PREFIX = PredictOptions.prefix
@@ -242,30 +243,6 @@ def _insert_faults(result: Batch, chunk: Batch, faults: list[StructureError], fi
         {"atoms": offsets_of(counts)}, dict.fromkeys(blanks, absent), result.meta,
     )  # fmt: skip
     return join([result, failed]).take(torch.cat([is_good.nonzero()[:, 0], places]).argsort())
-
-
-def warn_of_unread_state(batch: Batch) -> None:
-    """Name a charge or spin that is given only as ASE keeps them, where no model looks."""
-    hints = {}
-    if _holds_numbers(batch, ("atoms", "initial_charges")):
-        total = reduce(batch, batch.column(("atoms", "initial_charges")).double(), "sum")
-        hints["charge", "the sum of ('atoms', 'initial_charges')", 0] = total.abs() > 0.5
-    if _holds_numbers(batch, ("spin",)):
-        spin = batch.column("spin")
-        hints["multiplicity", "'spin'", 1] = (spin != 0) & (spin != 1) & batch.present("spin")
-    for (name, source, default), differs in hints.items():
-        if (differs & ~batch.present(name)).any():
-            warnings.warn(
-                f"Structures without the field {name!r} are computed with {name} {default}, "
-                f"though {source} says otherwise for some. Set {name!r} to use it.",
-                MolbatchWarning,
-                stacklevel=4,
-            )
-
-
-def _holds_numbers(batch: Batch, key: Key) -> bool:
-    column = batch.fields.get(key)
-    return isinstance(column, Tensor) and column.ndim == 1
 
 
 def _add_prefix(key: Key, prefix: str) -> Key:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.errors import Interrupted, MolbatchError, MolbatchWarning
 from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError, require_no_other_writer
 from molbatch.ragged import Batch, show_key
 from molbatch.ragged.schema import Schema
@@ -31,10 +31,6 @@ from molbatch.store.manifest import (
 from molbatch.store.parts import Written, merge_small, read_part, write_part, write_parts
 
 _RESUMABLE = "job-"
-
-
-class Interrupted(MolbatchError):
-    """Work stopped for a reason outside the input, so what is staged is worth keeping."""
 
 
 def write_store(
