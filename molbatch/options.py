@@ -240,10 +240,15 @@ class DynamicsOptions:
     """
 
     steps: int = option(1000, "How many steps to take from SOURCE.")
-    ensemble: str = option("langevin", "langevin or nve.", inherited=True)
+    ensemble: str = option("langevin", "langevin (or nvt), nve or npt.", inherited=True)
     temperature: float | str = option(
         300, "In K, or a field with one for each structure.", flag_type=str, inherited=True
     )
+    pressure: float | str = option(
+        0, "For npt, in eV/Å³, or a field with one for each.", flag_type=str, inherited=True
+    )
+    free_cell: bool = option(False, "For npt: let a solid's cell change shape.", inherited=True)
+    barostat_time: float = option(500.0, "For npt, in fs. It sets the inertia.", inherited=True)
     timestep: float = option(0.5, "In fs.", inherited=True)
     friction: float = option(0.01, "In 1/fs.", inherited=True)
     seed: int = option(0, "For momenta and the bath.", inherited=True)

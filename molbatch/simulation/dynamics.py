@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias, TypedDict, Unpack, overload
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, Unpack, overload
 
-import numpy as np
 import torch
 from ase import Atoms
 from tensordict import LazyStackedTensorDict, TensorDict
@@ -15,46 +14,65 @@ from molbatch.checks import check_positive, check_whole
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
-from molbatch.geometry.structures import structure_error
-from molbatch.keys import DATASET_INDEX, ENERGY, FIXED, FORCES, MASSES, MOMENTA, POSITIONS, Key
+from molbatch.keys import DATASET_INDEX, ENERGY, FIXED_AXES, FORCES, MOMENTA, Key
 from molbatch.nn.committee import Models, share_cores
 from molbatch.options import DynamicsOptions
 from molbatch.paths import PathLike
 from molbatch.progress import Progress
-from molbatch.ragged import Batch, Molecules, SameLayout, join
-from molbatch.simulation.carry_over import build_result, drop_stale_fields, warn_of_structures
-from molbatch.simulation.constraints import fixed_atoms
+from molbatch.ragged import Batch, Molecules, SameLayout, join, sum_by_molecule
+from molbatch.simulation.carry_over import (
+    CELL_KEYS,
+    build_result,
+    drop_stale_fields,
+    warn_of_structures,
+    warn_of_taken_names,
+)
+from molbatch.simulation.further_outputs import add_further_outputs
+from molbatch.simulation.initial_state import (
+    PerStructure,
+    apply_settings,
+    begin_runs,
+    given_momenta,
+    read_setting,
+    restore_state,
+    start_momenta,
+)
 from molbatch.simulation.integrators import (
+    BAROSTAT_TIME,
+    FREE_CELL,
     FRICTION,
+    PRESSURE,
     REPLICA,
     SEED,
     STEP,
     TEMPERATURE,
     TIME,
     TIMESTEP,
-    Integrator,
-    draw_momenta,
     find_integrator,
 )
+from molbatch.simulation.observables import CELL_UNITS
 from molbatch.simulation.ranking import INTACT, add_intact, warn_of_broken_bonds
 from molbatch.simulation.runs import Runs
-from molbatch.simulation.stepping import LAST_STEP
-from molbatch.simulation.surface import FAILED, Prediction, Surface, max_norm, true_indices
-from molbatch.simulation.systems import masses_of, open_systems
+from molbatch.simulation.surface import FAILED, Prediction, Surface, max_norm
+from molbatch.simulation.systems import open_systems
 from molbatch.simulation.trajectory import TrajectoryWriter, claim_trajectory, read_last_frames
-
-Temperature: TypeAlias = float | Sequence[float] | np.ndarray | Tensor | str
 
 _VELOCITIES = ("atoms", "velocities")
 # In eV/Å and eV an atom. Rounding moves no model's answer this far.
 _FORCE_TOLERANCE, _ENERGY_TOLERANCE = 1e-2, 1e-3
+_PRESSURE_ADVICE = (
+    " Check also the pressure, which is in eV/Å³ (1 bar is 6.24e-7) and for a gas must be above 0."
+)
 
 
 class DynamicsKeywords(TypedDict, total=False):
     """These are the keywords of `dynamics`, as its overloads show them to a type checker."""
 
     ensemble: str | None
-    temperature: Temperature | None
+    temperature: PerStructure | None
+    pressure: PerStructure | None
+    free_cell: bool | None
+    barostat_time: float | None
     timestep: float | None
     friction: float | None
     seed: int | None
@@ -92,7 +110,10 @@ def dynamics(
     steps: int = DynamicsOptions.steps,
     *,
     ensemble: str | None = None,
-    temperature: Temperature | None = None,
+    temperature: PerStructure | None = None,
+    pressure: PerStructure | None = None,
+    free_cell: bool | None = None,
+    barostat_time: float | None = None,
     timestep: float | None = None,
     friction: float | None = None,
     seed: int | None = None,
@@ -108,21 +129,25 @@ def dynamics(
 
     The result, like each frame of the trajectory, has ("atoms", "momenta") in ASE's units,
     "replica", "step", "time" in fs, "kinetic_energy", "kinetic_temperature", "failed", the run's
-    settings as "md_...", and the model's "energy", ("atoms", "forces") and "stress" in place of
-    any labels. Structures with bonds gain "intact", which is false if one is broken. A run that
-    goes on keeps each setting that is not given again.
+    settings as "md_...", and the model's "energy", ("atoms", "forces"), "stress" and further
+    targets in place of any labels. Periodic structures gain "volume" in Å³, "density" in g/cm³
+    and "pressure" in eV/Å³, with its kinetic part. Structures with bonds gain "intact", which is
+    false if one is broken. A run that goes on keeps each setting that is not given again.
 
-    ("atoms", "momenta"), ("atoms", "masses") and ("atoms", "fixed") are used where `x` has them.
+    The atoms' "momenta", "masses", "fixed" and "fixed_axes" are used where `x` has them.
 
     Args:
         model: A model or the path of one. Several give their mean.
         x: Any layout, a `Dataset`, `ase.Atoms` or a file. It is left unchanged.
         steps: How many steps to take from `x`.
-        ensemble: "langevin", the default, or "nve".
+        ensemble: "langevin", the default, which "nvt" also names; "nve"; or "npt".
         temperature: In K, of the bath and of the first momenta; 300 by default. One number, one
             for each structure, or the name of a field that holds them.
+        pressure: For NPT, in eV/Å³ and given as the temperature is; 0 by default.
+        free_cell: For NPT, whether a cell changes its shape too, which suits only solids.
+        barostat_time: For NPT, in fs; 500 by default. A longer one gives the cell more inertia.
         timestep: In fs; 0.5 by default.
-        friction: In 1/fs, for Langevin dynamics; 0.01 by default.
+        friction: In 1/fs, of the bath; 0.01 by default.
         seed: For the first momenta and the bath; 0 by default.
         trajectory: A store or an extxyz file, to which frames go as the run goes on.
         every: The steps between frames. The first and the last are always written.
@@ -135,7 +160,13 @@ def dynamics(
     """
     steps = check_whole("steps", steps, least=0, below=2**63)
     every = check_whole("every", every)
-    settings: dict[Key, float | None] = {
+    if free_cell not in (None, False, True):
+        raise MolbatchError(f"free_cell must be True or False, not {free_cell!r}.")
+    if barostat_time is not None:
+        barostat_time = check_positive("barostat_time", barostat_time)
+    settings: dict[Key, float | Tensor | None] = {
+        FREE_CELL: free_cell,
+        BAROSTAT_TIME: barostat_time,
         TIMESTEP: None if timestep is None else check_positive("timestep", timestep),
         FRICTION: None if friction is None else check_positive("friction", friction),
         SEED: None if seed is None else check_whole("seed", seed, least=0, below=2**63),
@@ -144,31 +175,35 @@ def dynamics(
         raise MolbatchError("resume=True needs the trajectory to go on from.")
     with claim_trajectory(trajectory, overwrite, resume) as path:
         surface = Surface(model, max_atoms)
-        if compile:
-            surface.compile(whole_steps=True)
         source, give_back = open_systems(x)
         inputs = surface.select_inputs(source)
         # Messages number the structures by their places in `x`, as "replica" does.
         start = source.without([DATASET_INDEX]).to(surface.device)
-        momenta = _given_momenta(start)
-        state = _begin_runs(start, inputs, steps)
+        momenta = given_momenta(start)
+        state = begin_runs(start, inputs, steps)
+        if temperature is not None:
+            settings[TEMPERATURE] = read_setting(source, "temperature", temperature, "kelvin", 0)
+        if pressure is not None:
+            settings[PRESSURE] = read_setting(source, "pressure", pressure, "eV/Å³")
 
         last = read_last_frames(path, state) if resume and path and path.exists() else None
         resuming = last is not None
         integrator = find_integrator(ensemble, start if last is None else last)()
-        state = _restore_state(integrator, state, start, momenta, last)
-        given = {key: value for key, value in settings.items() if value is not None}
-        if ensemble is not None:
-            state.fields |= integrator.ensemble_settings(state, given)
-        state.fields |= {key: torch.full_like(state.column(key), given[key]) for key in given}
-        if temperature is not None:
-            state.fields[TEMPERATURE] = _check_temperatures(source, temperature).to(state.device)
+        state = restore_state(integrator, state, start, momenta, last)
+        state = apply_settings(integrator, state, settings, ensemble is not None)
         thermal = ~start.present(MOMENTA) & (not resuming)
-        state = _start_momenta(state, thermal)
+        state = start_momenta(state, thermal)
+        if compile:
+            surface.compile(whole_steps=not integrator.moves_cells)
 
-        bath = [(temperature,)] if isinstance(temperature, str) else []
-        added = [REPLICA, STEP, TIME, FAILED, INTACT]
-        kept = drop_stale_fields(source.without([MOMENTA]), surface, added, bath)
+        named = [(name,) for name in (temperature, pressure) if isinstance(name, str)]
+        added: list[Key] = [REPLICA, STEP, TIME, FAILED, INTACT]
+        if integrator.moves_cells:
+            _warn_of_moving_cells(surface, state)
+            # A volume from the input would pass for that of a cell which has changed since.
+            added += [key for key in CELL_KEYS if key not in (*named, *surface.required)]
+        kept = drop_stale_fields(source.without([MOMENTA]), surface, added, named)
+        warn_of_taken_names(kept)
         warn_of_structures(
             thermal & start.present(_VELOCITIES),
             f"start from thermal momenta, and not from their {_VELOCITIES}, whose units are "
@@ -189,16 +224,19 @@ def dynamics(
                 "goes on with this one, and so mixes two models.",
             )
 
-        def to_result(states: Batch) -> Batch:
-            return add_intact(build_result(kept, states, integrator.field_units))
+        def observe(states: Batch) -> Batch:
+            return add_further_outputs(surface, inputs, integrator.frames(states))
+
+        def to_result(frames: Batch) -> Batch:
+            return add_intact(build_result(kept, frames, integrator.field_units | CELL_UNITS))
 
         writer = None if path is None else TrajectoryWriter(path, to_result, overwrite, resuming)
         if writer and not resuming and groups:
-            writer.add(integrator.frames(join(groups)))
+            writer.add(observe(join(groups)))
             writer.flush()
         try:
             with share_cores(surface.committee.members):
-                finished = _integrate(integrator, runs, writer, progress)
+                finished = _integrate(runs, observe, writer, progress)
         finally:
             if writer:
                 writer.flush()
@@ -212,82 +250,40 @@ def dynamics(
         warn_of_structures(
             result.column(FAILED),
             "blew up or collapsed. They are marked 'failed', and stopped at their 'step'. Try a "
-            "shorter timestep, or a model that was trained on such structures.",
+            "shorter timestep, or a model that was trained on such structures."
+            + _PRESSURE_ADVICE
+            * integrator.moves_cells,
         )
         warn_of_broken_bonds(result)
         return give_back(result)
 
 
 def _integrate(
-    integrator: Integrator, runs: Runs, writer: TrajectoryWriter | None, progress: bool
+    runs: Runs, observe: Callable[[Batch], Batch], writer: TrajectoryWriter | None, progress: bool
 ) -> list[Batch]:
     """Step all runs in turn until each structure has finished, and return the last frames."""
     finished: list[Batch] = []
     with Progress(progress, logged=True, counted=True) as bar:
         bar.start("Steps", runs.steps_left())
         while True:
-            finished += map(integrator.frames, runs.drop_finished())
+            finished += map(observe, runs.drop_finished())
             if not runs.states():
                 return finished
             for due in runs.step():
                 if writer:
-                    writer.add(integrator.frames(due))
+                    writer.add(observe(due))
             bar.advance()
 
 
-def _begin_runs(start: Batch, inputs: Batch, steps: int) -> Batch:
-    """Add to the model's inputs what identifies each run, its masses and its fixed atoms."""
-    index = inputs.column(DATASET_INDEX)
-    zeros = torch.zeros_like(index)
-    new = {REPLICA: index, STEP: zeros, SEED: zeros + DynamicsOptions.seed, FAILED: zeros.bool()}
-    fields: dict[Key, Tensor] = {key: _earlier_value(start, key, new[key]) for key in new}
-    # Copies of one replica would feel the same bath, and never part.
-    if len(fields[REPLICA].unique()) < start.size:
-        fields[REPLICA] = index
-    fields[LAST_STEP] = fields[STEP] + steps
-    return inputs.with_fields(fields | {MASSES: masses_of(start), FIXED: fixed_atoms(start)})
-
-
-def _restore_state(
-    integrator: Integrator, state: Batch, start: Batch, momenta: Tensor, last: Batch | None
-) -> Batch:
-    """Add the integrator's state: from the `last` frames, else from `start`, else its defaults."""
-    zeros = momenta.new_zeros(state.size)
-    fields = {k: _earlier_value(start, k, zeros + new) for k, new in integrator.defaults.items()}
-    state = state.with_fields(fields | {MOMENTA: momenta})
-    if last is None:
-        return state
-    stored = [key for key in integrator.state_fields if key in last.fields]
-    return state.with_fields({key: last.column(key).to(state.column(key).dtype) for key in stored})
-
-
-def _earlier_value(start: Batch, key: Key, default: Tensor) -> Tensor:
-    """Return a [B] field for the structures that an earlier run left, and `default` for others."""
-    # Another program's "step" or "time" is not a run to go on from.
-    has_run = start.present(SEED)
-    return (
-        torch.where(has_run, start.column_or(key, default), default) if has_run.any() else default
+def _warn_of_moving_cells(surface: Surface, state: Batch) -> None:
+    """Name a model that never saw a stress, and fixed atoms, which cannot stay where they are."""
+    for member in surface.committee.members if state.size else ():
+        surface.committee.lookout.check_moving_cell(member)
+    warn_of_structures(
+        sum_by_molecule(state, state.column(FIXED_AXES).any(1).long()) > 0,
+        "have fixed atoms, which keep their fractional coordinates and so move with the cell.",
+        stacklevel=4,
     )
-
-
-def _given_momenta(start: Batch) -> Tensor:
-    """Return the structures' [n, 3] float64 momenta, which mean nothing where they are absent."""
-    positions = start.column(POSITIONS)
-    momenta = start.column(MOMENTA) if MOMENTA in start.fields else torch.zeros_like(positions)
-    if momenta.shape != positions.shape:
-        raise MolbatchError(f"{MOMENTA} must be three numbers an atom, in ASE's units.")
-    owners = start.batch_ids()[~momenta.isfinite().all(1)]
-    if len(broken := owners[start.present(MOMENTA)[owners]]):
-        fault = f"has {MOMENTA} that are not finite. Correct them, or drop them for thermal ones."
-        raise structure_error(start, int(broken[0]), fault)
-    return momenta.double()
-
-
-def _start_momenta(state: Batch, thermal: Tensor) -> Batch:
-    """Draw momenta for the structures in the [B] mask `thermal`, and stop all fixed atoms."""
-    rows = thermal[state.batch_ids()].unsqueeze(1)
-    momenta = torch.where(rows, draw_momenta(state), state.column(MOMENTA))
-    return state.with_fields({MOMENTA: momenta * ~state.column(FIXED).unsqueeze(1)})
 
 
 def _differs_from_frames(state: Batch, frames: Batch) -> Tensor:
@@ -297,23 +293,3 @@ def _differs_from_frames(state: Batch, frames: Batch) -> Tensor:
     energy, forces = (state.column(key) - frames.column(key) for key in (ENERGY, FORCES))
     other_energy = energy.abs() > _ENERGY_TOLERANCE * state.counts()
     return other_energy | (max_norm(state, forces) > _FORCE_TOLERANCE)
-
-
-def _check_temperatures(source: Batch, temperature: Temperature) -> Tensor:
-    """Return [B] temperatures in K from one number, one a structure, or the name of a field."""
-    try:
-        given = source.column(temperature) if isinstance(temperature, str) else temperature
-        values = torch.as_tensor(given, dtype=torch.float64).detach().expand(source.size)
-    except (TypeError, ValueError, RuntimeError):
-        raise MolbatchError(
-            f"The temperature must be one number, or one for each of the {source.size} structures."
-        ) from None
-    wrong = ~((values >= 0) & values.isfinite())
-    if isinstance(temperature, str):
-        wrong |= ~source.present(temperature)
-    if wrong.any():
-        raise MolbatchError(
-            f"The temperature of structure {int(true_indices(wrong)[0])} is missing or is not a "
-            "number of kelvin from 0 up."
-        )
-    return values.clone()

@@ -27,6 +27,7 @@ from molbatch.keys import (
 )
 from molbatch.nn.committee import eval_mode
 from molbatch.nn.domain import FUSED
+from molbatch.nn.electrostatics.planning import plan_sums
 from molbatch.nn.force_tape import ForceTape
 from molbatch.nn.inputs import Structures, select_pairs
 from molbatch.nn.outputs import compute, compute_on_tape
@@ -236,12 +237,16 @@ class LocalSurface:
 
     def _strain(self, batch: Batch) -> Neighborhood:
         """Return the neighbourhood in the batch's cells."""
-        structures = [
-            own
-            if own.periodic is None
-            else own._replace(cell=torch.where(own.periodic[:, None, None], batch.column(CELL), 0))
-            for own in self._near.structures
-        ]
+        structures = []
+        for own in self._near.structures:
+            if own.periodic is not None:
+                cell = torch.where(own.periodic[:, None, None], batch.column(CELL), 0)
+                own = own._replace(cell=cell)
+                if own.coulomb is not None:
+                    # The waves and the mesh follow the cell, so an old plan is not a new search's.
+                    plan = plan_sums(batch, batch.column(POSITIONS), cell, None)
+                    own = own._replace(coulomb=plan)
+            structures.append(own)
         return self._near._replace(images=self._images(batch), structures=structures)
 
     def _needs_stress(self, wanted: bool) -> bool:

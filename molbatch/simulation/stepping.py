@@ -12,13 +12,11 @@ from torch import Tensor
 
 from molbatch.keys import ENERGY, FORCES, POSITIONS, Key
 from molbatch.ragged import Batch, join
-from molbatch.simulation.integrators import STEP, Integrator
+from molbatch.simulation.integrators import LONGEST_MOVE, STEP, Integrator
 from molbatch.simulation.local_surface import LocalSurface, Neighborhood
-from molbatch.simulation.surface import FAILED, Surface, max_norm, true_indices
+from molbatch.simulation.surface import FAILED, Surface, true_indices
 
 LAST_STEP: Key = ("last_step",)
-# In Å. An atom that goes this far in one step has blown up.
-_LONGEST_MOVE = 1.0
 # The most steps that run ahead of their check, and whose random numbers are drawn at once.
 _WINDOW = 50
 
@@ -120,7 +118,9 @@ class Run:
     def _take_steps(self) -> list[Batch]:
         """Return one or more of the next states."""
         left = int(self.steps_left().min())
-        runs_ahead = self._surface.runs_ahead and self.state.rows() > 0
+        # A list of fixed length holds its pairs' images, and so serves only the cells it had.
+        has_fixed_cells = not self._integrator.moves_cells
+        runs_ahead = self._surface.runs_ahead and has_fixed_cells and self.state.rows() > 0
         count = min(left, self._window if runs_ahead else 1)
         if len(self._random) < count:
             self._random = self._integrator.draw(self.state, min(left, _WINDOW))
@@ -134,9 +134,8 @@ class Run:
         state, verdicts = state.with_fields(self._random[done]), []
 
         def predict(moved: Batch) -> dict[Key, Tensor]:
-            calm = max_norm(state, moved.column(POSITIONS) - state.column(POSITIONS))
-            stress = bool(self._is_due(done + 1).any())
-            prediction = self._local.predict(moved, calm < _LONGEST_MOVE, stress)
+            stress = self._integrator.moves_cells or bool(self._is_due(done + 1).any())
+            prediction = self._local.predict(moved, self._integrator.is_calm(state, moved), stress)
             verdicts.append(prediction.finite & ~prediction.fused)
             return prediction.fields()
 
@@ -164,7 +163,7 @@ class Run:
         )
         skin = self._local.skin
         sound = (forces.sum((1, 2)) + energy.sum(1))[1:].isfinite() & ~torch.stack(doubts)
-        sound &= positions.diff(dim=0).norm(dim=2).amax(1) < _LONGEST_MOVE
+        sound &= positions.diff(dim=0).norm(dim=2).amax(1) < LONGEST_MOVE
         wears = torch.where(sound, skin.wear(positions[1:]), torch.inf).tolist()
         good = next((done for done, wear in enumerate(wears) if wear > skin.width), count)
         self._age += good

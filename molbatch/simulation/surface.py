@@ -29,11 +29,12 @@ from molbatch.keys import (
 from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.nn.committee import Committee, Models, eval_mode
 from molbatch.nn.memory_budget import MemoryBudget
-from molbatch.nn.outputs import Compute
+from molbatch.nn.outputs import OF_CHARGES, Compute
 from molbatch.nn.potential import Potential
 from molbatch.nn.prediction import warn_of_unread_state
 from molbatch.nn.preparation import prepare, require_atoms
-from molbatch.nn.terms import Term, reach_of
+from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, targets_of
+from molbatch.nn.terms import Term, has_electrostatics, reach_of
 from molbatch.ragged import Batch, as_keys, max_by_molecule
 
 FAILED: Key = ("failed",)
@@ -84,6 +85,7 @@ class Surface:
 
     Attributes:
         targets: The names of all that the model predicts.
+        further_keys: The fields that it predicts besides the energy and its derivatives.
         required: The fields and levels that it requires, which stay as the atoms move.
         device: Where the simulation's state lives.
         budget: How many structures to compute at once.
@@ -105,6 +107,9 @@ class Surface:
         self.required = [key for m in self.committee.members for key in m._further_keys(())]
         self.device = self.committee.members[0].device
         members = self.committee.members
+        further = [t for t in targets_of(members[0]) if t not in ENERGY_AND_DERIVATIVES]
+        further += OF_CHARGES if all(map(has_electrostatics, members)) else ()
+        self.further_keys = list(dict.fromkeys(target.key for target in further))
         self.budget = MemoryBudget(members, max_atoms)
         self.is_direct = all(_is_plain(m) and m.device == self.device for m in members)
         self._takes_far_pairs = self.is_direct and all(map(_ignores_far_pairs, members))

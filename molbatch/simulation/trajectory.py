@@ -23,7 +23,7 @@ from molbatch.keys import CELL, DEFAULT_STATE, ENERGY, NUMBERS, PBC, POSITIONS
 from molbatch.options import ReadOptions
 from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError, sole_writer
 from molbatch.ragged import Batch, join
-from molbatch.simulation.constraints import fixed_atoms
+from molbatch.simulation.constraints import fixed_coordinates
 from molbatch.simulation.integrators import REPLICA, SEED, STEP, Integrator, all_state_fields
 from molbatch.simulation.systems import electronic_states, masses_of
 from molbatch.store import is_store, write_store
@@ -187,8 +187,8 @@ def _defining_fields(batch: Batch) -> list[Tensor]:
     pbc = periodic_axes(batch)
     no_cell = torch.zeros(batch.size, 3, 3, dtype=torch.float64, device=batch.device)
     periodic_cell = batch.column_or(CELL, no_cell) * pbc.unsqueeze(2)
-    atoms = [batch.column(NUMBERS), batch.column(POSITIONS), masses_of(batch), fixed_atoms(batch)]
-    return [*atoms, pbc, periodic_cell, electronic_states(batch)]
+    atoms = [batch.column(NUMBERS), batch.column(POSITIONS), masses_of(batch)]
+    return [*atoms, fixed_coordinates(batch), pbc, periodic_cell, electronic_states(batch)]
 
 
 def _append_extxyz(path: Path, chunks: list[Batch]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms, units
-from ase.constraints import FixAtoms
+from ase.constraints import FixAtoms, FixCartesian
 from ase.md.verlet import VelocityVerlet
 from simulation_support import dimer, mixed, morse, organics, packed, painn, with_calculator
 
@@ -46,6 +46,26 @@ def test_nve_follows_the_verlet_of_ase(model, structures):
         assert float(ours["energy"]) == pytest.approx(atoms.get_potential_energy(), abs=1e-10)
         assert float(ours["kinetic_energy"]) == pytest.approx(atoms.get_kinetic_energy())
         assert float(ours["kinetic_temperature"]) == pytest.approx(atoms.get_temperature())
+
+
+@both_formats
+def test_coordinates_that_are_fixed_along_some_axes_stay_as_in_ase(tmp_path, name):
+    model, atoms, path = morse(), mixed()[4], tmp_path / name
+    atoms.set_velocities(np.random.default_rng(0).normal(0, 0.03, (6, 3)))
+    atoms.set_constraint([FixCartesian([0, 3], [True, False, True]), FixAtoms([1])])
+    x, atoms = packed([atoms, dimer()]), with_calculator(atoms, model)
+    mb.dynamics(model, x, 10, ensemble="nve", trajectory=path)
+    ours = mb.dynamics(model, x, 30, trajectory=path, resume=True)[0]
+    VelocityVerlet(atoms, 0.5 * units.fs).run(30)
+    np.testing.assert_allclose(ours[POSITIONS], atoms.positions, atol=1e-10)
+    assert float(ours["kinetic_temperature"]) == pytest.approx(atoms.get_temperature())
+
+    heated = mb.dynamics(model, x.exclude(MOMENTA), 5)
+    assert (heated[POSITIONS] == x[POSITIONS]).equal(x["atoms", "fixed_axes"])
+    assert (heated[MOMENTA] == 0).equal(x["atoms", "fixed_axes"])
+    del x["atoms", "fixed_axes"]
+    with pytest.raises(mb.MolbatchError, match="structures that it began with"):
+        mb.dynamics(model, x, 31, trajectory=path, resume=True)
 
 
 def test_the_energy_error_of_nve_falls_with_the_square_of_the_step(tmp_path):
@@ -104,6 +124,7 @@ def test_a_seed_decides_the_run_whatever_the_batch():
     assert torch.equal(torch.get_rng_state(), torch_state)
     assert_same_state(mb.dynamics(model, x, 10, seed=3, max_atoms=7), whole)
     assert_same_state(mb.dynamics(model, x[:2], 10, seed=3), whole[:2])
+    assert_same_state(mb.dynamics(model, x, 10, seed=3, ensemble="nvt"), whole)
     assert (mb.dynamics(model, x, 10, seed=4)[POSITIONS] != whole[POSITIONS]).all()
     twins = mb.dynamics(model, whole[[2, 2]], 5)
     assert (twins[0][POSITIONS] != twins[1][POSITIONS]).all()
@@ -238,7 +259,14 @@ def test_a_temperature_that_would_do_nothing_is_named():
         ({"friction": -1}, "friction must be"),
         ({"seed": 0.5}, "seed must be"),
         ({"every": 0}, "every must be"),
-        ({"ensemble": "npt"}, "no ensemble 'npt'"),
+        ({"ensemble": "nph"}, "no ensemble 'nph'"),
+        ({"ensemble": "npt"}, "Structure 0 is not periodic along all three axes"),
+        ({"pressure": 0.0}, "Only NPT takes pressure"),
+        ({"ensemble": "nvt", "free_cell": True}, "Only NPT takes free_cell"),
+        ({"ensemble": "npt", "free_cell": "yes"}, "free_cell must be"),
+        ({"ensemble": "npt", "barostat_time": 0}, "barostat_time must be"),
+        ({"ensemble": "npt", "pressure": [0, float("nan")]}, "pressure of structure 1"),
+        ({"ensemble": "npt", "pressure": "load"}, "no field 'load'"),
         ({"ensemble": "nve", "friction": 0.1}, "NVE has no friction"),
         ({"temperature": [1, 2, 3]}, "each of the 2 structures"),
         ({"temperature": [300, -1]}, "structure 1"),

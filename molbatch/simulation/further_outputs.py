@@ -1,0 +1,52 @@
+"""What a model predicts besides energy, forces and stress, for the frames that a user sees."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from molbatch.keys import CELL, DATASET_INDEX, POSITIONS, Key
+from molbatch.nn.prediction import PREFIX
+from molbatch.ragged import Batch, join
+from molbatch.simulation.surface import FAILED, Surface, true_indices
+
+
+def add_further_outputs(surface: Surface, inputs: Batch, states: Batch) -> Batch:
+    """Return `states` with the model's further targets at their geometries, if it has any.
+
+    Their names start with "predicted_", which `build_result` takes off. A failed structure has
+    none of them.
+
+    Args:
+        inputs: From `Surface.select_inputs`.
+        states: Structures of `inputs` that have moved, with "dataset_index" and "failed".
+    """
+    if not surface.further_keys or not states.size:
+        return states
+    committee, failed = surface.committee, states.column(FAILED)
+    places = true_indices(~failed)
+    if not len(places):
+        return states
+    sound = states.take(places)
+    moved = inputs.take(sound.column(DATASET_INDEX))
+    moved = committee.select_inputs(moved.with_fields(sound.only([POSITIONS, CELL]).fields))
+
+    def predict(part: Batch) -> Batch:
+        return committee(part, forces=False, stress=False).only(surface.further_keys)
+
+    outputs = join([found for _, found in surface.budget.run(predict, moved)])
+    units = {with_prefix(key): unit for key, unit in outputs.meta.units.items()}
+    sound = sound.with_fields(
+        {with_prefix(key): column for key, column in outputs.fields.items()},
+        presence={with_prefix(key): outputs.present(key) for key in outputs.fields},
+        meta=replace(sound.meta, units={**sound.meta.units, **units}),
+    )
+    if sound.size == states.size:
+        return sound
+    others = true_indices(failed)
+    return join([sound, states.take(others)]).take(torch.cat([places, others]).argsort())
+
+
+def with_prefix(key: Key, prefix: str = PREFIX) -> Key:
+    return (*key[:-1], prefix + key[-1])

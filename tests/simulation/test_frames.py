@@ -1,0 +1,145 @@
+"""What frames hold besides a run's state, and how that gets on with a user's own fields."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from ase import units
+from ase.build import bulk, molecule
+from fields_support import make
+from simulation_support import dimer, mixed, morse, organics, packed
+from stand_in import stand_in
+
+import molbatch as mb
+
+POSITIONS = ("atoms", "positions")
+OF_CELLS = ("volume", "density", "pressure")
+both_formats = pytest.mark.parametrize("name", ["run.store", "run.xyz"])
+
+
+def frames_in(path):
+    return mb.pack(mb.read(path))
+
+
+def schnet(**settings):
+    model = make(mb.nn.SchNet, elements=[1, 6, 7, 8], cutoff=3.0, features=2, layers=1, **settings)
+    model.calibrate(scale=0.05)
+    return model.double()
+
+
+def quietly(*arguments, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", mb.MolbatchWarning)
+        return mb.dynamics(*arguments, **options)
+
+
+@both_formats
+def test_volume_density_and_pressure_are_ases(tmp_path, name):
+    path = tmp_path / name
+    last = mb.dynamics(morse(), packed(mixed()), 4, temperature=2000, trajectory=path, every=3)
+    frames = frames_in(path)
+    for key in OF_CELLS:
+        assert mb.present(frames, key).tolist() == [False, True, False, True, False] * 3
+        torch.testing.assert_close(last[key], frames[key][-5:], equal_nan=True)
+    frames = frames[mb.present(frames, "volume")]
+    for frame, atoms in zip(frames, mb.to_ase(frames), strict=True):
+        atoms.calc = mb.Calculator(morse())
+        grams, volume = atoms.get_masses().sum() / units.mol, atoms.get_volume()
+        pressure = -atoms.get_stress(include_ideal_gas=True)[:3].mean()
+        found = [float(frame[key]) for key in OF_CELLS]
+        assert found == pytest.approx([volume, grams / (volume * 1e-24), pressure])
+    assert not any(key in quietly(morse(), last[[2]], 1) for key in OF_CELLS)
+
+
+@both_formats
+def test_a_trajectory_without_those_fields_resumes(tmp_path, name):
+    x, path = packed(mixed()), tmp_path / name
+    mb.dynamics(morse(), x, 2, trajectory=path)
+    mb.write(path, frames_in(path).exclude(*OF_CELLS), overwrite=True)
+    last = quietly(morse(), x, 4, trajectory=path, resume=True)
+    torch.testing.assert_close(last[POSITIONS], mb.dynamics(morse(), x, 4)[POSITIONS])
+    assert mb.present(frames_in(path), "volume").nonzero().flatten().tolist() == [11, 13]
+
+
+@pytest.mark.filterwarnings("ignore:The result keeps")
+def test_a_users_own_volume_density_and_pressure_are_kept_at_a_fixed_cell():
+    x = packed([bulk("Cu")])
+    plain = mb.dynamics(morse(), x, 2)
+    x["volume"], x["density"], x["pressure"] = ["IV"], [8.96], [2]
+    last = x
+    for _ in range(2):
+        with pytest.warns(mb.MolbatchWarning, match="its own 'volume', 'density', 'pressure'"):
+            last = mb.dynamics(morse(), last, 1)
+        assert mb.equal(last.select(*OF_CELLS), x.select(*OF_CELLS))
+    assert all(last[f"frame_{key}"].allclose(plain[key]) for key in OF_CELLS)
+    relaxed = mb.relax(morse(), last, max_steps=0)
+    assert relaxed["volume"] == ["IV"] and "frame_volume" not in relaxed
+
+    molecules = packed([dimer()]).update(x.select(*OF_CELLS).fields | {("volume",): ["IV"]})
+    twice = mb.dynamics(morse(), mb.dynamics(morse(), molecules, 1), 1)
+    assert twice["volume"] == ["IV"] and "frame_volume" not in twice
+
+
+def test_npt_replaces_them_with_a_notice_unless_they_set_up_the_run():
+    x = packed([bulk("Cu")])
+    x["volume"], x["pressure"] = [1.0], [0.5]
+    with pytest.warns(mb.MolbatchWarning) as caught:
+        last = mb.dynamics(morse(), x, 2, ensemble="npt", pressure="pressure")
+    assert "its own 'volume' in place of the input's" in str(caught[0].message)
+    torch.testing.assert_close(last["volume"], last["cell"].det())
+    assert last["pressure"] == last["md_pressure"] == 0.5 != last["frame_pressure"]
+
+
+@both_formats
+@pytest.mark.parametrize(
+    ("settings", "keys"),
+    [
+        ({"electrostatics": True}, ["dipole", ("atoms", "charges")]),
+        (
+            {"targets": {"energy": "sum", "gap": "mean", "shift": "atom", "dipole": "dipole"}},
+            ["gap", ("atoms", "shift"), "dipole"],
+        ),
+    ],
+)
+def test_frames_hold_the_further_targets_of_their_own_geometry(tmp_path, name, settings, keys):
+    boxed = molecule("H2O", cell=[4, 4, 4], pbc=True)
+    model, path = schnet(**settings), tmp_path / name
+    x = packed([*organics(), boxed])
+    x.update(model(x).select(*keys).detach())
+    half = quietly(model, x, 2, trajectory=path, every=2)
+    quietly(model, x, 4, trajectory=path, every=2, resume=True)
+    for frames in frames_in(path), quietly(model, half, 2):
+        expected = model(frames)
+        for key in keys:
+            torch.testing.assert_close(frames[key], expected[key], equal_nan=True)
+            assert mb.present(frames, key).equal(mb.present(expected, key))
+    assert half.meta.units["dipole",] == "e·Å"
+
+
+def test_further_targets_are_computed_only_for_frames_and_never_for_a_failure(tmp_path):
+    model, calls = schnet(targets={"energy": "sum", "gap": "mean"}), []
+    model.register_forward_pre_hook(lambda _, x, k: calls.append(k["forces"]), with_kwargs=True)
+    x, path = packed([dimer(0.0, "CO"), dimer(1.2, "CO")]), tmp_path / "run.store"
+    with pytest.warns(mb.MolbatchWarning, match="blew up"):
+        last = mb.dynamics(model, x, 20, trajectory=path, every=10)
+    assert calls.count(False) <= 4
+    assert mb.present(last, "gap").tolist() == [False, True]
+    assert mb.present(frames_in(path), "gap").tolist() == [False, True, True, True]
+
+
+def test_a_label_that_is_kept_is_not_replaced_by_a_prediction():
+    model, x = schnet(targets={"energy": "sum", "toxic": "class"}), packed(organics())
+    x["toxic"] = [True, False, False]
+    last = quietly(model, quietly(model, x, 1), 1)
+    assert last["toxic"].equal(x["toxic"])
+    torch.testing.assert_close(last["predicted_toxic"], model(last)["toxic"])
+
+
+def test_a_committee_on_a_gpu_gives_its_mean():
+    models = [schnet(targets={"energy": "sum", "gap": "mean"}, zbl=zbl) for zbl in (False, True)]
+    models[1].calibrate("gap", scale=3.0)
+    with stand_in() as gpu:
+        models = [model.to(gpu.device) for model in models]
+        last = mb.dynamics(models, packed(organics()), 3, max_atoms=7)
+        np.testing.assert_allclose(last["gap"], mb.predict(models, last)["predicted_gap"])
