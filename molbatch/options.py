@@ -253,6 +253,9 @@ class DynamicsOptions:
     friction: float = option(0.01, "In 1/fs.", inherited=True)
     seed: int = option(0, "For momenta and the bath.", inherited=True)
     every: int = option(10, "The steps between frames.")
+    max_uncertainty: float | None = option(
+        None, "Stop a run at a frame whose uncertainty is above this, in eV/Å.", inherited=True
+    )
     resume: bool = option(
         False, "Go on from the end of DESTINATION, to --steps in all.", switch=True
     )

@@ -27,12 +27,14 @@ from molbatch.keys import (
     Key,
 )
 from molbatch.nn.prediction import PREFIX
+from molbatch.nn.uncertainty import UNCERTAINTIES, UNCERTAINTY
 from molbatch.ragged import Batch, KeyLike, show_key
 from molbatch.ragged.meta import MATRICES, keys_under
 from molbatch.simulation.further_outputs import with_prefix
 from molbatch.simulation.integrators import SEED, TIMESTEP, Integrator, all_state_fields
 from molbatch.simulation.observables import CELL_UNITS, FRAME_PREFIX
 from molbatch.simulation.surface import FAILED, MAX_FORCE, Surface
+from molbatch.simulation.watch import MAX_UNCERTAINTY, UNCERTAIN
 
 HESSIAN_MATRIX: Key = (MATRICES, "hessian")
 # The volume, density and pressure, as a result names them if it can.
@@ -186,9 +188,11 @@ def _earlier_results(source: Batch) -> list[KeyLike]:
         ("converged", FAILED, "steps", MAX_FORCE, "intact"),
         ("rank", "relative_energy"),
         (SEED, TIMESTEP, *of_dynamics, "intact"),
+        (MAX_UNCERTAINTY, UNCERTAIN),
         ("modes", "displacements", "hessian", MAX_FORCE, *matrix),
     ]
-    return [key for keys in kinds if keys[0] in source and keys[1] in source for key in keys]
+    found = [key for keys in kinds if keys[0] in source and keys[1] in source for key in keys]
+    return [*found, *_find_added(source, [UNCERTAINTY, UNCERTAINTIES], PREFIX)] if found else []
 
 
 def _find_added(source: Batch, keys: Iterable[Key], prefix: str) -> list[Key]:

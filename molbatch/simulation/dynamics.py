@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
 import torch
@@ -27,11 +27,11 @@ from molbatch.simulation.carry_over import (
     warn_of_structures,
     warn_of_taken_names,
 )
-from molbatch.simulation.further_outputs import add_further_outputs
 from molbatch.simulation.initial_state import (
     PerStructure,
     apply_settings,
     begin_runs,
+    find_limits,
     given_momenta,
     read_setting,
     restore_state,
@@ -56,10 +56,12 @@ from molbatch.simulation.runs import Runs
 from molbatch.simulation.surface import FAILED, Prediction, Surface, max_norm
 from molbatch.simulation.systems import open_systems
 from molbatch.simulation.trajectory import TrajectoryWriter, claim_trajectory, read_last_frames
+from molbatch.simulation.watch import MAX_UNCERTAINTY, UNCERTAIN, Watch
 
 _VELOCITIES = ("atoms", "velocities")
 # In eV/Å and eV an atom. Rounding moves no model's answer this far.
 _FORCE_TOLERANCE, _ENERGY_TOLERANCE = 1e-2, 1e-3
+_UNITS = CELL_UNITS | {MAX_UNCERTAINTY: "eV/Å"}
 _PRESSURE_ADVICE = (
     " Check also the pressure, which is in eV/Å³ (1 bar is 6.24e-7) and for a gas must be above 0."
 )
@@ -78,6 +80,7 @@ class DynamicsKeywords(TypedDict, total=False):
     seed: int | None
     trajectory: PathLike | None
     every: int
+    max_uncertainty: float | None
     resume: bool
     overwrite: bool
     max_atoms: int | None
@@ -119,6 +122,7 @@ def dynamics(
     seed: int | None = None,
     trajectory: PathLike | None = None,
     every: int = DynamicsOptions.every,
+    max_uncertainty: float | None = None,
     resume: bool = DynamicsOptions.resume,
     overwrite: bool = DynamicsOptions.overwrite,
     max_atoms: int | None = DynamicsOptions.max_atoms,
@@ -132,7 +136,8 @@ def dynamics(
     settings as "md_...", and the model's "energy", ("atoms", "forces"), "stress" and further
     targets in place of any labels. Periodic structures gain "volume" in Å³, "density" in g/cm³
     and "pressure" in eV/Å³, with its kinetic part. Structures with bonds gain "intact", which is
-    false if one is broken. A run that goes on keeps each setting that is not given again.
+    false if one is broken. A model with an uncertainty adds ("atoms", "uncertainties") and
+    "uncertainty". A run that goes on keeps each setting that is not given again.
 
     The atoms' "momenta", "masses", "fixed" and "fixed_axes" are used where `x` has them.
 
@@ -151,6 +156,8 @@ def dynamics(
         seed: For the first momenta and the bath; 0 by default.
         trajectory: A store or an extxyz file, to which frames go as the run goes on.
         every: The steps between frames. The first and the last are always written.
+        max_uncertainty: In eV/Å. A run stops at the first frame whose "uncertainty" is above it,
+            with or without a trajectory, and has "uncertain" true. Infinity lifts a limit.
         resume: Whether to go on from the end of `trajectory`, if it exists, until `steps` are done.
         overwrite: Whether to replace `trajectory`.
         max_atoms: The most atoms to compute at once; by default, what suits their pairs and the
@@ -193,11 +200,13 @@ def dynamics(
         state = apply_settings(integrator, state, settings, ensemble is not None)
         thermal = ~start.present(MOMENTA) & (not resuming)
         state = start_momenta(state, thermal)
+        watch = Watch(integrator, surface, inputs, find_limits(start, last, max_uncertainty))
+        state = state.with_fields(watch.fields)
         if compile:
             surface.compile(whole_steps=not integrator.moves_cells)
 
         named = [(name,) for name in (temperature, pressure) if isinstance(name, str)]
-        added: list[Key] = [REPLICA, STEP, TIME, FAILED, INTACT]
+        added: list[Key] = [REPLICA, STEP, TIME, FAILED, INTACT, *watch.fields]
         if integrator.moves_cells:
             _warn_of_moving_cells(surface, state)
             # A volume from the input would pass for that of a cell which has changed since.
@@ -215,7 +224,7 @@ def dynamics(
                 "have momenta already, so NVE does not use the temperature for them.",
             )
 
-        runs = Runs(integrator, surface, state, every if path else None)
+        runs = Runs(integrator, surface, state, every if path or watch.fields else None)
         groups = runs.states()
         if last is not None:
             warn_of_structures(
@@ -224,25 +233,22 @@ def dynamics(
                 "goes on with this one, and so mixes two models.",
             )
 
-        def observe(states: Batch) -> Batch:
-            return add_further_outputs(surface, inputs, integrator.frames(states))
-
         def to_result(frames: Batch) -> Batch:
-            return add_intact(build_result(kept, frames, integrator.field_units | CELL_UNITS))
+            return add_intact(build_result(kept, frames, integrator.field_units | _UNITS))
 
         writer = None if path is None else TrajectoryWriter(path, to_result, overwrite, resuming)
-        if writer and not resuming and groups:
-            writer.add(observe(join(groups)))
+        _look_at(groups, runs, watch, None if resuming else writer)
+        if writer:
             writer.flush()
         try:
             with share_cores(surface.committee.members):
-                finished = _integrate(runs, observe, writer, progress)
+                finished = _integrate(runs, watch, writer, progress)
         finally:
             if writer:
                 writer.flush()
 
         # An empty batch gives the result its fields even when there are no structures.
-        empty = integrator.frames(state.with_fields(Prediction.blank(state).fields())[:0])
+        empty = watch.make_frames(state.with_fields(Prediction.blank(state).fields())[:0])
         frames = join([empty, *finished])
         frames = frames.take(frames.column(DATASET_INDEX).argsort())
         surface.check_ends(inputs, frames)
@@ -254,25 +260,43 @@ def dynamics(
             + _PRESSURE_ADVICE
             * integrator.moves_cells,
         )
+        if watch.fields:
+            warn_of_structures(
+                result.column(UNCERTAIN),
+                "went above max_uncertainty. They are marked 'uncertain', and stopped at their "
+                "'step'. Train the model on such frames.",
+            )
         warn_of_broken_bonds(result)
         return give_back(result)
 
 
 def _integrate(
-    runs: Runs, observe: Callable[[Batch], Batch], writer: TrajectoryWriter | None, progress: bool
+    runs: Runs, watch: Watch, writer: TrajectoryWriter | None, progress: bool
 ) -> list[Batch]:
     """Step all runs in turn until each structure has finished, and return the last frames."""
     finished: list[Batch] = []
     with Progress(progress, logged=True, counted=True) as bar:
         bar.start("Steps", runs.steps_left())
         while True:
-            finished += map(observe, runs.drop_finished())
+            finished += map(watch.make_frames, runs.drop_finished())
             if not runs.states():
                 return finished
-            for due in runs.step():
-                if writer:
-                    writer.add(observe(due))
+            _look_at(runs.step(), runs, watch, writer)
             bar.advance()
+
+
+def _look_at(
+    due: Iterable[Batch], runs: Runs, watch: Watch, writer: TrajectoryWriter | None
+) -> None:
+    """Write the frames of the states that are due, and stop the runs that are too uncertain."""
+    uncertain: list[int] = []
+    for states in due:
+        if writer or watch.fields:
+            frames = watch.make_frames(states, targets=writer is not None)
+            uncertain += watch.find_uncertain(frames)
+            if writer:
+                writer.add(frames)
+    runs.stop(uncertain, UNCERTAIN)
 
 
 def _warn_of_moving_cells(surface: Surface, state: Batch) -> None:

@@ -8,12 +8,15 @@ import torch
 
 from molbatch.keys import CELL, DATASET_INDEX, POSITIONS, Key
 from molbatch.nn.prediction import PREFIX
+from molbatch.nn.uncertainty import estimate_uncertainty
 from molbatch.ragged import Batch, join
 from molbatch.simulation.surface import FAILED, Surface, true_indices
 
 
-def add_further_outputs(surface: Surface, inputs: Batch, states: Batch) -> Batch:
-    """Return `states` with the model's further targets at their geometries, if it has any.
+def add_further_outputs(
+    surface: Surface, inputs: Batch, states: Batch, targets: bool = True
+) -> Batch:
+    """Return `states` with the model's further targets and uncertainty, if it has any.
 
     Their names start with "predicted_", which `build_result` takes off. A failed structure has
     none of them.
@@ -21,8 +24,10 @@ def add_further_outputs(surface: Surface, inputs: Batch, states: Batch) -> Batch
     Args:
         inputs: From `Surface.select_inputs`.
         states: Structures of `inputs` that have moved, with "dataset_index" and "failed".
+        targets: False for the uncertainty alone.
     """
-    if not surface.further_keys or not states.size:
+    keys = surface.further_keys if targets else []
+    if not (states.size and (keys or surface.has_uncertainty)):
         return states
     committee, failed = surface.committee, states.column(FAILED)
     places = true_indices(~failed)
@@ -33,7 +38,10 @@ def add_further_outputs(surface: Surface, inputs: Batch, states: Batch) -> Batch
     moved = committee.select_inputs(moved.with_fields(sound.only([POSITIONS, CELL]).fields))
 
     def predict(part: Batch) -> Batch:
-        return committee(part, forces=False, stress=False).only(surface.further_keys)
+        found = committee(part, forces=False, stress=False).only(keys) if keys else part.empty()
+        if surface.has_uncertainty:
+            found.update(estimate_uncertainty(committee.members, part))
+        return found
 
     outputs = join([found for _, found in surface.budget.run(predict, moved)])
     units = {with_prefix(key): unit for key, unit in outputs.meta.units.items()}

@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from molbatch.checks import check_positive
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import periodic_axes, structure_error
 from molbatch.keys import CELL, DATASET_INDEX, FIXED_AXES, MASSES, MOMENTA, POSITIONS, Key
 from molbatch.options import DynamicsOptions, spell_option
 from molbatch.ragged import Batch
 from molbatch.ragged.columns import along_rows
-from molbatch.simulation.constraints import fixed_coordinates
+from molbatch.simulation.constraints import fixed_coordinates, refuse_held_coordinates
 from molbatch.simulation.integrators import REPLICA, SEED, STEP, Integrator, draw_momenta
 from molbatch.simulation.stepping import LAST_STEP
 from molbatch.simulation.surface import FAILED, true_indices
 from molbatch.simulation.systems import masses_of
+from molbatch.simulation.watch import MAX_UNCERTAINTY
 
 PerStructure: TypeAlias = float | Sequence[float] | np.ndarray | Tensor | str
 """It is one number, one for each structure, or the name of a field that holds them."""
@@ -28,10 +30,11 @@ PerStructure: TypeAlias = float | Sequence[float] | np.ndarray | Tensor | str
 
 def begin_runs(start: Batch, inputs: Batch, steps: int) -> Batch:
     """Add to the model's inputs what identifies each run, its masses and its fixed coordinates."""
+    refuse_held_coordinates(start)
     index = inputs.column(DATASET_INDEX)
     zeros = torch.zeros_like(index)
     new = {REPLICA: index, STEP: zeros, SEED: zeros + DynamicsOptions.seed, FAILED: zeros.bool()}
-    fields: dict[Key, Tensor] = {key: earlier_value(start, key, new[key]) for key in new}
+    fields: dict[Key, Tensor] = {key: _earlier_value(start, key, new[key]) for key in new}
     # Copies of one replica would feel the same bath, and never part.
     if len(fields[REPLICA].unique()) < start.size:
         fields[REPLICA] = index
@@ -47,7 +50,7 @@ def restore_state(
     fields: dict[Key, Tensor] = {MOMENTA: momenta}
     for key, default in integrator.defaults.items():
         one = torch.from_numpy(np.array(default)).to(state.device)
-        fields[key] = earlier_value(start, key, one.repeat(state.size, *[1] * one.ndim))
+        fields[key] = _earlier_value(start, key, one.repeat(state.size, *[1] * one.ndim))
     state = state.with_fields(fields)
     if last is not None:
         stored = {key: last.column_or(key, state.column(key)) for key in integrator.state_fields}
@@ -88,7 +91,19 @@ def apply_settings(
     return state
 
 
-def earlier_value(start: Batch, key: Key, default: Tensor) -> Tensor:
+def find_limits(start: Batch, last: Batch | None, given: float | None) -> Tensor:
+    """Return each run's [B] `max_uncertainty`: as given, else as before, else infinity."""
+    limits = torch.full((start.size,), torch.inf, dtype=torch.float64, device=start.device)
+    if given is not None:
+        return (
+            limits if given == torch.inf else limits.fill_(check_positive("max_uncertainty", given))
+        )
+    if last is not None:
+        return last.column_or(MAX_UNCERTAINTY, limits)
+    return _earlier_value(start, MAX_UNCERTAINTY, limits)
+
+
+def _earlier_value(start: Batch, key: Key, default: Tensor) -> Tensor:
     """Return a [B, ...] field for structures that an earlier run left, and `default` for others."""
     # Another program's "step" or "time" is not a run to go on from.
     has_run = start.present(SEED)

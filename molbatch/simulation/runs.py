@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from molbatch.keys import Key
 from molbatch.nn.memory_budget import is_out_of_memory
 from molbatch.ragged import Batch
 from molbatch.simulation.integrators import Integrator
@@ -44,6 +45,11 @@ class Runs:
         finished = [states for run in self._runs if (states := run.drop_finished())]
         self._runs = [run for run in self._runs if run.state.size]
         return finished
+
+    def stop(self, indices: list[int], mark: Key) -> None:
+        """Finish the structures with these "dataset_index" where they are, and set a [B] flag."""
+        for run in self._runs if indices else ():
+            run.stop(indices, mark)
 
     def step(self) -> Iterator[Batch]:
         """Advance each group by a step, and yield the states that are due as frames."""

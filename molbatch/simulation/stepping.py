@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.keys import ENERGY, FORCES, POSITIONS, Key
+from molbatch.keys import DATASET_INDEX, ENERGY, FORCES, POSITIONS, Key
 from molbatch.ragged import Batch, join
 from molbatch.simulation.integrators import LONGEST_MOVE, STEP, Integrator
 from molbatch.simulation.local_surface import LocalSurface, Neighborhood
@@ -86,6 +86,14 @@ class Run:
         finished = self._select(leaving)
         self._regroup(self._select(~leaving))
         return finished
+
+    def stop(self, indices: list[int], mark: Key) -> None:
+        """Finish the structures with these "dataset_index" where they are, and set a [B] flag."""
+        state, index = self.state, self.state.column(DATASET_INDEX)
+        if (stopping := torch.isin(index, index.new_tensor(indices))).any():
+            last = torch.where(stopping, state.column(STEP), state.column(LAST_STEP))
+            self._checked.clear()
+            self._regroup(state.with_fields({LAST_STEP: last, mark: stopping}))
 
     def free_memory(self) -> None:
         """Let go of all but the state. The next step has to search."""

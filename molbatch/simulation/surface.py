@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -35,6 +36,7 @@ from molbatch.nn.prediction import warn_of_unread_state
 from molbatch.nn.preparation import prepare, require_atoms
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES, targets_of
 from molbatch.nn.terms import Term, has_electrostatics, reach_of
+from molbatch.nn.uncertainty import has_uncertainty
 from molbatch.ragged import Batch, as_keys, max_by_molecule
 
 FAILED: Key = ("failed",)
@@ -116,6 +118,11 @@ class Surface:
         # A CPU waits for nothing, and would only pay for the spare pairs.
         self.runs_ahead = self._takes_far_pairs and self.device.type != "cpu"
         self.graph_owner: Potential | None = None
+
+    @functools.cached_property
+    def has_uncertainty(self) -> bool:
+        """This is true if every model has an uncertainty that fits its weights."""
+        return has_uncertainty(self.committee.members)
 
     def compile(self, whole_steps: bool) -> None:
         """Compile shallow copies of the models, or `whole_steps` if the models allow that."""

@@ -26,6 +26,7 @@ from molbatch.ragged import Batch, join
 from molbatch.simulation.constraints import fixed_coordinates
 from molbatch.simulation.integrators import REPLICA, SEED, STEP, Integrator, all_state_fields
 from molbatch.simulation.systems import electronic_states, masses_of
+from molbatch.simulation.watch import MAX_UNCERTAINTY
 from molbatch.store import is_store, write_store
 
 _EXTXYZ = (".xyz", ".extxyz")
@@ -146,7 +147,8 @@ def _scan_frames(frames_at: Path, path: Path, start: Batch) -> Batch:
                 f"{path} is not a trajectory from molbatch's dynamics, so there is no run to "
                 "resume. Choose another name."
             )
-        chunk = chunk.only(["atoms", CELL, PBC, *DEFAULT_STATE, ENERGY, *all_state_fields()])
+        settings = [*DEFAULT_STATE, MAX_UNCERTAINTY, *all_state_fields()]
+        chunk = chunk.only(["atoms", CELL, PBC, ENERGY, *settings])
         # The xyz reader takes a whole number beyond 2⁵³ for a name.
         seeds = torch.tensor([int(seed) for seed in chunk.fields[SEED].tolist()], dtype=torch.long)
         chunk = chunk.with_fields({SEED: seeds})

@@ -108,8 +108,8 @@ def test_without_a_bath_the_error_in_the_enthalpy_falls_with_the_square_of_the_s
 def test_a_cold_free_cell_settles_where_a_relaxation_does():
     atoms = bulk("Cu", a=3.55)
     atoms.set_cell(atoms.cell @ [[1.02, 0.02, 0], [0.02, 1, 0], [0, 0, 0.98]])
-    x, options = packed([atoms]), {"temperature": 0, "friction": 0.1, "timestep": 4}
-    last = npt(morse(), x, 140, pressure=0.03, free_cell=True, barostat_time=300, **options)
+    x, options = packed([atoms]), {"temperature": 0, "friction": 0.05, "timestep": 4}
+    last = npt(morse(), x, 140, pressure=0.03, free_cell=True, barostat_time=220, **options)
     torch.testing.assert_close(last["stress"][0], -0.03 * torch.eye(3).double(), atol=1e-5, rtol=0)
     relaxed = mb.relax(morse(), x, 1e-5, cell=True, pressure=0.03)
     torch.testing.assert_close(last["cell"], relaxed["cell"], atol=1e-3, rtol=0)

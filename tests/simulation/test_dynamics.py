@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms, units
-from ase.constraints import FixAtoms, FixCartesian
+from ase.constraints import FixAtoms, FixBondLengths, FixCartesian
 from ase.md.verlet import VelocityVerlet
 from simulation_support import dimer, mixed, morse, organics, packed, painn, with_calculator
 
@@ -66,6 +66,13 @@ def test_coordinates_that_are_fixed_along_some_axes_stay_as_in_ase(tmp_path, nam
     del x["atoms", "fixed_axes"]
     with pytest.raises(mb.MolbatchError, match="structures that it began with"):
         mb.dynamics(model, x, 31, trajectory=path, resume=True)
+
+
+def test_a_held_distance_is_refused():
+    atoms = dimer()
+    atoms.set_constraint(FixBondLengths([(0, 1)]))
+    with pytest.raises(mb.MolbatchError, match="Structure 1 holds a distance"):
+        mb.dynamics(morse(), [dimer(), atoms], 1)
 
 
 def test_the_energy_error_of_nve_falls_with_the_square_of_the_step(tmp_path):
@@ -268,6 +275,8 @@ def test_a_temperature_that_would_do_nothing_is_named():
         ({"ensemble": "npt", "pressure": [0, float("nan")]}, "pressure of structure 1"),
         ({"ensemble": "npt", "pressure": "load"}, "no field 'load'"),
         ({"ensemble": "nve", "friction": 0.1}, "NVE has no friction"),
+        ({"max_uncertainty": 0}, "max_uncertainty must be"),
+        ({"max_uncertainty": 0.1}, "model has no uncertainty"),
         ({"temperature": [1, 2, 3]}, "each of the 2 structures"),
         ({"temperature": [300, -1]}, "structure 1"),
         ({"temperature": "bath"}, "no field 'bath'"),

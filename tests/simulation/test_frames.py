@@ -1,5 +1,6 @@
 """What frames hold besides a run's state, and how that gets on with a user's own fields."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from ase import units
 from ase.build import bulk, molecule
 from fields_support import make
-from simulation_support import dimer, mixed, morse, organics, packed
+from simulation_support import dimer, mixed, morse, organics, packed, rattled
 from stand_in import stand_in
 
 import molbatch as mb
+from molbatch.nn.uncertainty import estimate_uncertainty
 
 POSITIONS = ("atoms", "positions")
 OF_CELLS = ("volume", "density", "pressure")
@@ -143,3 +145,59 @@ def test_a_committee_on_a_gpu_gives_its_mean():
         models = [model.to(gpu.device) for model in models]
         last = mb.dynamics(models, packed(organics()), 3, max_atoms=7)
         np.testing.assert_allclose(last["gap"], mb.predict(models, last)["predicted_gap"])
+
+
+@pytest.fixture(scope="module")
+def unsure():
+    """A model that knows water near one geometry, and three runs, of which one flies apart."""
+    known = packed([rattled(molecule("H2O"), seed, 0.03) for seed in range(30)])
+    model = schnet()
+    known["atoms", "forces"] = 2 * model(known)["atoms", "forces"].detach()
+    model.fit_uncertainty(known[:20], known[20:])
+    x = packed([molecule("H2O")] * 3)
+    x["atoms", "momenta"] = torch.zeros(9, 3).double()
+    x["atoms", "momenta"][4] = 0.4 * (x[POSITIONS][4] - x[POSITIONS][3])
+    return model, x
+
+
+@both_formats
+def test_a_run_stops_at_its_first_uncertain_frame_and_the_others_go_on(tmp_path, name, unsure):
+    (model, x), options, path = unsure, {"temperature": 0, "every": 3}, tmp_path / name
+    free = quietly(model, x, 14, trajectory=path, **options)
+    frames = frames_in(path)
+    expected = estimate_uncertainty([model], frames)
+    for key in ("uncertainty", ("atoms", "uncertainties")):
+        torch.testing.assert_close(frames[key], expected[key])
+    assert "uncertain" not in frames
+    table = frames["uncertainty"].view(6, 3)
+    limit = float(table[2:4, 1].mean())
+    assert (table > limit).nonzero().tolist() == [[3, 1], [4, 1], [5, 1]]
+
+    def limited(*arguments, **more):
+        with pytest.warns(mb.MolbatchWarning, match=r"\(at 1\) went above") as caught:
+            last = mb.dynamics(*arguments, **options, **more)
+        assert len(caught) == 1 and last["uncertain"].tolist() == [False, True, False]
+        assert last["step"].tolist() == [14, 9, 14] and not last["failed"].any()
+        torch.testing.assert_close(last[POSITIONS], frames[[15, 10, 17]][POSITIONS])
+        return last
+
+    last = limited(model, x, 14, max_uncertainty=limit, max_atoms=6)
+    with stand_in() as gpu:
+        limited(copy.deepcopy(model).to(gpu.device), x, 14, max_uncertainty=limit)
+    mb.dynamics(model, x, 3, trajectory=path, overwrite=True, max_uncertainty=limit, **options)
+    for _ in range(2):
+        limited(model, x, 14, trajectory=path, resume=True)
+        assert frames_in(path)["uncertain"].tolist() == [place == 10 for place in range(16)]
+    lifted = quietly(model, last[[1]], 5, max_uncertainty=float("inf"))
+    torch.testing.assert_close(lifted[POSITIONS], free[[1]][POSITIONS])
+    assert "uncertain" not in lifted and "uncertainty" not in quietly(schnet(), free, 1)
+
+
+@pytest.mark.filterwarnings("ignore:The result keeps")
+def test_a_users_own_uncertainty_is_kept(unsure):
+    model, x = unsure[0], unsure[1].clone()
+    x["uncertainty"] = [9.0] * 3
+    last = mb.dynamics(model, mb.dynamics(model, x, 1), 1, max_uncertainty=8.0)
+    assert last["uncertainty"].tolist() == [9] * 3 and not last["uncertain"].any()
+    expected = estimate_uncertainty([model], last)["uncertainty"]
+    torch.testing.assert_close(last["predicted_uncertainty"], expected)
