@@ -26,8 +26,8 @@ from molbatch.keys import (
     UNITS,
     Key,
 )
-from molbatch.nn.prediction import PREFIX
 from molbatch.nn.uncertainty import UNCERTAINTIES, UNCERTAINTY
+from molbatch.options import PredictOptions
 from molbatch.ragged import Batch, KeyLike, show_key
 from molbatch.ragged.meta import MATRICES, keys_under
 from molbatch.simulation.further_outputs import with_prefix
@@ -157,7 +157,7 @@ def _name_further_fields(
 ) -> tuple[Batch, dict[Key, str]]:
     """Return the states and all their units, under the plain names that nothing else has."""
     names: dict[Key, Key] = {}
-    for prefix in PREFIX, FRAME_PREFIX:
+    for prefix in PredictOptions.prefix, FRAME_PREFIX:
         further = [key for key in states.fields if key[-1].startswith(prefix)]
         states = states.without([key for key in further if not states.present(key).any()])
         for key in filter(states.fields.__contains__, further):
@@ -192,7 +192,9 @@ def _earlier_results(source: Batch) -> list[KeyLike]:
         ("modes", "displacements", "hessian", MAX_FORCE, *matrix),
     ]
     found = [key for keys in kinds if keys[0] in source and keys[1] in source for key in keys]
-    return [*found, *_find_added(source, [UNCERTAINTY, UNCERTAINTIES], PREFIX)] if found else []
+    if found:
+        found += _find_added(source, [UNCERTAINTY, UNCERTAINTIES], PredictOptions.prefix)
+    return found
 
 
 def _find_added(source: Batch, keys: Iterable[Key], prefix: str) -> list[Key]:

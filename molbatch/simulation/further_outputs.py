@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from molbatch.keys import CELL, DATASET_INDEX, POSITIONS, Key
-from molbatch.nn.prediction import PREFIX
 from molbatch.nn.uncertainty import estimate_uncertainty
+from molbatch.options import PredictOptions
 from molbatch.ragged import Batch, join
 from molbatch.simulation.surface import FAILED, Surface, true_indices
 
@@ -56,5 +56,5 @@ def add_further_outputs(
     return join([sound, states.take(others)]).take(torch.cat([places, others]).argsort())
 
 
-def with_prefix(key: Key, prefix: str = PREFIX) -> Key:
+def with_prefix(key: Key, prefix: str = PredictOptions.prefix) -> Key:
     return (*key[:-1], prefix + key[-1])
