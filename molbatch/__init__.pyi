@@ -10,6 +10,7 @@ from .geometry.triplets import triplets as triplets
 from .io.objects import stack as stack, to_ase as to_ase, to_rdkit as to_rdkit
 from .io.read import read as read
 from .io.write import write as write
+from .learning.learn import learn as learn
 from .nn import embed as embed, load_model as load_model, predict as predict
 from .ragged import (
     Batch as Batch,

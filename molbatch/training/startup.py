@@ -67,6 +67,7 @@ def plan_new_run(
     device: torch.device,
     cores: int,
     say: Callable[[str], None],
+    as_new: bool = False,
 ) -> Plan:
     """Divide the data, and build, grow and calibrate the model, which is from `find_model`."""
     given, wrapped, asked = code.model, None, settings
@@ -128,7 +129,8 @@ def plan_new_run(
         weight = _choose_energy_weight(model, parts.training, loss)
         settings = dataclasses.replace(settings, energy_weight=weight)
         loss.weights = RowWeights(settings)
-    settings = add_default_schedule(settings, model, parts.training, loss, trained, cores)
+    fine_tunes = trained and not as_new
+    settings = add_default_schedule(settings, model, parts.training, loss, fine_tunes, cores)
     if len(origins) == 1 and "given" not in origins:
         settings = dataclasses.replace(settings, references=origins.pop())
     return Plan(model.link() if isinstance(model, Wrapped) else model, loss, parts, settings)

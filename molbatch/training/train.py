@@ -103,10 +103,12 @@ def train_since(
     given: dict[str, Any],
     layout: Layout | None = None,
     callback: Callback | None = None,
+    as_new: bool = False,
 ) -> Potential:
     """Do as `train` does, with a limit in minutes that counts from the monotonic `started`.
 
-    `sources` has the data under the names of `Sources`.
+    `sources` has the data under the names of `Sources`. With `as_new`, a trained model gets the
+    optimiser's settings of a new one, and not those of fine-tuning.
     """
     if resume and overwrite:
         raise MolbatchError("Give either resume or overwrite, not both.")
@@ -151,7 +153,7 @@ def train_since(
         datasets = _open_sources(sources, reading, positions, monitor)
         if checkpoint is None:
             (cores,) = ranks.largest(count_threads() if device.type == "cpu" else CORES_OF_A_GPU)
-            plan = plan_new_run(datasets, code, settings, device, int(cores), monitor.say)
+            plan = plan_new_run(datasets, code, settings, device, int(cores), monitor.say, as_new)
             for tensor in plan.model.state_dict().values():
                 ranks.share_(tensor)
         else:

@@ -1,0 +1,279 @@
+"""A round: sample, pick, label, train and judge. Each stage leaves a file to go on from."""
+
+from __future__ import annotations
+
+import math
+import shutil
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import stats
+
+from molbatch.data.dataset import Dataset
+from molbatch.data.labelling.frames import ERROR
+from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.keys import FORCES, Key
+from molbatch.learning import picking
+from molbatch.learning.report import LearningFolder, Report, Round
+from molbatch.learning.sampling import Candidates, distort, explore
+from molbatch.learning.starts import cover_kinds, list_kinds
+from molbatch.nn import Potential, predict
+from molbatch.progress import Progress
+from molbatch.ragged import Batch, join, max_by_molecule, text_column
+from molbatch.store import is_store, write_store
+from molbatch.threads import count_threads
+from molbatch.nn.targets import ENERGY_AND_DERIVATIVES
+from molbatch.nn.uncertainty import UNCERTAINTIES, estimate_uncertainty
+from molbatch.training.default_schedule import add_default_size
+from molbatch.training.building import choose_architecture
+from molbatch.training.evaluate import evaluate
+from molbatch.training.run_folder import RunFolder
+from molbatch.training.settings import TrainSettings
+from molbatch.training.survey import Survey
+from molbatch.training.train import train_since
+
+ROUND: Key = ("round",)
+HELD_OUT: Key = ("held_out",)
+
+# Each round's weight in the time, and in a budget of labels. Early rounds are short, since they
+# only have to steer the next.
+_PLAN = ((1.0, 0.5), (1.5, 1.0), (2.0, 1.0), (2.5, 1.0), (3.0, 1.0), (12.0, 1.0))
+FEWEST_LABELS = 8  # In a round.
+_FIRST_ATOMS = 2000
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.125, 100
+# The most of a round's time that goes into each. Training gets the rest.
+_SAMPLING_SHARE, _LABELLING_SHARE = 0.17, 0.5
+# There are at least the first and at most the second many candidates for each label.
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 4, 20
+_MOST_POOLED_ATOMS = 400_000
+# Without a time limit, a round trains for so many steps a unit of its weight.
+_STEPS_A_WEIGHT = 500
+_LAST_TRAINING_SHARE = 0.35
+
+
+def plan_rounds(labels: int | None, minutes: float | None) -> list[list[float]]:
+    """Return the weights of each round. A small budget or a short time is not cut so finely."""
+    rounds = min((labels or math.inf) / (2 * FEWEST_LABELS), 2 + 4 * (minutes or math.inf), 6)
+    return [list(weights) for weights in (*_PLAN[: max(int(rounds), 2) - 1], _PLAN[-1])]
+
+
+def count_first_labels(starts: Batch) -> int:
+    """Return the fewest labels with which the training frames have every element and state."""
+    return FEWEST_LABELS + 2 * (len(cover_kinds(starts)) - 1)
+
+
+@dataclass
+class Learner:
+    """A learner takes a run through its rounds.
+
+    Attributes:
+        label: From `start_labelling`.
+        model: The model so far, or what the user named to start from.
+        origin: The `time.monotonic()` at which the run would have begun, had it never stopped.
+    """
+
+    folder: LearningFolder
+    report: Report
+    starts: Batch
+    label: Callable[[Batch], Iterator[Batch]]
+    model: Potential | str | None
+    origin: float
+    progress: Progress
+    _seconds_a_frame: float = 0.0
+
+    def run_round(self) -> Round:
+        """Take the next round, or what a run that was stopped has left of it."""
+        report, number = self.report, len(self.report.rounds) + 1
+        run = RunFolder(self.folder.of_round(number))
+        picked = run.path / "picked.store"
+        seconds = self._seconds_left() * report.pending[0][0] / sum(w for w, _ in report.pending)
+        end = time.monotonic() + seconds
+        if not run.checkpoint.exists():
+            if not is_store(picked) and (frames := self._choose_frames(number, seconds)).size:
+                self._save()
+                write_store(picked, [frames])
+            if is_store(picked):
+                deadline = time.monotonic() + _LABELLING_SHARE * seconds
+                self._label_frames(Dataset(picked), number, deadline)
+                self._save()
+        line = self._train_and_judge(run, number, end)
+        report.rounds.append(line)
+        report.pending, report.sampled = report.pending[1:], {}
+        self._save()
+        shutil.rmtree(picked, ignore_errors=True)
+        return line
+
+    def _save(self) -> None:
+        self.report.seconds = time.monotonic() - self.origin
+        self.folder.write_report(self.report)
+
+    def _seconds_left(self) -> float:
+        return max(self.origin + 60 * (self.report.minutes or math.inf) - time.monotonic(), 1e-3)
+
+    def _count_labels(self) -> int:
+        return len(Dataset(self.folder.labelled)) if is_store(self.folder.labelled) else 0
+
+    def _select(self, held_out: bool, rounds: range) -> Dataset:
+        """Return the frames of some rounds that have their labels."""
+        data = Dataset(self.folder.labelled)
+        is_wanted = (data[HELD_OUT] == held_out) & data.present(FORCES)
+        return data[is_wanted & torch.isin(data[ROUND], torch.tensor(rounds, dtype=torch.long))]
+
+    def _latest(self, held_out: bool, before: int) -> Dataset:
+        """Return the frames of the last round that has any, of those before one."""
+        frames = self._select(held_out, range(before))
+        return frames[frames[ROUND] == frames[ROUND].max()] if len(frames) else frames
+
+    def _choose_frames(self, number: int, seconds: float) -> Batch:
+        """Return a round's frames to label. The held-out ones are spread evenly among them."""
+        report, starts = self.report, self.starts
+        rng, wanted = np.random.default_rng([report.seed, number]), math.inf
+        left = math.inf if report.labels is None else report.labels - self._count_labels()
+        if report.labels is not None:
+            wanted = left * report.pending[0][1] / sum(weight for _, weight in report.pending)
+        if report.seconds_a_label:
+            wanted = min(wanted, _LABELLING_SHARE * seconds / report.seconds_a_label)
+        if number == 1:
+            wanted = min(wanted, _FIRST_ATOMS * starts.size / starts.rows())
+            wanted = int(min(max(wanted, count_first_labels(self.starts)), left))
+            pool, held = (distort(starts, wanted, report.temperature, rng) for _ in range(2))
+            found, order = Candidates(pool, held), torch.arange(wanted)
+        elif wanted < 2:
+            return starts[:0]
+        else:
+            assert isinstance(self.model, Potential)
+            self.progress.start(f"Round {number}: sampling", None)
+            parents = (self._latest(part, number) for part in (False, True))
+            old, tested = (x.gather(torch.arange(len(x)), list(starts.fields)) for x in parents)
+            most = min(_MOST_CANDIDATES * wanted, _MOST_POOLED_ATOMS * starts.size / starts.rows())
+            deadline = time.monotonic() + _SAMPLING_SHARE * seconds
+            found = explore(
+                self.model, starts, (old, tested), report.temperature, most, deadline, rng
+            )
+            if not found.pool.size:  # The model is too poor to run at all.
+                found = found._replace(pool=distort(starts, FEWEST_LABELS, report.temperature, rng))
+            if report.minutes:
+                wanted = min(wanted, max(found.pool.size / _FEWEST_CANDIDATES, FEWEST_LABELS))
+            wanted = round(wanted)
+            order = picking.pick_frames(self.model, found.pool, wanted)
+        report.sampled = {
+            "candidates": found.pool.size,
+            "picoseconds": found.picoseconds,
+            "lost_walkers": found.lost,
+        }
+        tests = min(math.ceil(_HELD_OUT_SHARE * wanted), _MOST_HELD_OUT, found.held_out.size)
+        chosen = found.pool.take(order[: wanted - tests])
+        fresh = found.held_out.take(torch.from_numpy(rng.permutation(found.held_out.size)[:tests]))
+        turns = torch.cat([(torch.arange(n) + 0.5) / n for n in (chosen.size, fresh.size)])
+        marks = {HELD_OUT: torch.arange(len(turns)) >= chosen.size}
+        marks[ROUND] = torch.full((len(turns),), number)
+        return join([chosen, fresh]).with_fields({**marks}).take(turns.argsort(stable=True))
+
+    def _label_frames(self, picked: Dataset, number: int, deadline: float) -> None:
+        """Add to the store the labels that it lacks, or as many as there is time for."""
+        store, started = self.folder.labelled, time.monotonic()
+        before = done = int((Dataset(store)[ROUND] == number).sum()) if is_store(store) else 0
+        needed = count_first_labels(self.starts) if number == 1 else 0
+        self.progress.start(f"Round {number}: labelling", len(picked))
+        for chunk in self.label(picked.gather(torch.arange(done, len(picked)))):
+            write_store(store, [chunk], append=is_store(store))
+            done += chunk.size
+            self.report.seconds_a_label = (time.monotonic() - started) / (done - before)
+            self.progress.update(done)
+            if done >= needed and time.monotonic() > deadline:
+                break
+
+    def _train_and_judge(self, run: RunFolder, number: int, end: float) -> Round:
+        everything, training = Dataset(self.folder.labelled), self._select(False, range(number + 1))
+        fresh = self._latest(True, number + 1)
+        if number == 1:
+            self._require_labels(everything, training, fresh)
+        self.progress.start(f"Round {number}: training", None)
+        self.model = model = self._train(run, training, end)
+        trained_at = time.monotonic()
+        # The fresh frames must not set the scale on which they judge the uncertainty.
+        earlier = self._latest(True, int(fresh[ROUND][0]))
+        model.fit_uncertainty(training, earlier if len(earlier) else fresh)
+        model.save(run.model)
+        model.save(self.folder.model)
+
+        with warnings.catch_warnings():  # The errors say how unfamiliar these frames are.
+            warnings.simplefilter("ignore", MolbatchWarning)
+            errors = evaluate(model, fresh, device=model.device).errors
+            rank, ratio = judge_uncertainty(model, fresh.gather(torch.arange(len(fresh))))
+        self._seconds_a_frame = (time.monotonic() - trained_at) / len(training)
+        sampled = self.report.sampled
+        return Round(
+            round=number,
+            seconds=time.monotonic() - self.origin,
+            candidates=int(sampled.get("candidates", 0)),
+            picoseconds=sampled.get("picoseconds", 0.0),
+            lost_walkers=int(sampled.get("lost_walkers", 0)),
+            labels=len(everything),
+            failed=int((~everything.present(FORCES)).sum()),
+            training_frames=len(training),
+            fresh_frames=len(fresh),
+            errors=errors,
+            rank_correlation=rank,
+            error_by_uncertainty=ratio if len(earlier) else None,
+        )
+
+    def _require_labels(self, everything: Dataset, training: Dataset, fresh: Dataset) -> None:
+        """Refuse to go on if the teacher has failed on all frames of some element or state."""
+        seen = list_kinds(training.gather(torch.arange(len(training))))
+        if len(fresh) and set().union(*list_kinds(self.starts)) <= set().union(*seen):
+            return
+        failed = everything[~everything.present(FORCES)]
+        raise MolbatchError(
+            f"The teacher failed on {len(failed)} of the first {len(everything)} frames, which "
+            f"leaves too few to learn every element and charge from: {failed[ERROR][0]} Correct "
+            "the teacher or the structures, and start again with overwrite=True (--overwrite)."
+        )
+
+    def _train(self, run: RunFolder, frames: Dataset, end: float) -> Potential:
+        """Go on training the model, with a learning rate that rises and falls to zero again."""
+        report, started = self.report, time.monotonic()
+        sources = {"data": frames}
+        if run.checkpoint.exists():
+            own = self.model if isinstance(self.model, Potential) else None
+            model = train_since(started, sources, run.path, None, True, False, {"model": own})
+            assert model.run_summary is not None
+            self.origin -= model.run_summary["seconds"] - (time.monotonic() - started)
+            return model
+        given = {"seed": report.seed + len(report.rounds), "validation_size": 0, "progress": False}
+        settings: dict[str, object] = {**given, **report.training, "model": self.model}
+        if report.minutes:
+            closing = self._seconds_a_frame * len(frames)  # For the uncertainty and the errors.
+            settings["minutes"] = max(end - started - closing, 0.1) / 60
+        elif not {"steps", "epochs"} & settings.keys():
+            growth = math.sqrt(max(len(frames) / 200, 1))
+            settings["steps"] = round(_STEPS_A_WEIGHT * report.pending[0][0] * growth)
+        if report.minutes and not report.rounds and not report.fine_tunes:
+            settings |= self._choose_size(settings, frames, report.minutes)
+        # At the low rate of fine-tuning, a model would stay near what its first frames taught it.
+        as_new = not report.fine_tunes
+        return train_since(started, sources, run.path, None, False, True, settings, as_new=as_new)
+
+    def _choose_size(
+        self, given: dict[str, object], frames: Dataset, minutes: float
+    ) -> dict[str, object]:
+        """Return the sizes that suit a new model in its last and longest round."""
+        if isinstance(self.model, Potential):
+            return {}
+        asked = TrainSettings.of({**given, "minutes": _LAST_TRAINING_SHARE * minutes})
+        survey = Survey(frames, ENERGY_AND_DERIVATIVES)
+        sizes = add_default_size(choose_architecture(asked, frames), asked, survey, count_threads())
+        return {"features": sizes.features, "layers": sizes.layers}
+
+
+def judge_uncertainty(model: Potential, frames: Batch) -> tuple[float | None, float]:
+    """Return the rank correlation of atoms' errors and uncertainties, and their means' ratio."""
+    predicted = predict(model, frames, stress=False)
+    errors = (predicted.column(("atoms", "predicted_forces")) - frames.column(FORCES)).norm(dim=1)
+    expected = estimate_uncertainty([model], frames).column(UNCERTAINTIES)
+    rank = float(stats.spearmanr(expected, errors).statistic)
+    return None if math.isnan(rank) else rank, float(errors.mean() / expected.mean())

@@ -1,0 +1,125 @@
+"""Candidate frames, from many short runs of dynamics under the model that is being learnt."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from molbatch.errors import MolbatchWarning
+from molbatch.keys import MOMENTA, POSITIONS
+from molbatch.learning.starts import cover_kinds, rattle, strain, twist
+from molbatch.nn import Potential
+from molbatch.nn.uncertainty import UNCERTAINTY
+from molbatch.ragged import Batch, join
+from molbatch.simulation.dynamics import dynamics
+from molbatch.simulation.ranking import INTACT
+from molbatch.simulation.surface import FAILED, true_indices
+from molbatch.simulation.systems import masses_of
+
+# With fewer atoms at once, a CPU spends most of a step outside the model.
+_ATOMS_ON_CPU, _ATOMS_ON_GPU, _FEWEST_WALKERS, _MOST_WALKERS = 400, 8000, 4, 256
+_STEPS_BETWEEN_FRAMES, _FRAMES_A_LIFE = 25, 24
+# Walkers run at these shares of the temperature, so that its rare events are common in training.
+_COLDEST, _HOTTEST = 0.5, 1.5
+# In eV/Å. A walker with a larger expected error no longer goes where the teacher would.
+_LOST = 2.0
+# In Å at 300 K. The first frames are rattled by up to this.
+_RATTLE = 0.06
+
+
+class Candidates(NamedTuple):
+    """These are the frames of some dynamics.
+
+    Attributes:
+        pool: The frames to pick from.
+        held_out: Those of other walkers, which ran at the temperature itself.
+        lost: How many walkers failed, broke a bond or became too uncertain.
+        picoseconds: The time that all walkers together simulated.
+    """
+
+    pool: Batch
+    held_out: Batch
+    lost: int = 0
+    picoseconds: float = 0.0
+
+
+def distort(starts: Batch, count: int, temperature: float, rng: np.random.Generator) -> Batch:
+    """Return frames that need no model, of which the first have every element and state."""
+    order = [*cover_kinds(starts), *np.resize(rng.permutation(starts.size), count)][:count]
+    lengths = _RATTLE * math.sqrt(temperature / 300) * rng.uniform(0.3, 1, count)
+    frames = strain(twist(starts.take(torch.tensor(order)), rng), rng)
+    return rattle(frames, torch.from_numpy(lengths), rng)
+
+
+def explore(
+    model: Potential,
+    starts: Batch,
+    parents: tuple[Batch, Batch],
+    temperature: float,
+    frames: float,
+    deadline: float,
+    rng: np.random.Generator,
+) -> Candidates:
+    """Run walkers until the pool has so many frames, or until the monotonic `deadline`.
+
+    A walker that is lost or old gives way to a new one. A fifth of them are held out.
+
+    Args:
+        starts: The user's structures, of which half of the new walkers are variations.
+        parents: The labelled frames from which the other half go on: training frames for the
+            pool's walkers, and held-out frames for the held-out ones.
+    """
+    room = _ATOMS_ON_CPU if model.device.type == "cpu" else _ATOMS_ON_GPU
+    count = min(room * starts.size // starts.rows(), _MOST_WALKERS, frames / 8)
+    is_held = torch.arange(int(max(count, _FEWEST_WALKERS))) % 5 == 0
+    shares = torch.ones(len(is_held), dtype=torch.float64)
+    shares[~is_held] = torch.linspace(_COLDEST, _HOTTEST, int((~is_held).sum())).double()
+    timestep = min(math.sqrt(masses_of(starts).min()), 3.0)  # In fs, and 1 for hydrogen.
+
+    def renew(walkers: Batch, leaving: Tensor) -> Batch:
+        places = [true_indices(mask) for mask in (~leaving, leaving & ~is_held, leaving & is_held)]
+        new = (
+            _draw_walkers(starts, own, len(at), rng)
+            for own, at in zip(parents, places[1:], strict=True)
+        )
+        return join([walkers.take(places[0]), *new]).take(torch.cat(places).argsort())
+
+    walkers = renew(starts[:0], torch.ones_like(is_held))
+    pool, held_out, lost, rounds = [starts[:0]], [starts[:0]], 0, 0
+    # A model that loses every walker must not keep the run here for ever.
+    while not rounds or (
+        time.monotonic() < deadline
+        and sum(map(len, pool)) < frames
+        and rounds * len(is_held) < 10 * frames
+    ):
+        with warnings.catch_warnings():  # Leaving what the model knows is the purpose.
+            warnings.simplefilter("ignore", MolbatchWarning)
+            ended = dynamics(
+                model, walkers, _STEPS_BETWEEN_FRAMES, temperature=temperature * shares,
+                timestep=timestep, seed=int(rng.integers(2**62)),
+            )  # fmt: skip
+        is_sound = ~ended.column(FAILED) & (ended.column(UNCERTAINTY) < _LOST)
+        is_sound &= ended.column_or(INTACT, is_sound)
+        walkers = walkers.with_fields(ended.only([POSITIONS]).fields).without([MOMENTA])
+        pool.append(walkers.take(true_indices(is_sound & ~is_held)))
+        held_out.append(walkers.take(true_indices(is_sound & is_held)))
+        is_old = torch.from_numpy(rng.random(len(is_held)) < 1 / _FRAMES_A_LIFE)
+        walkers = renew(walkers.with_fields(ended.only([MOMENTA]).fields), is_old | ~is_sound)
+        lost, rounds = lost + int((~is_sound).sum()), rounds + 1
+    picoseconds = rounds * len(is_held) * _STEPS_BETWEEN_FRAMES * timestep / 1000
+    return Candidates(join(pool), join(held_out), lost, picoseconds)
+
+
+def _draw_walkers(starts: Batch, parents: Batch, count: int, rng: np.random.Generator) -> Batch:
+    going_on = rng.binomial(count, 0.5) if parents.size else 0
+    new = strain(
+        starts.take(torch.from_numpy(rng.integers(starts.size, size=count - going_on))), rng
+    )
+    old = parents.take(torch.from_numpy(rng.integers(max(parents.size, 1), size=going_on)))
+    return twist(join([new, old]), rng).take(torch.from_numpy(rng.permutation(count)))

@@ -1,0 +1,147 @@
+"""The structures from which sampling starts, and their random variations."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from typing import cast
+
+import numpy as np
+import torch
+from ase.data import covalent_radii
+from scipy.spatial import distance, transform
+from torch import Tensor
+
+from molbatch.data.opening import Data, open_dataset
+from molbatch.errors import MolbatchWarning
+from molbatch.geometry.components import label_components
+from molbatch.geometry.structures import is_periodic, periodic_axes
+from molbatch.io.formats.smiles import listed_smiles
+from molbatch.io.repair import require_complete
+from molbatch.keys import (
+    BOND_I,
+    BOND_J,
+    CELL,
+    DEFAULT_STATE,
+    GEOMETRY_KEYS,
+    NAME,
+    NUMBERS,
+    POSITIONS,
+    Key,
+)
+from molbatch.nn.preparation import require_atoms
+from molbatch.options import ReadKeywords, ReadOptions
+from molbatch.ragged import Batch, show_key
+from molbatch.simulation.constraints import fixed_coordinates
+from molbatch.simulation.systems import electronic_states
+
+CONFORMERS = 8
+# The standard deviation of each component of a random strain.
+_STRAIN = 0.025
+# A bond shorter than this share of its atoms' covalent radii is double. An amide's is at 0.92.
+_DOUBLE_BOND = 0.9
+# A turn may bring two atoms no closer than their covalent radii and this many Å.
+_CLASH = 0.9
+_OF_ATOMS = re.compile(r"masses|(initial|formal)_.*")
+
+
+def open_starts(source: Data, reading: ReadKeywords) -> Batch:
+    """Return the structures with just the fields that say what they are, and no labels."""
+    if listed_smiles(source, ReadOptions(format="smiles")) and not reading.get("format"):
+        names = [source] if isinstance(source, str) else cast(list[str], source)
+        if not any(map(os.path.exists, names)):
+            reading = {"conformers": CONFORMERS, **reading, "format": "smiles"}
+    data = open_dataset(source, **reading)
+    batch = data.gather(torch.arange(len(data))).detach().to("cpu", torch.float64)
+    require_atoms(batch.fields)
+    require_complete(batch)
+    starts = batch.only([key for key in batch.fields if _says_what_it_is(batch, key)])
+    if left := [key for key in batch.fields if key not in starts.fields and key != ("conformer",)]:
+        warnings.warn(
+            f"Learning leaves out {', '.join(map(show_key, left))}. It obeys no constraint but "
+            "fixed atoms, and uses no labels but the teacher's.",
+            MolbatchWarning,
+            stacklevel=4,
+        )
+    return starts
+
+
+def _says_what_it_is(batch: Batch, key: Key) -> bool:
+    if key[0] == "atoms" and key != POSITIONS:
+        column = batch.fields[key]
+        is_float = isinstance(column, Tensor) and column.is_floating_point()
+        return not is_float or bool(_OF_ATOMS.fullmatch(key[-1]))
+    return key[0] == "bonds" or key in (*GEOMETRY_KEYS, *DEFAULT_STATE, NAME, ("smiles",))
+
+
+def list_kinds(batch: Batch) -> list[set[object]]:
+    """Return for each structure what a model must have seen to take it: elements and state."""
+    elements = batch.column(NUMBERS).split(batch.counts().tolist())
+    states = electronic_states(batch).tolist()
+    return [{*own.tolist(), tuple(state)} for own, state in zip(elements, states, strict=True)]
+
+
+def cover_kinds(batch: Batch) -> list[int]:
+    """Return the places of a few structures that together have every element and state."""
+    kinds, places = list_kinds(batch), []
+    lacking = set().union(*kinds)
+    while lacking:
+        places.append(max(range(batch.size), key=lambda place: len(kinds[place] & lacking)))
+        lacking -= kinds[places[-1]]
+    return places
+
+
+def rattle(batch: Batch, lengths: Tensor, rng: np.random.Generator) -> Batch:
+    """Move the free coordinates at random, with each structure's [B] standard deviation in Å."""
+    noise = torch.from_numpy(rng.normal(size=(batch.rows(), 3))) * ~fixed_coordinates(batch)
+    moves = noise * lengths[batch.batch_ids()].unsqueeze(1)
+    return batch.with_fields({POSITIONS: batch.column(POSITIONS) + moves})
+
+
+def strain(batch: Batch, rng: np.random.Generator) -> Batch:
+    """Strain each fully periodic cell at random, so that a model learns its stress."""
+    bulk = periodic_axes(batch).all(1).view(-1, 1, 1)
+    if not bulk.any():
+        return batch
+    shear, swelling = rng.normal(size=(batch.size, 3, 3)), rng.normal(size=(batch.size, 1, 1))
+    strains = torch.from_numpy((shear + shear.mT) / 4 + swelling * np.eye(3)) * _STRAIN
+    deformation = torch.eye(3) + strains * bulk
+    positions = (batch.column(POSITIONS).unsqueeze(1) @ deformation[batch.batch_ids()]).squeeze(1)
+    return batch.with_fields({POSITIONS: positions, CELL: batch.column(CELL) @ deformation})
+
+
+def twist(batch: Batch, rng: np.random.Generator) -> Batch:
+    """Turn some single bonds of each free molecule by any angle, so as to reach the barriers."""
+    if BOND_I not in batch.fields:
+        return batch
+    positions = batch.column(POSITIONS).numpy().copy()
+    radii, fixed = covalent_radii[batch.column(NUMBERS).numpy()], fixed_coordinates(batch)
+    bonds = torch.stack([batch.column(BOND_I), batch.column(BOND_J)]).numpy()
+    atoms, rows = (batch.offsets[level].tolist() for level in ("atoms", "bonds"))
+    for place in (~is_periodic(batch)).nonzero().flatten().tolist():
+        own = slice(atoms[place], atoms[place + 1])
+        if not fixed[own].any():
+            own_bonds = bonds[:, rows[place] : rows[place + 1]] - atoms[place]
+            _twist_molecule(positions[own], radii[own], own_bonds, rng)
+    return batch.with_fields({POSITIONS: torch.from_numpy(positions)})
+
+
+def _twist_molecule(
+    positions: np.ndarray, radii: np.ndarray, bonds: np.ndarray, rng: np.random.Generator
+) -> None:
+    """Turn about half of a molecule's [2, b] bonds in place, of those that are free to turn."""
+    degrees = np.bincount(bonds.ravel(), minlength=len(radii))
+    lengths = np.linalg.norm(positions[bonds[1]] - positions[bonds[0]], axis=1)
+    single = (degrees[bonds] > 1).all(0) & (lengths > _DOUBLE_BOND * radii[bonds].sum(0))
+    for bond in rng.permutation(np.flatnonzero(single & (rng.random(len(single)) < 0.5))):
+        i, j = bonds[:, bond]
+        parts = label_components(np.delete(bonds, bond, 1), len(radii))[2]
+        if parts[i] == parts[j]:  # It is in a ring.
+            continue
+        side, axis = parts == parts[j], (positions[j] - positions[i]) / lengths[bond]
+        turn = transform.Rotation.from_rotvec(axis * rng.uniform(-np.pi, np.pi))
+        turned = turn.apply(positions[side] - positions[j]) + positions[j]
+        before, after = (distance.cdist(x, positions[~side]) for x in (positions[side], turned))
+        if (after > np.minimum(before - 1e-6, radii[side, None] + radii[~side] + _CLASH)).all():
+            positions[side] = turned
