@@ -35,6 +35,7 @@ from .ragged import (
 from .simulation.calculator import Calculator as Calculator
 from .simulation.dynamics import dynamics as dynamics
 from .simulation.relax import relax as relax
+from .simulation.scan import scan as scan
 from .simulation.vibrations import vibrations as vibrations
 from .training.evaluate import evaluate as evaluate
 from .training.train import train as train

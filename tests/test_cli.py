@@ -21,7 +21,7 @@ TWINS = [
     ("relax", "relax", options.RelaxOptions),
 ]
 # The parameters that a command sets itself, or does not offer.
-PYTHON_ONLY = {"progress", "trajectory", "stress", "layout", "cutoff", "targets"}
+PYTHON_ONLY = {"progress", "trajectory", "stress", "layout", "cutoff", "targets", "hold"}
 
 
 def test_help_imports_nothing_heavy():

@@ -36,6 +36,7 @@ from molbatch.keys import (
     DIPOLE,
     ENERGY,
     FORCES,
+    HELD_LEVELS,
     NAME,
     NUMBERS,
     PBC,
@@ -391,8 +392,9 @@ class _Conversion:
             self.report.add_unit("cell", cell_unit)
         cell = cell.double() * units.factor_of(cell_unit)
         self.batch = batch.with_fields({CELL: cell, PBC: pbc.bool()})
-        if POSITIONS in batch.fields and factor != 1:
-            self.batch.fields[POSITIONS] = batch.column(POSITIONS) * factor
+        for key in (POSITIONS, (HELD_LEVELS[2], "value")):
+            if key in batch.fields and factor != 1:
+                self.batch.fields[key] = batch.column(key) * factor
         self.result_units |= {POSITIONS: "Å", CELL: "Å"}
 
     def _find_sources(self, label: Label) -> list[tuple[Key, str]]:

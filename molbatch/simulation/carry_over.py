@@ -187,6 +187,7 @@ def _earlier_results(source: Batch) -> list[KeyLike]:
     kinds: list[tuple[KeyLike, ...]] = [
         ("converged", FAILED, "steps", MAX_FORCE, "intact"),
         ("rank", "relative_energy"),
+        ("scan_value", "scan_structure", "relative_energy"),
         (SEED, TIMESTEP, *of_dynamics, "intact"),
         (MAX_UNCERTAINTY, UNCERTAIN),
         ("modes", "displacements", "hessian", MAX_FORCE, *matrix),

@@ -98,6 +98,14 @@ class FixedCell:
         """Return the batch with the geometry that its variables stand for."""
         return batch.with_fields({POSITIONS: batch.column(X)})
 
+    def atom_rows(self, batch: Batch) -> Tensor:
+        """Return each atom's [n] row among the variables."""
+        return torch.arange(batch.rows(), device=batch.device)
+
+    def deformation(self, batch: Batch) -> Tensor:
+        """Return the [B, 3, 3] matrices that take the first cell to the current one."""
+        return torch.eye(3, dtype=torch.float64, device=batch.device).expand(batch.size, 3, 3)
+
     def is_usable(self, batch: Batch) -> Tensor | None:
         """Return [B] whether each structure is safe to give to a model, or None if all are."""
         return None
@@ -128,7 +136,7 @@ class FreeCell(FixedCell):
     def admit(self, batch: Batch) -> Batch:
         counts = batch.counts()
         x = batch.column(POSITIONS).new_zeros(batch.rows() + 3 * batch.size, 3)
-        x[_atom_rows(batch)] = batch.column(POSITIONS)
+        x[self.atom_rows(batch)] = batch.column(POSITIONS)
         axes = (batch.column(CELL) * periodic_axes(batch).unsqueeze(2)).nan_to_num(0, 0, 0)
         fields = {
             X: x,
@@ -140,8 +148,8 @@ class FreeCell(FixedCell):
         return batch.with_fields(fields, offsets={ROWS: offsets_of(counts + 3)})
 
     def update_geometry(self, batch: Batch) -> Batch:
-        deformation = self._deformation(batch)
-        unstrained = batch.column(X)[_atom_rows(batch)]
+        deformation = self.deformation(batch)
+        unstrained = batch.column(X)[self.atom_rows(batch)]
         positions = (unstrained.unsqueeze(1) @ deformation[batch.batch_ids()]).squeeze(1)
         cell = batch.column("first_cell") @ deformation
         return batch.with_fields({POSITIONS: positions, CELL: cell})
@@ -150,11 +158,11 @@ class FreeCell(FixedCell):
         return torch.where(
             periodic_axes(batch).all(1),
             _volumes(batch) > _LEAST_VOLUME * batch.counts(),
-            torch.linalg.det(self._deformation(batch)) > _LEAST_FRACTION,
+            torch.linalg.det(self.deformation(batch)) > _LEAST_FRACTION,
         )
 
     def objective(self, batch: Batch, prediction: Prediction) -> Objective:
-        deformation, span = self._deformation(batch), batch.column("span")
+        deformation, span = self.deformation(batch), batch.column("span")
         periodic = is_periodic(batch)
         volume = torch.where(periodic, _volumes(batch), 0)
         stress = torch.where(periodic.view(-1, 1, 1), prediction.stress, 0)
@@ -166,22 +174,20 @@ class FreeCell(FixedCell):
         unstrained = -(stretch @ prediction.forces.unsqueeze(2)).squeeze(2) * ~fixed
         on_atoms = torch.where(fixed.any(1, keepdim=True), unstrained, prediction.forces)
         max_force = max_norm(batch, on_atoms)
-        gradient[_atom_rows(batch)] = unstrained
+        gradient[self.atom_rows(batch)] = unstrained
         symmetric = (on_strain + on_strain.mT) / (2 * batch.column("length"))
         gradient[_strain_rows(batch)] = symmetric
         on_cell = virial.norm(dim=2).amax(1) / batch.counts().clamp(min=1)
         enthalpy = prediction.energy + self.pressure * volume
         return Objective(enthalpy, gradient, max_force.maximum(on_cell))
 
-    def _deformation(self, batch: Batch) -> Tensor:
-        """Return the [B, 3, 3] matrices that take the first cell to the current one."""
+    def atom_rows(self, batch: Batch) -> Tensor:
+        # A mask would make a GPU wait.
+        return super().atom_rows(batch) + 3 * batch.batch_ids()
+
+    def deformation(self, batch: Batch) -> Tensor:
         strain = batch.column(X)[_strain_rows(batch)]
         return strain / batch.column("length") + torch.eye(3, device=strain.device)
-
-
-def _atom_rows(batch: Batch) -> Tensor:
-    """Return each atom's [n] row among the variables. A mask would make a GPU wait."""
-    return torch.arange(batch.rows(), device=batch.device) + 3 * batch.batch_ids()
 
 
 def _strain_rows(batch: Batch) -> Tensor:

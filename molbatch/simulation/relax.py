@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypedDict, Unpack, overload
 
 import torch
@@ -15,7 +16,17 @@ from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
 from molbatch.geometry.structures import is_periodic
-from molbatch.keys import CELL, DATASET_INDEX, ENERGY, FIXED_AXES, FORCES, PBC, POSITIONS, STRESS
+from molbatch.keys import (
+    CELL,
+    DATASET_INDEX,
+    ENERGY,
+    FIXED_AXES,
+    FORCES,
+    HELD_LEVELS,
+    PBC,
+    POSITIONS,
+    STRESS,
+)
 from molbatch.nn.committee import Models, share_cores
 from molbatch.nn.memory_budget import end_of_fit
 from molbatch.options import RelaxOptions
@@ -24,6 +35,8 @@ from molbatch.progress import Progress
 from molbatch.ragged import Batch, KeyLike, Molecules, SameLayout, as_key, join, offsets_of
 from molbatch.simulation.carry_over import build_result, drop_stale_fields, warn_of_structures
 from molbatch.simulation.constraints import FixedCell, FreeCell, fixed_coordinates
+from molbatch.simulation.held import HELD, Hold, add_held
+from molbatch.simulation.holding import Holding, approach_targets
 from molbatch.simulation.local_surface import LocalSurface
 from molbatch.simulation.optimizers import OPTIMIZERS, ROWS, STEPS, Optimizer
 from molbatch.simulation.ranking import (
@@ -39,20 +52,28 @@ from molbatch.simulation.surface import FAILED, MAX_FORCE, Surface, true_indices
 from molbatch.simulation.systems import open_systems
 
 _RESULT = (DATASET_INDEX, POSITIONS, ENERGY, FORCES, STRESS, CONVERGED, STEPS, FAILED, MAX_FORCE)
+# For the other atoms to follow a held coordinate that is being driven to its value.
+_STEPS_A_STRIDE = 8
 
 
-class RelaxKeywords(TypedDict, total=False):
-    """These are the keywords of `relax`, as its overloads show them to a type checker."""
+class ScanKeywords(TypedDict, total=False):
+    """These are the keywords of `relax` that `scan` takes too."""
 
     optimizer: str
     max_steps: int
     max_move: float
     cell: bool
     pressure: float
-    rank_by: KeyLike | None
+    hold: Hold | None
     max_atoms: int | None
     compile: bool
     progress: bool
+
+
+class RelaxKeywords(ScanKeywords, total=False):
+    """These are the keywords of `relax`, as its overloads show them to a type checker."""
+
+    rank_by: KeyLike | None
 
 
 @overload
@@ -84,6 +105,7 @@ def relax(
     max_move: float = RelaxOptions.max_move,
     cell: bool = RelaxOptions.cell,
     pressure: float = RelaxOptions.pressure,
+    hold: Hold | None = None,
     rank_by: KeyLike | None = RelaxOptions.rank_by,
     max_atoms: int | None = RelaxOptions.max_atoms,
     compile: bool = RelaxOptions.compile,
@@ -93,8 +115,10 @@ def relax(
 
     The result has "converged", "steps", "failed" and "max_force", and the model's "energy",
     ("atoms", "forces") and "stress" in place of any labels; a failed structure has none of the
-    last four. Structures with bonds gain "intact", which is false if one broke. Atoms that are
-    true in ("atoms", "fixed") stay.
+    last four. Structures with bonds gain "intact", which is false if one broke.
+
+    What is true in ("atoms", "fixed") or ("atoms", "fixed_axes") stays, and the levels
+    "held_distances", "held_angles" and "held_dihedrals" are held. ASE's constraints become these.
 
     Args:
         model: A model or the path of one. Several give their mean.
@@ -106,6 +130,9 @@ def relax(
         cell: Whether to relax the cells of periodic structures too, until no row of
             (stress + pressure) × volume an atom is as long as `fmax`.
         pressure: On cells that relax, in eV/Å³.
+        hold: Further distances, angles and dihedrals for every structure to hold, by their atoms:
+            `[(0, 1)]` at their present values, or `{(0, 1, 2): 110}` in Å or degrees. A value may
+            be one for each structure.
         rank_by: A field that the conformers of one molecule share. Those that converge intact
             gain "rank", from 1, and "relative_energy".
         max_atoms: The most atoms to compute at once; by default, what suits their pairs and the
@@ -128,34 +155,48 @@ def relax(
     group_keys = [] if rank_by is None else [as_key(rank_by)]
     groups = conformer_groups(source, *group_keys) if group_keys else None
     added = [CONVERGED, STEPS, FAILED, INTACT, *([] if groups is None else [RANK])]
-    kept = drop_stale_fields(source, surface, added, group_keys)
+    held_values = [(level, "value") for level in HELD_LEVELS.values()]
+    kept = drop_stale_fields(source, surface, added, [*group_keys, *held_values])
     no_steps = torch.zeros_like(inputs.column(DATASET_INDEX))
     fixed = fixed_coordinates(source).to(surface.device)
     inputs = inputs.with_fields({FIXED_AXES: fixed, STEPS: no_steps})
+    inputs = add_held(inputs, source, hold)
     cell = cell and CELL in inputs.fields and PBC in inputs.fields
     variables = FreeCell(inputs, pressure) if cell else FixedCell()
     if cell and is_periodic(inputs).any():
         for member in surface.committee.members:
             surface.committee.lookout.check_moving_cell(member)
-    parts = _minimize(surface, inputs, variables, OPTIMIZERS[optimizer](max_move), fmax, max_steps)
 
-    finished = []
+    def minimize(
+        batch: Batch, variables: FixedCell, steps: int, report: Callable[[int], object] = int
+    ) -> Batch:
+        finished = []
+        for part in _minimize(
+            surface, batch, variables, OPTIMIZERS[optimizer](max_move), fmax, steps
+        ):
+            finished.append(part.only([*_RESULT, CELL] if cell else _RESULT))
+            report(part.size)
+        states = join(finished)
+        return states.take(states.column(DATASET_INDEX).argsort())
+
     with (
         Progress(progress, logged=True, counted=True) as bar,
         share_cores(surface.committee.members),
     ):
         bar.start("Structures", source.size)
-        for part in parts:
-            finished.append(part.only([*_RESULT, CELL] if cell else _RESULT))
-            bar.advance(part.size)
-    states = join(finished)
-    states = states.take(states.column(DATASET_INDEX).argsort())
+        if HELD in inputs.offsets:
+            few = min(max_steps, _STEPS_A_STRIDE)
+            settle = functools.partial(minimize, variables=Holding(FixedCell()), steps=few)
+            inputs, variables = approach_targets(inputs, source, settle), Holding(variables)
+        states = minimize(inputs, variables, max_steps, bar.advance)
     surface.check_ends(inputs, states)
     result = add_intact(build_result(kept, states, {MAX_FORCE: "eV/Å"}))
     if groups is not None:
         result = add_ranks(result, groups)
+    lost = ", or lost a held coordinate" * (HELD in inputs.offsets)
     warn_of_structures(
-        result.column(FAILED), "blew up or collapsed. They are marked 'failed', and have no energy."
+        result.column(FAILED),
+        f"blew up or collapsed{lost}. They are marked 'failed', and have no energy.",
     )
     warn_of_broken_bonds(result)
     return give_back(result)
@@ -171,7 +212,8 @@ def _minimize(
 ) -> Iterator[Batch]:
     """Yield structures as they finish. Waiting ones take their place, within the budget.
 
-    If memory runs out, the running ones start again, fewer at a time.
+    Each one's "dataset_index" must be its place in `inputs`. If memory runs out, the running ones
+    start again, fewer at a time.
     """
     local, budget = LocalSurface(surface), surface.budget
 

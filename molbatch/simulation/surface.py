@@ -28,7 +28,7 @@ from molbatch.keys import (
     Key,
 )
 from molbatch.nn.architectures import ARCHITECTURES
-from molbatch.nn.committee import Committee, Models, eval_mode
+from molbatch.nn.committee import Committee, Models
 from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.outputs import OF_CHARGES, Compute
 from molbatch.nn.potential import Potential
@@ -168,15 +168,6 @@ class Surface:
                 with lookout.watching():
                     for part in self.budget.split(moved.take(true_indices(~ends.column(FAILED)))):
                         prepare(member, part, trust_pairs=False, checks=False)
-
-    def differentiable_forces(self, batch: Batch) -> Tensor:
-        """Return [n, 3] forces that keep their graph. Here a bad structure is an error."""
-        forces = []
-        for member in self.committee.members:
-            with eval_mode(member), self.committee.lookout.watching():
-                out = member(batch.to(member.device), forces=True, stress=False)
-            forces.append(out.column(FORCES).to(batch.device))
-        return torch.stack(forces).mean(0)
 
 
 def max_norm(batch: Batch, vectors: Tensor, level: str = "atoms") -> Tensor:

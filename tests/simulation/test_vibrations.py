@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms
-from ase.vibrations import Vibrations
+from ase.constraints import FixAtoms, FixCartesian
+from ase.units import Debye
+from ase.vibrations import Infrared, Vibrations
 from simulation_support import dimer, mixed, morse, organics, packed, painn, with_calculator
 
 import molbatch as mb
 
 FREQUENCIES, HESSIAN = ("modes", "frequencies"), ("hessian", "values")
-MATRIX = ("matrices", "hessian")
+MATRIX, INTENSITIES = ("matrices", "hessian"), ("modes", "intensities")
 
 
 @pytest.mark.parametrize(("model", "structures"), [(morse, mixed), (painn, organics)])
@@ -135,3 +137,75 @@ def test_an_ordinary_field_named_matrices_is_kept():
     with pytest.warns(mb.MolbatchWarning, match="not atom by atom"):
         result = mb.vibrations(morse(), x)
     assert result["matrices"].equal(x["matrices"]) and len(result[HESSIAN]) == 36
+
+
+def test_fixed_coordinates_are_left_out_of_the_hessian():
+    atoms = mixed()[0]
+    whole = mb.vibrations(morse(), atoms)[HESSIAN].view(12, 12)
+    atoms.set_constraint([FixAtoms([3]), FixCartesian(0, [True, False, True])])
+    ours, free = mb.vibrations(morse(), atoms, remove_rigid=True), [1, 3, 4, 5, 6, 7, 8]
+    torch.testing.assert_close(ours[HESSIAN].view(7, 7), whole[free][:, free])
+    matrix = ours[MATRIX].transpose(1, 2).reshape(12, 12)
+    assert matrix.isfinite().sum() == 49 and matrix[free][:, free].flatten().equal(ours[HESSIAN])
+    moves = ours["displacements", "vectors"].view(7, 12)
+    assert moves.abs().sum(0).nonzero().flatten().tolist() == free
+    squares = torch.linalg.eigvalsh(whole[free][:, free]) / atoms.get_masses()[0]
+    torch.testing.assert_close(ours[FREQUENCIES], squares.sqrt() * 521.4709)
+
+
+def with_dipole(seed=0, name="dipole", **settings):
+    return painn(seed, targets={name: "dipole"}, **settings)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: with_dipole(charge=True, local_charges=True),
+        lambda: painn(electrostatics=True, charge=True),
+        lambda: [with_dipole(seed, charge=True) for seed in (0, 1)],
+    ],
+    ids=["target", "electrostatics", "committee"],
+)
+def test_the_same_infrared_intensities_as_ase(tmp_path, model):
+    model, (_, heavy, ion) = model(), organics()
+    heavy.set_masses([18, 2, 1])
+    ion.info["charge"] = 1
+    ion.positions += 5
+    ion.set_constraint(FixAtoms([1]))
+    result = mb.vibrations(model, [heavy, ion], max_atoms=12)
+    for ours, atoms, free in zip(result, [heavy, ion], [[0, 1, 2], [0, 2, 3]], strict=True):
+        atoms = with_calculator(atoms, model)
+        oracle = Infrared(atoms, indices=free, delta=1e-5, name=tmp_path / str(free))
+        oracle.run()
+        oracle.read()
+        # ASE's are in (D/Å)²/u. The three translations have one frequency, and mix at will.
+        expected, distinct = oracle.intensities * 42.2561, ours[FREQUENCIES].abs() > 0.5
+        assert expected.max() > 0.01 and distinct.sum() >= 6
+        np.testing.assert_allclose(
+            ours[INTENSITIES][distinct], expected[distinct], rtol=1e-3, atol=1e-6
+        )
+        assert ours[INTENSITIES].sum().item() == pytest.approx(expected.sum(), rel=1e-4)
+
+
+def test_intensities_follow_the_dipoles_unit_and_name():
+    x = organics()[1]
+    expected = mb.vibrations(with_dipole(), x, remove_rigid=True)[INTENSITIES]
+    in_debye = mb.vibrations(with_dipole(name="mu", units={"mu": "debye"}), x, remove_rigid=True)
+    assert len(expected) == 3
+    torch.testing.assert_close(in_debye[INTENSITIES], expected * Debye**2)
+    with pytest.warns(mb.MolbatchWarning, match="no infrared intensities.* 'furlong'"):
+        assert INTENSITIES not in mb.vibrations(with_dipole(units={"dipole": "furlong"}), x).keys(
+            True
+        )
+
+
+def test_only_a_molecule_with_a_dipole_has_intensities():
+    water, boxed = organics()[1], organics()[1]
+    boxed.cell, boxed.pbc = [5, 5, 5], True
+    alone = mb.vibrations(with_dipole(), packed([water]))
+    both = mb.vibrations(with_dipole(), packed([boxed, water]))
+    assert mb.present(both, INTENSITIES).tolist() == [False, True]
+    assert both[1][INTENSITIES].sum().item() == pytest.approx(alone[INTENSITIES].sum().item())
+    assert both[INTENSITIES][:9].isnan().all() and both.meta.units[INTENSITIES] == "km/mol"
+    assert INTENSITIES not in mb.vibrations(with_dipole(), packed([boxed]))
+    assert INTENSITIES not in mb.vibrations(painn(), alone)
