@@ -57,7 +57,7 @@ _LAST_TRAINING_SHARE = 0.35
 
 def plan_rounds(labels: int | None, minutes: float | None) -> list[list[float]]:
     """Return the weights of each round. A small budget or a short time is not cut so finely."""
-    rounds = min((labels or math.inf) / (2 * FEWEST_LABELS), 2 + 4 * (minutes or math.inf), 6)
+    rounds = min((labels or math.inf) / (2 * FEWEST_LABELS), 2 + (minutes or math.inf), 6)
     return [list(weights) for weights in (*_PLAN[: max(int(rounds), 2) - 1], _PLAN[-1])]
 
 

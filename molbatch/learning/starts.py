@@ -57,7 +57,7 @@ def open_starts(source: Data, reading: ReadKeywords) -> Batch:
     require_atoms(batch.fields)
     require_complete(batch)
     starts = batch.only([key for key in batch.fields if _says_what_it_is(batch, key)])
-    if left := [key for key in batch.fields if key not in starts.fields and key != ("conformer",)]:
+    if left := [key for key in batch.fields if key not in starts.fields and _is_float(batch, key)]:
         warnings.warn(
             f"Learning leaves out {', '.join(map(show_key, left))}. It obeys no constraint but "
             "fixed atoms, and uses no labels but the teacher's.",
@@ -67,11 +67,13 @@ def open_starts(source: Data, reading: ReadKeywords) -> Batch:
     return starts
 
 
+def _is_float(batch: Batch, key: Key) -> bool:
+    return isinstance(column := batch.fields[key], Tensor) and column.is_floating_point()
+
+
 def _says_what_it_is(batch: Batch, key: Key) -> bool:
     if key[0] == "atoms" and key != POSITIONS:
-        column = batch.fields[key]
-        is_float = isinstance(column, Tensor) and column.is_floating_point()
-        return not is_float or bool(_OF_ATOMS.fullmatch(key[-1]))
+        return not _is_float(batch, key) or bool(_OF_ATOMS.fullmatch(key[-1]))
     return key[0] == "bonds" or key in (*GEOMETRY_KEYS, *DEFAULT_STATE, NAME, ("smiles",))
 
 
