@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 
@@ -16,7 +18,8 @@ def measure_chains(links: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np
         sizes: [R] atoms in each chain: 2 for a distance, 3 for an angle and 4 for a dihedral.
     """
     values, gradients = np.zeros(len(links)), np.zeros_like(links)
-    for size, measure in enumerate((_distance, _angle, _dihedral), 2):
+    measures: list[Callable[..., tuple[np.ndarray, ...]]] = [_distance, _angle, _dihedral]
+    for size, measure in enumerate(measures, 2):
         if (rows := sizes == size).any():
             value, *by_link = measure(*links[rows, : size - 1].swapaxes(0, 1))
             values[rows], gradients[rows, : size - 1] = value[:, 0], np.stack(by_link, 1)
@@ -39,7 +42,7 @@ def _angle(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, ...]:
 
 
 def _dihedral(a: np.ndarray, b: np.ndarray, c: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Follow IUPAC's sign, and Blondel and Karplus (J. Comput. Chem. 17, 1132) in the gradient."""
+    """Return the dihedral with IUPAC's sign. This form of its gradient is finite at 0 and 180°."""
     first, second, length = np.cross(a, b), np.cross(b, c), np.sqrt(_dot(b, b))
     by_a, by_c = length * first / _dot(first, first), length * second / _dot(second, second)
     by_b = -(_dot(a, b) * by_a + _dot(c, b) * by_c) / length**2

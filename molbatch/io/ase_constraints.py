@@ -143,7 +143,7 @@ def _check_atoms(atoms: Atoms, indices: Sequence[int] | np.ndarray) -> list[int]
 
 
 def _measure(atoms: Atoms, chain: list[int], mic: bool) -> float:
-    measure = (atoms.get_distance, atoms.get_angle, atoms.get_dihedral)[len(chain) - 2]
+    measure = getattr(atoms, ("get_distance", "get_angle", "get_dihedral")[len(chain) - 2])
     try:
         return measure(*chain, mic=mic)
     except ZeroDivisionError:

@@ -50,7 +50,7 @@ def stack(
 
     Args:
         molecules: TensorDicts, dicts, `ase.Atoms` or RDKit molecules; equally long lists or stacks
-            of them; or any layout. Atoms bring their `info`, `arrays`, fixed atoms and the results
+            of them; or any layout. Atoms bring their `info`, `arrays`, constraints and the results
             that their calculator holds. RDKit molecules bring bonds and properties.
         dim: Where the new dimension goes, when stacking stacks.
         out: A lazy stack of the same batch size to fill.

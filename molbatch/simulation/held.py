@@ -19,7 +19,7 @@ from torch import Tensor
 from molbatch.errors import MolbatchError
 from molbatch.geometry.cells import read_lattices
 from molbatch.geometry.internal_coordinates import measure_chains
-from molbatch.geometry.structures import periodic_axes, structure_error
+from molbatch.geometry.structures import is_periodic, periodic_axes, structure_error
 from molbatch.keys import CELL, DATASET_INDEX, HELD_LEVELS, POSITIONS, Key
 from molbatch.ragged import Batch, offsets_of
 from molbatch.ragged.columns import is_integer
@@ -155,9 +155,11 @@ def as_mapping(hold: Hold | None, size: int) -> dict[tuple[int, ...], Tensor | N
     if not isinstance(hold, Iterable | None):
         raise MolbatchError(f"hold must be like [(0, 1)] or {{(0, 1): 1.5}}, not {hold!r}.")
     mapping: dict[tuple[int, ...], Tensor | None] = {}
-    for atoms in () if hold is None else hold:
+    hold = () if hold is None else hold
+    entries = hold.items() if isinstance(hold, Mapping) else ((atoms, None) for atoms in hold)
+    for atoms, value in entries:
         mapping[chain := check_chain(atoms)] = None
-        if isinstance(hold, Mapping) and (value := hold[atoms]) is not None:
+        if value is not None:
             try:
                 values = torch.as_tensor(value, dtype=torch.float64).cpu().expand(size)
             except (TypeError, ValueError, RuntimeError):
@@ -192,7 +194,8 @@ def add_held(inputs: Batch, source: Batch, hold: Hold | None) -> Batch:
     parts = [(a[:, torch.arange(4).clamp(max=a.shape[1] - 1)], *rest) for a, *rest in parts]
     atoms, values, mic = map(torch.cat, zip(*parts, strict=True))
     ids, order = source.batch_ids().cpu()[atoms[:, 0]].sort(stable=True)
-    fields = dict(zip(_ATOMS, atoms.T, strict=True)) | {_SIZE: sizes, _MIC: mic}
+    fields: dict[Key, Tensor] = dict(zip(_ATOMS, atoms.T, strict=True))
+    fields[_SIZE], fields[_MIC] = sizes, mic
     fields[TARGET] = torch.where(sizes == 2, values, values.deg2rad())
     batch = inputs.with_fields(
         {key: column[order].to(inputs.device) for key, column in fields.items()},
@@ -257,7 +260,8 @@ def _link_nearest_images(batch: Batch) -> Batch:
     links = as_array(batch.column(POSITIONS)[atoms].diff(dim=1))
     shifts, pbc = np.zeros_like(links), as_array(periodic_axes(batch))
     ids = as_array(batch.batch_ids(HELD))
-    wrapped = as_array(batch.column(_MIC)) & pbc.any(1)[ids] & np.isfinite(links).all((1, 2))
+    wrapped = as_array(batch.column(_MIC) & is_periodic(batch)[batch.batch_ids(HELD)])
+    wrapped = wrapped & np.isfinite(links).all((1, 2))
     for place in np.unique(ids[wrapped]):
         rows, cell = wrapped & (ids == place), as_array(batch.column(CELL)[place])
         cell, vectors = cell * pbc[place, :, None], links[rows].reshape(-1, 3)

@@ -37,9 +37,9 @@ class Holding(FixedCell):
         batch = self.free.update_geometry(batch)
         chains = Chains.of(batch)
         step, unmet = chains.meet(as_array(batch.column(POSITIONS)), _freedom(self.free, batch))
-        met = ~chains.any_in_structure(unmet, batch.size)
-        step, met = (torch.from_numpy(array).to(batch.device) for array in (step, met))
-        x = batch.column(X).index_add(0, self.free.atom_rows(batch), step)
+        met = torch.from_numpy(~chains.any_in_structure(unmet, batch.size)).to(batch.device)
+        rows = self.free.atom_rows(batch)
+        x = batch.column(X).index_add(0, rows, torch.from_numpy(step).to(batch.device))
         return self.free.update_geometry(batch.with_fields({X: x, _MET: met}))
 
     def is_usable(self, batch: Batch) -> Tensor:

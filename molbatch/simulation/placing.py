@@ -44,7 +44,7 @@ def place_fragments(batch: Batch, source: Batch) -> Batch:
         return batch
     geometry = batch.only([NUMBERS, DATASET_INDEX, *GEOMETRY_KEYS]).to("cpu")
     bonds, positions = _find_bonds(geometry, source), before.copy()
-    fixed = as_array(batch.column(FIXED_AXES)).any(1)
+    fixed = as_array(batch.column(FIXED_AXES).any(1))
     for row in rows:
         _move_fragment(Chains(*(column[[row]] for column in chains)), bonds, fixed, positions)
 

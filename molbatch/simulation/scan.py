@@ -54,15 +54,6 @@ def scan(
 @overload
 def scan(
     model: Models,
-    x: TensorDict,
-    atoms: Sequence[int],
-    values: Iterable[float],
-    fmax: float = ...,
-    **options: Unpack[ScanKeywords],
-) -> TensorDict | LazyStackedTensorDict: ...
-@overload
-def scan(
-    model: Models,
     x: SameLayout,
     atoms: Sequence[int],
     values: Iterable[float],
@@ -135,5 +126,5 @@ def _add_profile(result: Batch, values: Tensor, origins: Tensor, points: int, si
     fields: dict[Key, Tensor] = {SCAN_VALUE: values, SCAN_STRUCTURE: origins}
     fields[RELATIVE_ENERGY] = energy - lowest[origins]
     units = {**result.meta.units, RELATIVE_ENERGY: "eV", SCAN_VALUE: "Å" if size == 2 else "deg"}
-    presence = {} if valid.all() else {RELATIVE_ENERGY: valid}
+    presence: dict[Key, Tensor] = {} if valid.all() else {RELATIVE_ENERGY: valid}
     return result.with_fields(fields, presence=presence, meta=replace(result.meta, units=units))
