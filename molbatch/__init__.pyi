@@ -1,4 +1,4 @@
-from . import nn as nn, viz as viz
+from . import engines as engines, nn as nn, viz as viz
 from .data.bridges import collate as collate, from_pyg as from_pyg, to_pyg as to_pyg
 from .data.convert import convert as convert
 from .data.dataset import Dataset as Dataset

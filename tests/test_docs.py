@@ -75,7 +75,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_lists_exactly_the_public_names():
     text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    listed = set(re.findall(r"`mb\.((?:nn\.|viz\.)?\w+)", text)) - {"NAME"}
-    inner = {f"{name}.{item}" for name in ("nn", "viz") for item in getattr(mb, name).__all__}
-    aliases = {"nn", "viz", "nn.load_model", "nn.predict", "nn.embed"}
+    listed = set(re.findall(r"`mb\.((?:nn\.|viz\.|engines\.)?\w+)", text)) - {"NAME"}
+    folders = "nn", "viz", "engines"
+    inner = {f"{name}.{item}" for name in folders for item in getattr(mb, name).__all__}
+    aliases = {*folders, "nn.load_model", "nn.predict", "nn.embed"}
     assert listed == ({*mb.__all__} | inner) - aliases
