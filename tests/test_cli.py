@@ -21,7 +21,9 @@ TWINS = [
     ("relax", "relax", options.RelaxOptions),
 ]
 # The parameters that a command sets itself, or does not offer.
-PYTHON_ONLY = {"progress", "trajectory", "stress", "layout", "cutoff", "targets", "hold"}
+PYTHON_ONLY = {"progress", "trajectory", "stress", "layout", "cutoff", "targets", "hold", "out"}
+# The flags of `molbatch predict` that are not in its dataclass.
+OF_PREDICT = {"fidelity": None, "overwrite": False, "workers": 1, "scheduler": None}
 
 
 def test_help_imports_nothing_heavy():
@@ -49,7 +51,7 @@ def test_a_command_and_its_twin_share_their_options_and_defaults(command, name, 
     assert {key: value for key, value in defaults.items() if key not in PYTHON_ONLY} == {
         field.name: None if field.metadata.get("inherited") else field.default
         for field in dataclasses.fields(declared)
-    } | ({"fidelity": None} if command == "predict" else {})  # Its flag comes with the models.
+    } | (OF_PREDICT if command == "predict" else {})
     words = CliRunner().invoke(app, [command, "--help"]).output.split()
     assert all(
         f"--{field.name.replace('_', '-')}" in words for field in dataclasses.fields(declared)

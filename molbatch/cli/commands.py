@@ -6,6 +6,7 @@ Each imports that twin only when it runs, because torch would make `--help` take
 import dataclasses
 import glob
 import json
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,7 +36,8 @@ if TYPE_CHECKING:
 # The options of one dataclass that the user gave.
 Given = dict[str, Any]
 Models = Annotated[
-    list[Path], typer.Argument(metavar="MODEL...", help="Model files. Several are a committee.")
+    list[str],
+    typer.Argument(metavar="MODEL...", help="xtb, mmff, or model files. Several are a committee."),
 ]
 Source = Annotated[str, typer.Argument(help="A file, a folder, a store or a quoted glob.")]
 Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs or stores.")]
@@ -88,7 +90,7 @@ def demo(options: Given) -> None:
 @app.command()
 @with_options(options=EvaluateOptions, reading=ReadOptions)
 def evaluate(
-    model: Annotated[Path, typer.Argument(help="A model file, or a run's folder.")],
+    model: Annotated[str, typer.Argument(help="A model file, a run's folder, xtb or mmff.")],
     sources: Sources,
     options: Given,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
@@ -171,20 +173,30 @@ def predict(
     device: Device = None,
     fidelity: Fidelity = None,
     overwrite: Overwrite = False,
+    workers: Annotated[int, typer.Option(help="Processes that share the work of xtb or mmff.")] = 1,
+    scheduler: Annotated[
+        str | None, typer.Option(help="Run xtb or mmff on this Dask cluster.", metavar="ADDRESS")
+    ] = None,
     *,
     reading: Given,
 ) -> None:
     """Write a source's structures, in order, with predictions beside their labels.
 
     With --on-error skip, a structure that the model cannot take gets the reason in their place.
+    For xtb and mmff that is the default, and a run that was stopped resumes when it is run again.
     """
     from molbatch.io.read import read_chunks
     from molbatch.io.report import ReadReport
     from molbatch.io.write import write_chunks
-    from molbatch.nn.prediction import predict_chunks, spare_conformers
+    from molbatch.nn.committee import find_teacher
+    from molbatch.nn.prediction import predict_chunks, require_no_workers, spare_conformers
     from molbatch.progress import Progress
 
     _require_apart(source, destination)
+    if find_teacher(models):
+        options |= {"workers": workers, "scheduler": scheduler, "fidelity": fidelity}
+        return _label(models[0], source, destination, overwrite, options, reading)
+    require_no_workers(workers, scheduler)
     committee = _load_committee(models, device, fidelity)
     if options.get("forces"):
         del options["forces"]  # --forces is the default, which a model without energies accepts.
@@ -288,7 +300,35 @@ def _require_apart(source: str, destination: Path) -> None:
             raise MolbatchError(f"{destination} is the source itself. Choose another destination.")
 
 
-def _load_committee(models: list[Path], device: str | None, fidelity: str | None) -> "Committee":
+def _label(
+    teacher: str, source: str, destination: Path, overwrite: bool, options: Given, reading: Given
+) -> None:
+    """Label into a store. For another format that is a store beside it, until all is done."""
+    from molbatch import Dataset, predict
+    from molbatch.io.formats import format_to_write
+    from molbatch.io.write import write_chunks
+    from molbatch.store import is_store
+
+    data = Dataset(source, **reading)
+    for line in data.report.lines():
+        print(line)
+    options |= {"overwrite": overwrite, "progress": True, "on_error": reading.get("on_error")}
+    path = destination.expanduser()
+    if is_store(path) or not path.suffix or format_to_write(path, None).name == "store":
+        written = len(predict(teacher, data, out=path, **options))
+    else:
+        store = path.with_name(f"{path.name}.unfinished.store")
+
+        # A generator, so that the writer refuses a bad destination before the work and not after.
+        def label() -> Iterator["Batch"]:
+            yield from predict(teacher, data, out=store, **options).chunks()
+
+        written = write_chunks(path, label(), overwrite=overwrite)
+        shutil.rmtree(store)
+    print(f"Wrote {written:,} structures with {teacher}'s labels to {destination}.")
+
+
+def _load_committee(models: list[str], device: str | None, fidelity: str | None) -> "Committee":
     from molbatch.devices import choose_device
     from molbatch.nn.committee import Committee
 

@@ -11,9 +11,11 @@ from typing import Any, TypeAlias
 import torch
 from torch import nn
 
+from molbatch.data.labelling.teachers import Teacher, names_teacher
 from molbatch.devices import check_device
 from molbatch.errors import MolbatchError
 from molbatch.io.repair import require_complete
+from molbatch.nn.calculator_model import CalculatorModel
 from molbatch.nn.loading import load_model
 from molbatch.nn.lookout import Lookout
 from molbatch.nn.potential import Potential
@@ -25,7 +27,7 @@ from molbatch.paths import PathLike
 from molbatch.ragged import Batch
 from molbatch.threads import borrow_threads, calm_threads
 
-Model: TypeAlias = nn.Module | PathLike
+Model: TypeAlias = nn.Module | PathLike | Teacher
 Models: TypeAlias = Model | Sequence[Model]
 SPREAD = "_std"
 
@@ -34,7 +36,7 @@ class Committee:
     """Gives its members' mean of each prediction and, if there are several, their spread.
 
     Args:
-        models: A model or the path of one, or several.
+        models: A model or the path of one, or several; or one ASE calculator, "xtb" or "mmff".
         device: Where to load those given as paths. Models stay where they are.
         fidelity: The source of labels to answer as, for models that have several.
         wrap: Makes a model of a module that molbatch has not trained.
@@ -48,8 +50,13 @@ class Committee:
         wrap: Callable[[nn.Module], Potential] = wrap_module,
     ) -> None:
         given: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
+        if (teacher := find_teacher(given)) is not None:
+            given = [CalculatorModel(teacher)]
         if not given or not all(isinstance(m, nn.Module | str | os.PathLike) for m in given):
-            raise MolbatchError("Give a model, the path of a model file, or a list of those.")
+            raise MolbatchError(
+                "Give a model, the path of a model file, or a list of those; or an ASE calculator "
+                "such as EMT(), 'xtb' or 'mmff'."
+            )
         self.members = [
             (linked_model(m) or wrap(m))
             if isinstance(m, nn.Module)
@@ -75,6 +82,8 @@ class Committee:
         """Return the fields that some member reads, having refused incomplete structures."""
         for member in self.members:
             require_complete(batch.without(ignored_marks(member)))
+        if isinstance(first := self.members[0], CalculatorModel):
+            return first.remember(batch)
         return batch.only([key for m in self.members for key in input_keys(m, batch.fields)])
 
     def __call__(
@@ -108,6 +117,18 @@ class Committee:
             if key in units:
                 units[spread] = units[key]
         return first.with_fields(fields, presence=presence, meta=replace(first.meta, units=units))
+
+
+def find_teacher(models: Models) -> Teacher | None:
+    """Return the calculator, or name of one, that is given as a model. It must be the only one."""
+    given = list(models) if isinstance(models, list | tuple) else [models]
+    found = [m for m in given if names_teacher(m)]
+    if found and len(given) > 1:
+        raise MolbatchError(
+            "A calculator cannot be one of several models. Give it alone, and combine calculators "
+            "with ase.calculators.mixing."
+        )
+    return found[0] if found else None
 
 
 def share_cores(models: Iterable[Potential]) -> AbstractContextManager[None]:

@@ -10,8 +10,10 @@ from tensordict import LazyStackedTensorDict, TensorDict
 from torch import Tensor
 
 from molbatch.data.dataset import Dataset
+from molbatch.data.labelling.teachers import names_teacher
 from molbatch.data.opening import Data
 from molbatch.errors import MolbatchError
+from molbatch.nn.calculator_model import CalculatorModel
 from molbatch.nn.committee import Committee, Model
 from molbatch.nn.prediction import ModuleKeywords, add_results, open_for
 from molbatch.nn.uncertainty import find_features, require_features
@@ -53,6 +55,8 @@ def embed(
     """
     if isinstance(model, Sequence) and not isinstance(model, str):
         raise MolbatchError("Each model has its own features, so mb.embed takes one at a time.")
+    if names_teacher(model):
+        CalculatorModel(model).refuse("features to embed atoms by")
     committee, batch, give_back = open_for(model, data, reading, layout, cutoff)
     if EMBEDDING in batch.fields:
         raise MolbatchError(f"The data already has {EMBEDDING}. Rename or exclude that field.")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from molbatch.errors import MolbatchWarning
+from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.components import label_components
 from molbatch.geometry.structures import structure_error
 from molbatch.nn.charges import charges_of
@@ -83,6 +83,10 @@ class Lookout:
 
     def check_moving_cell(self, model: Potential) -> None:
         """Say so if the model that moves a cell was trained without stress."""
+        if getattr(model, "lacks_stress", False):
+            raise MolbatchError(
+                "The calculator has no stress to move a cell by. Keep the cell fixed."
+            )
         if (domain := domain_of(model)) is not None and not domain.saw_stress:
             self._say(
                 "cell",

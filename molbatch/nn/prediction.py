@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack, overload
 
 import numpy as np
@@ -16,25 +16,29 @@ from torch import nn
 
 from molbatch.checks import check_choice
 from molbatch.data.dataset import Dataset
-from molbatch.data.opening import Data, open_molecules
+from molbatch.data.labelling.frames import ERROR
+from molbatch.data.labelling.job import Labelling
+from molbatch.data.labelling.teachers import open_teacher
+from molbatch.data.opening import Data, open_dataset, open_molecules
+from molbatch.data.prefixes import add_prefix, add_with_prefix, check_prefix, require_new
 from molbatch.errors import MolbatchError, MolbatchWarning, StructureError
 from molbatch.io.electronic_state import warn_of_unread_state
 from molbatch.io.formats import format_of_filename, look_up_format
 from molbatch.io.formats.smiles import CSV, SMILES
-from molbatch.keys import DATASET_INDEX, Key
-from molbatch.nn.committee import Committee, Models, share_cores
+from molbatch.keys import DATASET_INDEX
+from molbatch.nn.committee import Committee, Models, find_teacher, share_cores
 from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import require_atoms
 from molbatch.nn.targets import Kinds, parse_targets
 from molbatch.nn.wrapped import linked_model, wrap_module
 from molbatch.options import PredictOptions, ReadKeywords
-from molbatch.paths import PathLike, paths_in
+from molbatch.paths import PathLike, as_path, paths_in
 from molbatch.ragged import Batch, Molecules, SameLayout, join, offsets_of, show_key
 from molbatch.ragged.columns import blank_rows
+from molbatch.store.writer import write_store
 
 PREFIX = PredictOptions.prefix
-ERROR: Key = ("error",)
 
 
 class ModuleKeywords(ReadKeywords, total=False):
@@ -51,8 +55,20 @@ class _Keywords(ModuleKeywords, total=False):
     stress: bool | None
     prefix: str
     max_atoms: int | None
+    workers: int
+    scheduler: str | None
+    progress: bool
 
 
+@overload
+def predict(
+    model: Models,
+    data: Data,
+    *,
+    out: PathLike,
+    overwrite: bool = False,
+    **options: Unpack[_Keywords],
+) -> Dataset: ...
 @overload
 def predict(model: Models, data: Dataset, **options: Unpack[_Keywords]) -> Dataset: ...
 @overload
@@ -77,13 +93,19 @@ def predict(
     layout: str | None = None,
     cutoff: float | None = None,
     targets: Kinds | Sequence[str] | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    workers: int = 1,
+    scheduler: str | None = None,
+    progress: bool = False,
     **reading: Unpack[ReadKeywords],
 ) -> Molecules | Dataset:
     """Return `data` with "predicted_energy", ("atoms", "predicted_forces") and so on added.
 
     Args:
         model: A model, any `nn.Module` or the path of a model. Several give their mean, and their
-            standard deviation as "predicted_energy_std" and so on.
+            standard deviation as "predicted_energy_std" and so on. Or an ASE calculator, "xtb" or
+            "mmff", for which a failed calculation is skipped unless `on_error="raise"`.
         data: Any layout or a `Dataset`, which give the same back; or `ase.Atoms` or a source as
             for `mb.read`, which give the lazy layout. It is left unchanged.
         forces: Whether to compute forces. By default, if the model has an energy.
@@ -95,19 +117,77 @@ def predict(
         layout: The layout that a module takes, if molbatch has not trained it; by default packed.
         cutoff: Such a module's batch has the pairs within this many Å.
         targets: What such a module returns, if it is not an energy, as for `mb.train`.
+        out: A store to stream the result to, which is returned as a `Dataset`. With a calculator,
+            the same call resumes if it was stopped.
+        overwrite: Replace `out` if it exists.
+        workers: Processes that share a calculator's work, with one thread each.
+        scheduler: The address of a Dask scheduler whose workers do that.
+        progress: Show a calculator's progress.
         **reading: Options as for `mb.read`, when `data` is a source. For any data,
             `on_error="skip"` goes on past a structure that the model cannot take: it keeps its
             place, its predictions are absent, and "predicted_error" says why.
     """
-    on_error = check_choice("on_error", reading.get("on_error") or "raise", ("raise", "skip"))
+    on_error = reading.get("on_error")
+    check_choice("on_error", on_error or "raise", ("raise", "skip"))
     if not paths_in(data):
         reading.pop("on_error", None)
-    committee, batch, give_back = open_for(model, data, reading, layout, cutoff, targets, fidelity)
-    [result] = predict_chunks(
-        committee, [batch], forces=forces, stress=stress, prefix=prefix, max_atoms=max_atoms,
+    _require_source(data, reading)
+    store = None if out is None else _check_store(out, data)
+    if (teacher := find_teacher(model)) is not None:
+        of_models = {"fidelity": fidelity, "layout": layout, "cutoff": cutoff, "targets": targets}
+        if given := [name for name, value in of_models.items() if value is not None]:
+            raise MolbatchError(f"A calculator takes no {given[0]}. Leave that out.")
+        job = Labelling(
+            open_teacher(teacher), prefix, forces, stress, on_error, workers, scheduler, progress
+        )
+        if store is None:
+            batch, give_back = open_molecules(data, **reading)
+            return give_back(job.label(batch))
+        job.store(open_dataset(data, **reading), store, overwrite)
+        return Dataset(store)
+    require_no_workers(workers, scheduler)
+    if store is None:
+        committee, batch, give_back = open_for(
+            model, data, reading, layout, cutoff, targets, fidelity
+        )
+        chunks: Iterable[Batch] = [batch]
+    else:
+        dataset = open_dataset(data, **reading)
+        committee = open_for(model, dataset[:2], {}, layout, cutoff, targets, fidelity)[0]
+        chunks = dataset.chunks()
+    results = predict_chunks(
+        committee, chunks, forces=forces, stress=stress, prefix=prefix, max_atoms=max_atoms,
         skips=on_error == "skip",
     )  # fmt: skip
-    return give_back(result)
+    if store is None:
+        [result] = results
+        return give_back(result)
+    write_store(store, results, overwrite=overwrite)
+    return Dataset(store)
+
+
+def require_no_workers(workers: int, scheduler: str | None) -> None:
+    """Refuse workers for a model, which batches its work instead."""
+    if workers != 1 or scheduler is not None:
+        raise MolbatchError(
+            "Workers and a scheduler are for ASE calculators. A model uses all cores as it is."
+        )
+
+
+def _require_source(data: Data, reading: Mapping[str, object]) -> None:
+    if reading and not paths_in(data):
+        raise MolbatchError(
+            f"There is no option {next(iter(reading))!r} for molecules that are read already."
+        )
+
+
+def _check_store(out: PathLike, data: Data) -> Path:
+    path = as_path(out, "out")
+    if path.suffix not in ("", ".store") and not path.is_dir():
+        raise MolbatchError(f"out must name a store, such as {path.stem}.store, not {path}.")
+    if any(as_path(one, "data").resolve() == path.resolve() for one in paths_in(data) or ()):
+        raise MolbatchError(f"{path} is the source itself. Choose another name for out.")
+    return path
 
 
 def open_for(
@@ -120,10 +200,7 @@ def open_for(
     fidelity: str | None = None,
 ) -> tuple[Committee, Batch, Callable[[Batch], Any]]:
     """Return the models, the data as a batch, and what gives a result in the kind of `data`."""
-    if reading and not paths_in(data):
-        raise MolbatchError(
-            f"There is no option {next(iter(reading))!r} for molecules that are read already."
-        )
+    _require_source(data, reading)
     given = list(models) if isinstance(models, list | tuple) else [models]
     if not any(isinstance(m, nn.Module) and linked_model(m) is None for m in given):
         committee = Committee(models, fidelity=fidelity)
@@ -194,8 +271,7 @@ def add_results(
     If it `skips`, a structure that is refused gets the reason in place of results.
     """
     budget = MemoryBudget(committee.members, max_atoms)
-    if not isinstance(prefix, str):
-        raise MolbatchError(f"The prefix must be text, such as {PREFIX!r}, not {prefix!r}.")
+    check_prefix(prefix)
     done, skipped, first_fault = 0, 0, ""
     for chunk in chunks:
         if chunk.size:
@@ -210,19 +286,18 @@ def add_results(
         warn_of_unread_state(chunk)
         with share_cores(committee.members):
             for _, result in parts:
-                _require_new(chunk, result, prefix)
+                require_new(chunk, result.fields, prefix)
                 results.append(result)
         result = join(results)
         if faults:
             result = _insert_faults(result, chunk, faults, done)
-            _require_new(chunk, result, prefix)
             skipped, first_fault = skipped + len(faults), first_fault or str(faults[0])
         done += chunk.size
-        yield _add_predictions(chunk, result, prefix)
+        yield add_with_prefix(chunk, result, prefix)
     if skipped:
         warnings.warn(
             f"{skipped:,} of {done:,} structures have no predictions, and "
-            f"{show_key(_add_prefix(ERROR, prefix))} says why. {first_fault}",
+            f"{show_key(add_prefix(ERROR, prefix))} says why. {first_fault}",
             MolbatchWarning,
             stacklevel=3,
         )
@@ -243,30 +318,3 @@ def _insert_faults(result: Batch, chunk: Batch, faults: list[StructureError], fi
         {"atoms": offsets_of(counts)}, dict.fromkeys(blanks, absent), result.meta,
     )  # fmt: skip
     return join([result, failed]).take(torch.cat([is_good.nonzero()[:, 0], places]).argsort())
-
-
-def _add_prefix(key: Key, prefix: str) -> Key:
-    return (*key[:-1], prefix + key[-1])
-
-
-def _require_new(chunk: Batch, result: Batch, prefix: str) -> None:
-    for key in result.fields:
-        if _add_prefix(key, prefix) in chunk:
-            raise MolbatchError(
-                f"The data already has {show_key(_add_prefix(key, prefix))}, and predictions never "
-                "replace a field. Choose another prefix, as in prefix='new_' (--prefix new_)."
-            )
-
-
-def _add_predictions(chunk: Batch, result: Batch, prefix: str) -> Batch:
-    units = {_add_prefix(key, prefix): unit for key, unit in result.meta.units.items()}
-    return chunk.with_fields(
-        {_add_prefix(key, prefix): column for key, column in result.fields.items()},
-        offsets={} if "atoms" in chunk.offsets else result.offsets,
-        presence={
-            _add_prefix(key, prefix): held
-            for key, held in result.presence.items()
-            if key in result.fields
-        },
-        meta=replace(chunk.meta, units={**chunk.meta.units, **units}),
-    )

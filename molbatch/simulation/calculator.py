@@ -12,12 +12,14 @@ from ase.calculators import calculator
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from molbatch.checks import check_positive
+from molbatch.data.labelling.mmff import MMFF
 from molbatch.data.sources import pack_molecules
 from molbatch.errors import MolbatchError
 from molbatch.geometry.skin import NeighborSkin
 from molbatch.geometry.structures import periodic_axes
 from molbatch.io.electronic_state import state_of_atoms
 from molbatch.keys import CELL, GEOMETRY_KEYS, MOMENTA, NUMBERS, PBC, POSITIONS
+from molbatch.nn.calculator_model import CalculatorModel
 from molbatch.nn.committee import SPREAD, Committee, Models
 from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.outputs import OF_CHARGES
@@ -57,6 +59,12 @@ class Calculator(calculator.Calculator):
         super().__init__()
         self._width = check_positive("skin", 0 if skin is False else skin, zero=True)
         self._committee = Committee(model, device, fidelity)
+        first = self._committee.members[0]
+        if isinstance(first, CalculatorModel) and isinstance(first.calculation.calculator, MMFF):
+            raise MolbatchError(
+                "'mmff' needs bonds that stay as the atoms move, and ASE's atoms have none. "
+                "Use mb.predict, mb.relax or mb.dynamics."
+            )
         self._budget = MemoryBudget(self._committee.members)
         self._last_stressed: Atoms | None = None
         # The skin, and the number of atoms, the periodic axes and the device that it is for.
@@ -70,7 +78,11 @@ class Calculator(calculator.Calculator):
         )
         names = list(self._committee.targets)
         if self._committee.members[0]._has_forces:
-            names += ["energies", "forces", "stress"]
+            names += [
+                "dipole" if isinstance(first, CalculatorModel) else "energies",
+                "forces",
+                "stress",
+            ]
         if all(map(has_electrostatics, self._committee.members)):
             names += [target.name for target in OF_CHARGES if target.name not in names]
         spreads = [name + SPREAD for name in names] if len(self._committee.members) > 1 else []
@@ -146,6 +158,8 @@ class Calculator(calculator.Calculator):
         )
 
     def _predict(self, batch: Batch) -> Batch:
+        if isinstance(self._committee.members[0], CalculatorModel) and self.atoms is not None:
+            return self._committee(pack_molecules([self.atoms.copy()]))
         if self._committee.cutoff:
             batch = self._add_pairs(batch)
         if self._further is not None:

@@ -125,8 +125,8 @@ def digest(value: object) -> str:
 def _missing_manifest_error(folder: Path) -> MolbatchError:
     if (folder / STAGING).is_dir():
         return MolbatchError(
-            f"The store {folder} is unfinished: it is still being written, or its conversion was "
-            "stopped. Run the same `molbatch convert` again to resume it."
+            f"The store {folder} is unfinished: it is still being written, or was stopped. Run "
+            "the same `molbatch convert` or `molbatch predict` again to resume it."
         )
     if is_store(folder):
         return MolbatchError(

@@ -31,6 +31,8 @@ from molbatch.store.manifest import (
 from molbatch.store.parts import Written, merge_small, read_part, write_part, write_parts
 
 _RESUMABLE = "job-"
+# The job whose staged work is too dear to discard unasked.
+LABELLING = "labelling"
 
 
 def write_store(
@@ -126,6 +128,13 @@ def change_store(
                 f"The store {folder} exists already. Pass overwrite=True (--overwrite) to replace "
                 "it, or add to it with Dataset.append (--append)."
             )
+        if (folder / STAGING / (_RESUMABLE + LABELLING)).exists() and not (
+            overwrite or job == LABELLING
+        ):
+            raise MolbatchError(
+                f"{folder} holds an unfinished labelling. Run that again to resume it, or discard "
+                "it with overwrite=True (--overwrite)."
+            )
         base = Manifest.load(folder) if existing and append else None
         name = _RESUMABLE + job if job else f"once-{secrets.token_hex(8)}"
         try:
@@ -138,7 +147,7 @@ def change_store(
             if not refused:
                 raise
             cause = error if isinstance(error, WriteError) else f"Cannot write {folder}: {error}."
-            way_out = " Mend that and run the same conversion again to resume." if job else ""
+            way_out = " Mend that and run the same command again to resume." if job else ""
             raise WriteError(f"{cause}{way_out}") from error
         shutil.rmtree(folder / STAGING, ignore_errors=True)
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ase import units
 from rdkit import Chem
 from rdkit.Chem import rdDistGeom, rdForceFieldHelpers
 from tensordict import LazyStackedTensorDict
 
 from molbatch import ragged
+from molbatch.data.labelling.mmff import compute_mmff
 from molbatch.io.objects import stack
 from molbatch.io.write import write
 from molbatch.keys import FORCES, POSITIONS
@@ -30,7 +30,6 @@ SEEN = """
 UNSEEN = "CCCO CCNC CCC=O CCC(=O)O CCOC(C)=O C1CCOCC1 CCc1ccccc1 CC(C)CCN".split()  # noqa: SIM905
 CONFORMERS = 10
 DISTORTION = 0.04  # Å, in each coordinate.
-KCAL_PER_MOL = units.kcal / units.mol
 # Kept for the demo's own use, beside the files of its run.
 TRAINING_FILE, UNSEEN_FILE, PLOT = "demo_training.xyz", "demo_unseen.xyz", "parity_unseen.png"
 
@@ -79,16 +78,10 @@ def make_conformers(
         molecule = Chem.AddHs(Chem.MolFromSmiles(name))
         rdDistGeom.EmbedMultipleConfs(molecule, conformers, randomSeed=seed)
         rdForceFieldHelpers.MMFFOptimizeMoleculeConfs(molecule, maxIters=50)
-        properties = rdForceFieldHelpers.MMFFGetMoleculeProperties(molecule)
         numbers = torch.tensor([atom.GetAtomicNum() for atom in molecule.GetAtoms()])
         for conformer in molecule.GetConformers():
             positions = conformer.GetPositions() + rng.normal(0, DISTORTION, (len(numbers), 3))
-            conformer.SetPositions(positions)
-            field = rdForceFieldHelpers.MMFFGetMoleculeForceField(
-                molecule, properties, confId=conformer.GetId()
-            )
-            energy = field.CalcEnergy() * KCAL_PER_MOL
-            forces = -np.reshape(field.CalcGrad(), (-1, 3)) * KCAL_PER_MOL
+            energy, forces = compute_mmff(molecule, positions)
             atoms = {"numbers": numbers, "positions": positions, "forces": forces}
             frames.append({"name": name, "energy": np.float64(energy), "atoms": atoms})
     return stack(frames)

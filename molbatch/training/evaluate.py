@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from molbatch.checks import check_whole
 from molbatch.data.dataset import numbered_chunks
+from molbatch.data.labelling.teachers import Teacher, names_teacher
 from molbatch.data.opening import Data, open_dataset
 from molbatch.devices import choose_device
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.nn import Potential, load_model
+from molbatch.nn.calculator_model import CalculatorModel
 from molbatch.nn.committee import eval_mode, share_cores
 from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.prediction import require_as_trained, spare_conformers
@@ -47,7 +49,7 @@ PLOTTED_ATOMS = 10_000
 
 
 def evaluate(
-    model: nn.Module | PathLike,
+    model: nn.Module | PathLike | Teacher,
     data: Data,
     *,
     group_by: str | None = None,
@@ -65,7 +67,7 @@ def evaluate(
     """Return a model's errors on every label that it predicts and the data holds.
 
     Args:
-        model: A model, any `nn.Module`, a model file or a run's folder.
+        model: A model, any `nn.Module`, a model file, a run's folder or an ASE calculator.
         data: A source as for `mb.read`, a `Dataset`, or any layout.
         group_by: Also give the errors for each value of this field, such as "config_type".
         split: A run's folder or a saved split, to evaluate just one `part` of the data.
@@ -87,6 +89,8 @@ def evaluate(
         raise MolbatchError(f"group_by must name one field of the molecules, not {group_by!r}.")
     if plot is not None and as_path(plot, "plot").suffix.lower() not in (".png", ".pdf", ".svg"):
         raise MolbatchError(f"The plot's name must end in .png, .pdf or .svg, not {str(plot)!r}.")
+    if names_teacher(model):
+        model = CalculatorModel(model)
     if not isinstance(model, nn.Module):
         model = load_model(model).to(choose_device(device))
     if (known := linked_model(model)) is None:

@@ -15,6 +15,7 @@ from torch import nn
 
 from molbatch import __version__
 from molbatch.checks import check_choice
+from molbatch.data.labelling.teachers import names_teacher
 from molbatch.data.loader.loader import LAYOUTS
 from molbatch.data.opening import Data, open_dataset
 from molbatch.devices import choose_device
@@ -174,6 +175,11 @@ def _take_code(values: dict[str, Any], layout: Layout | None) -> Code:
     """Take a module and a loss function out of the settings, which must be plain values."""
     if isinstance(values.get("model"), type):
         raise MolbatchError("model= takes an instance, as in Model(elements=[1, 6]), not a class.")
+    if names_teacher(values.get("model")):
+        raise MolbatchError(
+            "A calculator has no weights to train. Label structures with it by mb.predict, and "
+            "train a model on those."
+        )
     model = values.pop("model") if isinstance(values.get("model"), nn.Module) else None
     loss = values["loss"] if callable(values.get("loss")) else None
     if type(loss).__module__.startswith("torch.nn"):

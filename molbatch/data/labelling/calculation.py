@@ -52,7 +52,7 @@ class Calculation:
                 if self._home is not None:
                     folder = stack.enter_context(self._work_apart(self._home))
                 labels = self._compute(atoms, forces, stress)
-        except (Exception, SystemExit) as error:
+        except Exception as error:
             reason = " ".join(str(error).split())[:_LONGEST_ERROR].rstrip(".")
             if not isinstance(error, InputError):
                 reason = f"{type(error).__name__}: {reason}"

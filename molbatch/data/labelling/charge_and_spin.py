@@ -108,13 +108,22 @@ def _find_own_setting(calculator: BaseCalculator, name: str) -> float | None:
     """Return the "charge" or "multiplicity" that the user has set in a calculator, if any."""
     defaults = getattr(calculator, "default_parameters", None) or {}
     for alias in _ALIASES[name]:
-        value = _parameters_of(calculator).get(alias)
-        if isinstance(value, Real) and value != defaults.get(alias):
-            return float(value)
+        for value in _find_values(_parameters_of(calculator), alias):
+            if isinstance(value, Real) and value != defaults.get(alias):
+                return float(value)
         value = vars(calculator).get(alias)
         if isinstance(value, Real) and value != DEFAULT_STATE[name,]:
             return float(value)
     return None
+
+
+def _find_values(parameters: Mapping[str, object], name: str) -> Iterator[object]:
+    """Yield a parameter from any depth, as in NWChem's `dft={"mult": 3}`."""
+    for key, value in parameters.items():
+        if isinstance(value, Mapping):
+            yield from _find_values(value, name)
+        elif str(key).lower() == name:
+            yield value
 
 
 def _spread(atoms: Atoms, array: str, total: float) -> None:

@@ -156,4 +156,7 @@ def _calculate(
                 "workers, or leave out workers and scheduler."
             ) from error
         _LOADED.job = job
-    return _LOADED.calculation(atoms, forces, stress)
+    try:
+        return _LOADED.calculation(atoms, forces, stress)
+    except SystemExit as error:  # The pool would pass it on, and so end the whole job.
+        return Outcome({}, f"the calculator called sys.exit({error.code!r}).")

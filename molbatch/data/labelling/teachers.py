@@ -24,9 +24,10 @@ Teacher: TypeAlias = BaseCalculator | str
 NAMES = ("xtb", "mmff")
 
 # These say where and how a calculator runs, and not what it computes.
-_INCIDENTAL = frozenset(
-    "atoms command device directory label profile restart txt use_cache verbosity".split()  # noqa: SIM905
-)
+_INCIDENTAL = {
+    "atoms", "command", "device", "directory", "label", "profile", "restart", "tmp_dir", "txt",
+    "use_cache", "verbosity",
+}  # fmt: skip
 # How many attributes and lists deep the calculators and models inside another are looked for.
 _DEPTH = 4
 
@@ -37,7 +38,7 @@ def is_calculator(value: object) -> TypeGuard[BaseCalculator]:
     return methods and not isinstance(value, Atoms)
 
 
-def names_teacher(value: object) -> bool:
+def names_teacher(value: object) -> TypeGuard[Teacher]:
     """Return whether a model is a calculator, or the name of one and not that of a saved model."""
     if not isinstance(value, str):
         return is_calculator(value)
