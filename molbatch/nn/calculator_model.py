@@ -88,7 +88,7 @@ class CalculatorModel(Potential):
     def per_atom(self, *inputs: object, **named: object) -> NoReturn:
         self.refuse("network")
 
-    def compile(self, **options: object) -> None:  # type: ignore[override]
+    def compile(self, **options: object) -> None:
         """Do nothing, since a calculator has no graph."""
 
     @property

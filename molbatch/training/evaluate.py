@@ -92,7 +92,7 @@ def evaluate(
     if names_teacher(model):
         model = CalculatorModel(model)
     if not isinstance(model, nn.Module):
-        model = load_model(model).to(choose_device(device))
+        model = load_model(as_path(model, "A model file")).to(choose_device(device))
     if (known := linked_model(model)) is None:
         dataset, kinds = open_dataset(data, **reading), parse_targets(targets or {}, "mean")
         known = wrap_module(model, take_sample(dataset), layout, cutoff, kinds)

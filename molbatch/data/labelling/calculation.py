@@ -7,11 +7,16 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from ase import Atoms
-from ase.calculators.calculator import BaseCalculator, InputError, PropertyNotImplementedError
+from ase.calculators.calculator import (
+    BaseCalculator,
+    Calculator,
+    InputError,
+    PropertyNotImplementedError,
+)
 
 from molbatch.data.labelling.charge_and_spin import pass_state
 from molbatch.data.labelling.teachers import find_calculators
@@ -95,7 +100,7 @@ class Calculation:
     @contextmanager
     def _work_apart(self, home: str) -> Iterator[Path]:
         """Give the calculators a new folder, which stays only if a failure leaves files in it."""
-        parts = [part for part in self._parts if getattr(part, "directory", None) is not None]
+        parts = [cast(Calculator, p) for p in self._parts if getattr(p, "directory", None)]
         before = [part.directory for part in parts]
         base = next((Path(home, part.directory) for part in parts if _writes_files(part)), None)
         if base is not None:
@@ -124,11 +129,11 @@ def has_stress(calculator: BaseCalculator) -> bool:
     return hasattr(calculator, "get_stress")
 
 
-def _writes_files(calculator: BaseCalculator) -> bool:
+def _writes_files(calculator: Calculator) -> bool:
     runs_program = not {"command", "profile"}.isdisjoint(vars(calculator))
     return runs_program or Path(calculator.directory) != Path()
 
 
-def _move(calculators: Sequence[BaseCalculator], folders: Sequence[Path | str]) -> None:
+def _move(calculators: Sequence[Calculator], folders: Sequence[Path | str]) -> None:
     for calculator, folder in zip(calculators, folders, strict=True):
         calculator.directory = folder

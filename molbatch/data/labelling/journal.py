@@ -10,7 +10,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class Journal:
         self._failures: dict[int, Outcome] = {}
         self.job: dict[str, object] | None = None
         self._file.seek(0)
-        end, header = 0, {}
+        end, header = 0, dict[str, Any]()
         for line in self._file:
             entry = _parse(line)
             if not header and "version" in entry:
@@ -92,7 +92,7 @@ class Journal:
         return start
 
 
-def _parse(line: bytes) -> dict:
+def _parse(line: bytes) -> dict[str, Any]:
     """Return a line's entry, which is empty if the line is torn."""
     try:
         entry = json.loads(line)

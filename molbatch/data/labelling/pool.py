@@ -113,7 +113,7 @@ def _run_on(pool: _Processes | _Cluster, tasks: Iterable[Task]) -> Iterator[tupl
     running: dict[Future[Outcome], tuple[int, Atoms]] = {}
 
     def collect(leave: int) -> Iterator[tuple[int, Outcome]]:
-        suspects = []
+        suspects: list[tuple[int, Atoms]] = []
         while len(running) > (0 if suspects else leave):
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 task = running.pop(future)

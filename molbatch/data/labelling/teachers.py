@@ -89,6 +89,7 @@ def describe_teacher(teacher: Teacher) -> str:
             described.append({type(part).__name__: _to_json(_read_settings(part))})
         else:
             weights = part.state_dict()  # type: ignore[attr-defined]
+            weights["fidelity"] = getattr(part, "fidelity", None)
             described.append({type(part).__name__: _hash(json.dumps(_to_json(weights)).encode())})
     return json.dumps(described, sort_keys=True, ensure_ascii=False)
 
@@ -153,8 +154,10 @@ def _read_settings(value: object) -> dict[str, object]:
     for base in type(value).__mro__:
         if inspect.isfunction(constructor := vars(base).get("__init__")):
             for name in inspect.signature(constructor).parameters:
-                if name in own or f"_{name}" in own:
-                    settings[name] = own.get(name, own.get(f"_{name}"))
+                if name in own:
+                    settings[name] = own[name]
+                elif isinstance(private := own.get(f"_{name}"), str | int | float):
+                    settings[name] = private  # Anything else may be a cache.
     if "mixer" in own:  # ASE's sums of calculators keep their weights there.
         settings["weights"] = getattr(own["mixer"], "weights", None)
     if isinstance(parameters := getattr(value, "parameters", None), Mapping):
