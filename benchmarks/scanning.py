@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("model", help="a model file, or a training run's folder")
     parser.add_argument("smiles", nargs="?", default=PARACETAMOL)
     parser.add_argument("--atoms", type=int, nargs=4, help="the dihedral, in the SMILES's order")
-    parser.add_argument("--fmax", type=float, default=0.01)
+    parser.add_argument("--fmax", type=float, default=0.001)
     parser.add_argument("--spacing", type=int, default=15, help="degrees between the points")
     parser.add_argument("--ase-optimizer", default="BFGS", choices=["BFGS", "LBFGS"])
     parser.add_argument("--rounds", type=int, default=3)

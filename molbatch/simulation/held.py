@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from molbatch.ragged import Batch, offsets_of
 from molbatch.ragged.columns import is_integer
 from molbatch.ragged.meta import INDEX_NAMES
 from molbatch.simulation.constraints import has_held_coordinates
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 Hold: TypeAlias = Mapping[tuple[int, ...], ArrayLike | None] | Iterable[Sequence[int]]
 """Chains of 2, 3 or 4 atoms, perhaps each with its value, or with a value for each structure."""
@@ -99,16 +102,14 @@ class Chains(NamedTuple):
             gradients: From `errors`.
             freedom: [n, 3, 3] matrices. An atom whose variables take a step moves by step @ these.
         """
-        from scipy.sparse import csr_array, eye_array, linalg  # It is slow to import.
+        from scipy.sparse import eye_array, linalg  # It is slow to import.
 
-        by_variable = (freedom[self.atoms] @ on_atoms(gradients)[..., None]).ravel()
-        columns = (3 * self.atoms[..., None] + np.arange(3)).ravel()
-        shape = len(changes), 3 * len(freedom)
-        jacobian = csr_array((by_variable, columns, 12 * np.arange(shape[0] + 1)), shape)
+        by_variable = (freedom[self.atoms] @ on_atoms(gradients)[..., None])[..., 0]
+        jacobian = sparse_jacobian(by_variable, self.atoms, len(freedom))
         if (np.diff(self.structures) > 0).all():  # No two chains share an atom.
-            multipliers = changes / ((by_variable.reshape(-1, 12) ** 2).sum(1) + _DAMPING)
+            multipliers = changes / ((by_variable**2).sum((1, 2)) + _DAMPING)
         else:
-            overlaps = jacobian @ jacobian.T + _DAMPING * eye_array(shape[0])
+            overlaps = jacobian @ jacobian.T + _DAMPING * eye_array(len(changes))
             multipliers = linalg.spsolve(overlaps, changes)
         return multipliers, (multipliers @ jacobian).reshape(-1, 3)
 
@@ -134,6 +135,14 @@ def on_atoms(by_link: np.ndarray) -> np.ndarray:
     by_atom[:, 1:] = by_link
     by_atom[:, :3] -= by_link
     return by_atom
+
+
+def sparse_jacobian(gradients: np.ndarray, atoms: np.ndarray, count: int) -> csr_array:
+    """Return [R, 4, 3] gradients in [R, 4] of `count` atoms as an [R, 3 × count] matrix."""
+    from scipy.sparse import csr_array  # It is slow to import.
+
+    columns, starts = 3 * atoms[..., None] + np.arange(3), 12 * np.arange(len(atoms) + 1)
+    return csr_array((gradients.flatten(), columns.ravel(), starts), (len(atoms), 3 * count))
 
 
 def check_chain(atoms: Sequence[int]) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ that it follows each molecule as others leave and join.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ X: Key = (ROWS, "x")
 STEPS: Key = ("steps",)
 _TINY = 1e-300
 
+# It multiplies a [rows, 3] vector by a rough inverse Hessian, in Å²/eV.
+_Inverse = Callable[[Tensor], Tensor]
+
 
 def _dot(batch: Batch, a: Tensor, b: Tensor) -> Tensor:
     """Return the [B] scalar products of two [rows, 3] vectors."""
@@ -33,10 +37,13 @@ def _per_row(batch: Batch, values: Tensor) -> Tensor:
 
 
 class Optimizer(ABC):
-    """An optimizer changes the variables `X`, and moves no row further than `max_move` Å a step."""
+    """An optimizer changes the variables `X`, and moves no row further than `max_move` Å a step.
 
-    def __init__(self, max_move: float) -> None:
-        self.max_move = max_move
+    One that builds up an inverse Hessian starts from what `guess` gives for the batch, if anything.
+    """
+
+    def __init__(self, max_move: float, guess: Callable[[Batch], _Inverse] | None = None) -> None:
+        self.max_move, self.guess = max_move, guess
 
     @abstractmethod
     def admit(self, batch: Batch) -> Batch:
@@ -108,8 +115,8 @@ class Lbfgs(Optimizer):
     FIRST_CURVATURE, LEAST_CURVATURE = 70.0, 1e-3  # eV/Å²
     NOISE = 1e-5  # eV an atom: a smaller rise may be float32's rounding.
 
-    def __init__(self, max_move: float) -> None:
-        super().__init__(max_move)
+    def __init__(self, max_move: float, guess: Callable[[Batch], _Inverse] | None = None) -> None:
+        super().__init__(max_move, guess)
         self.history = History(self.MEMORY, [(ROWS, "s"), (ROWS, "y")])
 
     def admit(self, batch: Batch) -> Batch:
@@ -137,7 +144,9 @@ class Lbfgs(Optimizer):
         sy = _dot(batch, s, y)
         curved = sy.abs().maximum(self.LEAST_CURVATURE * ss)
         y = y + _per_row(batch, (curved - sy) / ss.clamp(min=_TINY)) * s
-        scale = torch.where(ss > 0, curved / _dot(batch, y, y), 1 / self.FIRST_CURVATURE)
+        inverse = self.guess(batch) if self.guess else _unchanged
+        first = 1.0 if self.guess else 1 / self.FIRST_CURVATURE
+        scale = torch.where(ss > 0, curved / _dot(batch, y, inverse(y)), first)
 
         better = value <= batch.column("best_value") + self.NOISE * batch.counts()
         wider = (batch.column("radius") * 1.5).clamp(max=self.max_move)
@@ -150,7 +159,9 @@ class Lbfgs(Optimizer):
         # The upper triangle of s_i · y_j, oldest first: one pair leaves and one joins.
         products = torch.constant_pad_nd(batch.column("products")[:, 1:, 1:], (0, 1, 0, 1))
         products[:, :, -1] = _overlaps(batch, steps, y)
-        move = -_inverse_hessian_times(batch, best_gradient, steps, changes, products, scale)
+        move = -_inverse_hessian_times(
+            batch, best_gradient, steps, changes, products, scale, inverse
+        )
         shrink = (radius / max_norm(batch, move, ROWS).clamp(min=_TINY)).clamp(max=1)
         return batch.with_fields(
             {
@@ -164,6 +175,10 @@ class Lbfgs(Optimizer):
         )
 
 
+def _unchanged(vector: Tensor) -> Tensor:
+    return vector
+
+
 def _overlaps(batch: Batch, frames: Tensor, vector: Tensor) -> Tensor:
     """Return the [B, m] products of [rows, m, 3] frames with a [rows, 3] vector."""
     return sum_by_molecule(batch, (frames @ vector.unsqueeze(2)).squeeze(2), ROWS)
@@ -175,7 +190,13 @@ def _weighted_sum(batch: Batch, frames: Tensor, weights: Tensor) -> Tensor:
 
 
 def _inverse_hessian_times(
-    batch: Batch, vector: Tensor, steps: Tensor, changes: Tensor, products: Tensor, scale: Tensor
+    batch: Batch,
+    vector: Tensor,
+    steps: Tensor,
+    changes: Tensor,
+    products: Tensor,
+    scale: Tensor,
+    inverse: _Inverse = _unchanged,
 ) -> Tensor:
     """Run the two-loop recursion. Each loop is a triangular solve, so neither runs in Python."""
     diagonal = products.diagonal(dim1=1, dim2=2)
@@ -185,7 +206,7 @@ def _inverse_hessian_times(
         return torch.linalg.solve_triangular(matrix, right.unsqueeze(2), upper=upper).squeeze(2)
 
     first = solve(triangle, _overlaps(batch, steps, vector), True)
-    middle = (vector - _weighted_sum(batch, changes, first)) * _per_row(batch, scale)
+    middle = inverse(vector - _weighted_sum(batch, changes, first)) * _per_row(batch, scale)
     second = solve(triangle.mT, diagonal * first - _overlaps(batch, changes, middle), False)
     return middle + _weighted_sum(batch, steps, second)
 

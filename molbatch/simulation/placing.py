@@ -35,15 +35,15 @@ _Bonds = list[list[tuple[int, np.ndarray]]]
 def place_fragments(batch: Batch, source: Batch) -> Batch:
     """Return the batch with fragments moved rigidly to meet its held coordinates, where they can.
 
-    They cannot in a ring, between fixed atoms, or if atoms would clash. `source` has the same
-    structures, and any bonds that it lists count besides those that the distances show.
+    They cannot in a ring, between fixed atoms, or if atoms would clash. `source` is as for
+    `find_bonds`.
     """
     chains, before = Chains.of(batch), as_array(batch.column(POSITIONS))
     rows = np.flatnonzero(~(abs(chains.errors(before)[0]) < TOLERANCE))
     if not len(rows):
         return batch
-    geometry = batch.only([NUMBERS, DATASET_INDEX, *GEOMETRY_KEYS]).to("cpu")
-    bonds, positions = _find_bonds(geometry, source), before.copy()
+    geometry = _geometry_of(batch)
+    bonds, positions = find_bonds(batch, source), before.copy()
     fixed = as_array(batch.column(FIXED_AXES).any(1))
     for row in rows:
         _move_fragment(Chains(*(column[[row]] for column in chains)), bonds, fixed, positions)
@@ -58,6 +58,10 @@ def place_fragments(batch: Batch, source: Batch) -> Batch:
     return batch.with_fields({POSITIONS: torch.from_numpy(positions).to(batch.device)})
 
 
+def _geometry_of(batch: Batch) -> Batch:
+    return batch.only([NUMBERS, DATASET_INDEX, *GEOMETRY_KEYS]).to("cpu")
+
+
 def _close_pairs(geometry: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the [P] i and j of the pairs that are as close as a bond, and their [P, 3] images."""
     radii = covalent_radii[as_array(geometry.column(NUMBERS))]
@@ -68,7 +72,9 @@ def _close_pairs(geometry: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return i[close], j[close], (vectors - (positions[j] - positions[i]))[close]
 
 
-def _find_bonds(geometry: Batch, source: Batch) -> _Bonds:
+def find_bonds(batch: Batch, source: Batch) -> _Bonds:
+    """Return the bonds that distances show, and any that `source` lists for the same atoms."""
+    geometry = _geometry_of(batch)
     bonds: _Bonds = [[] for _ in range(geometry.rows())]
     i, j, images = _close_pairs(geometry)
     for a, b, image in zip(i.tolist(), j.tolist(), images, strict=True):

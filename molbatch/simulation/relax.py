@@ -48,6 +48,7 @@ from molbatch.simulation.ranking import (
     conformer_groups,
     warn_of_broken_bonds,
 )
+from molbatch.simulation.springs import SPRINGS, add_springs, invert_springs
 from molbatch.simulation.surface import FAILED, MAX_FORCE, Surface, true_indices
 from molbatch.simulation.systems import open_systems
 
@@ -170,10 +171,9 @@ def relax(
     def minimize(
         batch: Batch, variables: FixedCell, steps: int, report: Callable[[int], object] = int
     ) -> Batch:
-        finished = []
-        for part in _minimize(
-            surface, batch, variables, OPTIMIZERS[optimizer](max_move), fmax, steps
-        ):
+        guess = invert_springs if SPRINGS in batch.offsets else None
+        stepper, finished = OPTIMIZERS[optimizer](max_move, guess), []
+        for part in _minimize(surface, batch, variables, stepper, fmax, steps):
             finished.append(part.only([*_RESULT, CELL] if cell else _RESULT))
             report(part.size)
         states = join(finished)
@@ -185,6 +185,7 @@ def relax(
     ):
         bar.start("Structures", source.size)
         if HELD in inputs.offsets:
+            inputs = inputs if cell else add_springs(inputs, source)
             few = min(max_steps, _STEPS_A_STRIDE)
             settle = functools.partial(minimize, variables=Holding(FixedCell()), steps=few)
             inputs, variables = approach_targets(inputs, source, settle), Holding(variables)

@@ -29,8 +29,8 @@ from molbatch.simulation.surface import FAILED
 from molbatch.simulation.systems import open_systems
 
 SCAN_VALUE, SCAN_STRUCTURE = ("scan_value",), ("scan_structure",)
-# In eV/Å. At relax's 0.05, a soft torsion beside the scanned one can stop far from its minimum.
-_FMAX = 0.01
+# In eV/Å. Even at 0.01, a methyl group can stop near the top of its barrier.
+_FMAX = 0.001
 
 
 @overload

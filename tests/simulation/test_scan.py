@@ -76,7 +76,7 @@ def test_the_same_points_as_ases_optimisations(atoms, values, kind):
 @pytest.mark.parametrize("form", ["listed", "perceived", "wrapped"])
 def test_a_fragment_moves_rigidly_as_in_rdkit(atoms, values, setter, form):
     mol = embedded("CCCO")
-    x = mb.stack([mol]).exclude(("atoms", "isImplicit")) if form == "listed" else as_atoms(mol)
+    x = mol if form == "listed" else as_atoms(mol)
     if form == "wrapped":
         x.cell, x.pbc = [[13, 0, 0], [2, 13, 0], [0, 0, 13]], True
         x.wrap()
