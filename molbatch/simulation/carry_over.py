@@ -47,7 +47,7 @@ _DEPENDS_ON_GEOMETRY = re.compile(
 )
 # Floats that say what a structure is, wherever its atoms are.
 _INDEPENDENT_OF_GEOMETRY = re.compile(
-    r"charge|multiplicity|spin|masses|fixed|order|isotopes|(initial|formal)_.*"
+    r"charge|multiplicity|spin|masses|fixed|order|isotopes|isImplicit|(initial|formal)_.*"
 )
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from ase import Atoms
+from ase import Atoms, units
 from ase.build import add_adsorbate, fcc100, molecule
+from ase.calculators.lj import LennardJones
 from ase.constraints import FixAtoms, FixInternals
 from ase.optimize import BFGS
 from rdkit import Chem
@@ -170,3 +171,64 @@ def test_a_failed_point_has_no_energy_and_spoils_no_other():
 def test_mistakes_are_named(atoms, values, options, message):
     with pytest.raises(mb.MolbatchError, match=message):
         mb.scan(morse(), [mixed()[0], dimer()], atoms, values, **options)
+
+
+def restrained_by_rdkit(mol, atoms, value):
+    """Return MMFF's energy in eV at its minimum near `mol`, under a stiff restraint."""
+    mol = Chem.Mol(mol)
+    properties = AllChem.MMFFGetMoleculeProperties(mol)
+    field = AllChem.MMFFGetMoleculeForceField(mol, properties)
+    field.MMFFAddTorsionConstraint(*atoms, False, value, value, 100.0)
+    assert field.Minimize(5000, 1e-6, 1e-10) == 0
+    return AllChem.MMFFGetMoleculeForceField(mol, properties).CalcEnergy() * units.kcal / units.mol
+
+
+@pytest.mark.parametrize(
+    ("smiles", "atoms", "values"),
+    [("CC(=O)Nc1ccc(O)cc1", (1, 3, 4, 5), [60, 90, 120]), ("CCCCOCC", (0, 1, 2, 3), [10, 50])],
+)
+def test_soft_torsions_reach_rdkits_minima_in_few_steps(smiles, atoms, values):
+    mol = embedded(smiles)
+    points = mb.scan("mmff", mol, atoms, values)
+    assert points["converged"].all() and points["intact"].all()
+    assert points["steps"].double().mean() < 70  # Without the springs it is 100 to 150.
+    for point, value in zip(points, values, strict=True):
+        AllChem.SetDihedralDeg(mol.GetConformer(), *atoms, value)
+        expected = restrained_by_rdkit(mol, atoms, value)
+        assert point["energy"].item() == pytest.approx(expected, abs=2e-4)
+
+
+def test_a_ring_is_driven_to_its_values_and_stays_whole():
+    mol, atoms, values = embedded("C1CCCCC1"), (0, 1, 2, 3), [-60, -20, 60]
+    points = mb.scan("mmff", mol, atoms, values)
+    assert points["converged"].all() and points["intact"].all()
+    for point, value in zip(points, values, strict=True):
+        end = mb.to_rdkit(point)
+        assert AllChem.GetDihedralDeg(end.GetConformer(), *atoms) == pytest.approx(value)
+        mol.GetConformer().SetPositions(end.GetConformer().GetPositions())
+        expected = restrained_by_rdkit(mol, atoms, value)
+        assert point["energy"].item() == pytest.approx(expected, abs=2e-4)
+    assert points["relative_energy"].max() < 0.4  # A twisted boat is 0.26 eV above the chair.
+
+
+def test_groups_that_would_clash_are_not_turned_into_each_other():
+    mol, atoms = embedded("Cc1ccccc1-c1ccccc1C"), (1, 6, 7, 12)
+    seen = []
+
+    class Watching(LennardJones):
+        def calculate(self, atoms, *rest):
+            seen.append(atoms.get_distance(0, 13))
+            super().calculate(atoms, *rest)
+
+    starts(as_atoms(mol), atoms, [0], Watching())
+    start = as_atoms(mol).get_distance(0, 13)
+    AllChem.SetDihedralDeg(mol.GetConformer(), *atoms, 0)
+    assert as_atoms(mol).get_distance(0, 13) < 1.6 and seen[0] == pytest.approx(start, abs=0.3)
+
+
+def test_a_structure_takes_the_same_steps_alone_as_in_a_batch():
+    held, free = as_atoms(embedded("CCCO")), molecule("CH3OH")
+    held.set_constraint(FixInternals(dihedrals_deg=[[30, [0, 1, 2, 3]]]))
+    together = mb.relax(painn(), [free, held], max_steps=4)
+    for one, atoms in zip(together, [free, held], strict=True):
+        assert torch.allclose(one[POSITIONS], mb.relax(painn(), atoms, max_steps=4)[POSITIONS])
