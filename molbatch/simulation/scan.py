@@ -106,7 +106,7 @@ def scan(
     try:
         result = make_room(relax(model, points, fmax, **options), added)
     except StructureError as error:
-        place = int(origins[error.position])
+        place = int(origins[error.number])
         raise structure_error(source.without([DATASET_INDEX]), place, error.fault) from None
     warn_of_structures(
         ~result.column(CONVERGED) & ~result.column(FAILED),

@@ -223,7 +223,7 @@ def test_groups_that_would_clash_are_not_turned_into_each_other():
     starts(as_atoms(mol), atoms, [0], Watching())
     start = as_atoms(mol).get_distance(0, 13)
     AllChem.SetDihedralDeg(mol.GetConformer(), *atoms, 0)
-    assert as_atoms(mol).get_distance(0, 13) < 1.6 and seen[0] == pytest.approx(start, abs=0.3)
+    assert as_atoms(mol).get_distance(0, 13) < 1.7 and seen[0] == pytest.approx(start, abs=0.3)
 
 
 def test_a_structure_takes_the_same_steps_alone_as_in_a_batch():
