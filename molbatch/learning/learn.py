@@ -11,8 +11,8 @@ from typing import Unpack, cast
 
 from molbatch.checks import check_positive, check_whole
 from molbatch.data.dataset import Dataset
-from molbatch.data.labelling.frames import start_labelling
-from molbatch.data.labelling.teachers import Teacher, describe_teacher
+from molbatch.data.labelling.pool import start_pool
+from molbatch.data.labelling.teachers import Teacher, describe_teacher, open_teacher
 from molbatch.data.opening import Data
 from molbatch.devices import choose_device
 from molbatch.errors import MolbatchError, MolbatchWarning
@@ -91,7 +91,7 @@ def learn_since(
     training, reading = separate(overlay(stored, settings))
     checked, training = _check_training(training)
     folder, starts = LearningFolder(out), open_starts(source, cast(ReadKeywords, reading))
-    model = _find_first_model(options.model)
+    teacher, model = open_teacher(teacher), _find_first_model(options.model)
     asked = _begin_report(options, teacher, starts, training, model)
     folder.require_free(overwrite=True)
     with sole_writer(folder.report):
@@ -105,14 +105,14 @@ def learn_since(
             device = choose_device(cast(str | None, report.training.get("device")))
             model = load_model(folder.of_round(len(report.rounds)), own).to(device)
         with (
-            start_labelling(teacher, options.workers, options.scheduler) as label,
+            start_pool(teacher, options.workers, options.scheduler) as run,
             Progress(checked.progress, transient=True) as progress,
         ):
             if not options.resume:
                 folder.clear()
             folder.write_report(report)
             learner = Learner(
-                folder, report, starts, label, model, started - report.seconds, progress
+                folder, report, starts, teacher, run, model, started - report.seconds, progress
             )
             progress.say("\n".join([HEADING, *map(format_round, report.rounds)]))
             while report.pending:

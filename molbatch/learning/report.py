@@ -95,8 +95,9 @@ class LearningFolder:
             self.read_report()
         if found and not overwrite:
             raise MolbatchError(
-                f"{self.path} holds a run already. Continue it with resume=True (--resume), replace "
-                "it and its labels with overwrite=True (--overwrite), or choose another folder."
+                f"{self.path} holds a run already. Continue it with resume=True (--resume), "
+                "replace it and its labels with overwrite=True (--overwrite), or choose another "
+                "folder."
             )
 
     def clear(self) -> None:

@@ -6,15 +6,20 @@ import math
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
 
 import numpy as np
 import torch
+from ase.calculators.calculator import BaseCalculator
 from scipy import stats
 
 from molbatch.data.dataset import Dataset
-from molbatch.data.labelling.frames import ERROR
+from molbatch.data.labelling.frames import ERROR, to_labels, to_structures, warn_once
+from molbatch.data.labelling.journal import Journal
+from molbatch.data.labelling.pool import Run
+from molbatch.data.opening import open_molecules
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import FORCES, Key
 from molbatch.learning import picking
@@ -22,14 +27,14 @@ from molbatch.learning.report import LearningFolder, Report, Round
 from molbatch.learning.sampling import Candidates, distort, explore
 from molbatch.learning.starts import cover_kinds, list_kinds
 from molbatch.nn import Potential, predict
-from molbatch.progress import Progress
-from molbatch.ragged import Batch, join, max_by_molecule, text_column
-from molbatch.store import is_store, write_store
-from molbatch.threads import count_threads
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES
 from molbatch.nn.uncertainty import UNCERTAINTIES, estimate_uncertainty
-from molbatch.training.default_schedule import add_default_size
+from molbatch.progress import Progress
+from molbatch.ragged import Batch, join
+from molbatch.store import is_store, write_store
+from molbatch.threads import count_threads
 from molbatch.training.building import choose_architecture
+from molbatch.training.default_schedule import add_default_size
 from molbatch.training.evaluate import evaluate
 from molbatch.training.run_folder import RunFolder
 from molbatch.training.settings import TrainSettings
@@ -71,7 +76,7 @@ class Learner:
     """A learner takes a run through its rounds.
 
     Attributes:
-        label: From `start_labelling`.
+        run: From `start_pool`, for the teacher.
         model: The model so far, or what the user named to start from.
         origin: The `time.monotonic()` at which the run would have begun, had it never stopped.
     """
@@ -79,7 +84,8 @@ class Learner:
     folder: LearningFolder
     report: Report
     starts: Batch
-    label: Callable[[Batch], Iterator[Batch]]
+    teacher: BaseCalculator
+    run: Run
     model: Potential | str | None
     origin: float
     progress: Progress
@@ -89,7 +95,7 @@ class Learner:
         """Take the next round, or what a run that was stopped has left of it."""
         report, number = self.report, len(self.report.rounds) + 1
         run = RunFolder(self.folder.of_round(number))
-        picked = run.path / "picked.store"
+        picked, journal = run.path / "picked.store", run.path / "labels.jsonl"
         seconds = self._seconds_left() * report.pending[0][0] / sum(w for w, _ in report.pending)
         end = time.monotonic() + seconds
         if not run.checkpoint.exists():
@@ -98,13 +104,14 @@ class Learner:
                 write_store(picked, [frames])
             if is_store(picked):
                 deadline = time.monotonic() + _LABELLING_SHARE * seconds
-                self._label_frames(Dataset(picked), number, deadline)
+                self._label_frames(_gather(Dataset(picked)), journal, number, deadline)
                 self._save()
         line = self._train_and_judge(run, number, end)
         report.rounds.append(line)
         report.pending, report.sampled = report.pending[1:], {}
         self._save()
         shutil.rmtree(picked, ignore_errors=True)
+        journal.unlink(missing_ok=True)
         return line
 
     def _save(self) -> None:
@@ -148,7 +155,7 @@ class Learner:
             assert isinstance(self.model, Potential)
             self.progress.start(f"Round {number}: sampling", None)
             parents = (self._latest(part, number) for part in (False, True))
-            old, tested = (x.gather(torch.arange(len(x)), list(starts.fields)) for x in parents)
+            old, tested = (_gather(x).only(starts.fields) for x in parents)
             most = min(_MOST_CANDIDATES * wanted, _MOST_POOLED_ATOMS * starts.size / starts.rows())
             deadline = time.monotonic() + _SAMPLING_SHARE * seconds
             found = explore(
@@ -173,19 +180,36 @@ class Learner:
         marks[ROUND] = torch.full((len(turns),), number)
         return join([chosen, fresh]).with_fields({**marks}).take(turns.argsort(stable=True))
 
-    def _label_frames(self, picked: Dataset, number: int, deadline: float) -> None:
-        """Add to the store the labels that it lacks, or as many as there is time for."""
-        store, started = self.folder.labelled, time.monotonic()
-        before = done = int((Dataset(store)[ROUND] == number).sum()) if is_store(store) else 0
-        needed = count_first_labels(self.starts) if number == 1 else 0
-        self.progress.start(f"Round {number}: labelling", len(picked))
-        for chunk in self.label(picked.gather(torch.arange(done, len(picked)))):
-            write_store(store, [chunk], append=is_store(store))
-            done += chunk.size
-            self.report.seconds_a_label = (time.monotonic() - started) / (done - before)
-            self.progress.update(done)
-            if done >= needed and time.monotonic() > deadline:
-                break
+    def _label_frames(self, picked: Batch, path: Path, number: int, deadline: float) -> None:
+        """Add a round's labels to the store, or as many as there is time for.
+
+        Each goes to the journal at `path` when it is known, so that a kill loses none.
+        """
+        store, started, warned = self.folder.labelled, time.monotonic(), set[str]()
+        if is_store(store) and (Dataset(store)[ROUND] == number).any():
+            return
+        needed = count_first_labels(self.starts) if number == 1 else 1
+        self.progress.start(f"Round {number}: labelling", picked.size)
+        with open(path, "a+b") as file:
+            journal = Journal(file, picked.size)
+            if journal.job is None:
+                journal.start({"round": number})
+            done = [place for place in range(picked.size) if place in journal]
+            before, tasks = len(done), enumerate(to_structures(picked, self.teacher))
+            tasks_in_time = takewhile(
+                lambda task: task[0] < needed or time.monotonic() < deadline, tasks
+            )
+            for place, outcome in self.run(
+                task for task in tasks_in_time if task[0] not in journal
+            ):
+                journal[place] = outcome
+                done.append(place)
+                warn_once([outcome], warned)
+                self.report.seconds_a_label = (time.monotonic() - started) / (len(done) - before)
+                self.progress.update(len(done))
+            frames = picked.take(torch.tensor(sorted(done)))
+            labels = to_labels(frames, [journal[place] for place in sorted(done)])
+        write_store(store, [frames.update(labels)], append=is_store(store))
 
     def _train_and_judge(self, run: RunFolder, number: int, end: float) -> Round:
         everything, training = Dataset(self.folder.labelled), self._select(False, range(number + 1))
@@ -204,7 +228,7 @@ class Learner:
         with warnings.catch_warnings():  # The errors say how unfamiliar these frames are.
             warnings.simplefilter("ignore", MolbatchWarning)
             errors = evaluate(model, fresh, device=model.device).errors
-            rank, ratio = judge_uncertainty(model, fresh.gather(torch.arange(len(fresh))))
+            rank, ratio = judge_uncertainty(model, _gather(fresh))
         self._seconds_a_frame = (time.monotonic() - trained_at) / len(training)
         sampled = self.report.sampled
         return Round(
@@ -224,7 +248,7 @@ class Learner:
 
     def _require_labels(self, everything: Dataset, training: Dataset, fresh: Dataset) -> None:
         """Refuse to go on if the teacher has failed on all frames of some element or state."""
-        seen = list_kinds(training.gather(torch.arange(len(training))))
+        seen = list_kinds(_gather(training))
         if len(fresh) and set().union(*list_kinds(self.starts)) <= set().union(*seen):
             return
         failed = everything[~everything.present(FORCES)]
@@ -268,6 +292,10 @@ class Learner:
         survey = Survey(frames, ENERGY_AND_DERIVATIVES)
         sizes = add_default_size(choose_architecture(asked, frames), asked, survey, count_threads())
         return {"features": sizes.features, "layers": sizes.layers}
+
+
+def _gather(data: Dataset) -> Batch:
+    return open_molecules(data)[0]
 
 
 def judge_uncertainty(model: Potential, frames: Batch) -> tuple[float | None, float]:
