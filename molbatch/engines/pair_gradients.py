@@ -29,7 +29,7 @@ def require_pair_model(model: Potential) -> None:
     elif not model.supports_periodic:
         fault = "takes its distances from the positions"
     elif not is_direct:
-        fault = "is a wrapped module, or has hooks or a forward of its own"
+        fault = "is a calculator or a wrapped module, or has hooks or a forward of its own"
     else:
         return
     raise MolbatchError(
