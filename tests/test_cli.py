@@ -10,12 +10,14 @@ from typer.testing import CliRunner
 import molbatch as mb
 from molbatch import options
 from molbatch.cli import app
+from molbatch.learning.settings import LearnOptions
 
 # The name of each command, of its twin in Python, and the options that they share.
 TWINS = [
     ("convert", "convert", options.ConvertOptions),
     ("evaluate", "evaluate", options.EvaluateOptions),
     ("inspect", "inspect", options.InspectOptions),
+    ("learn", "learn", LearnOptions),
     ("md", "dynamics", options.DynamicsOptions),
     ("predict", "predict", options.PredictOptions),
     ("relax", "relax", options.RelaxOptions),

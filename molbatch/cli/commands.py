@@ -17,6 +17,7 @@ import typer
 
 from molbatch.cli.flags import with_options
 from molbatch.errors import MolbatchError
+from molbatch.learning.settings import LearnOptions
 from molbatch.options import (
     ConvertOptions,
     DemoOptions,
@@ -125,6 +126,22 @@ def inspect(
     print(json.dumps(result.to_dict()) if as_json else result)
     if strict and result.findings:
         raise typer.Exit(3)
+
+
+@app.command()
+@with_options(options=LearnOptions, reading=ReadOptions)
+def learn(
+    sources: Annotated[list[str], typer.Argument(help="SMILES, files, folders, globs or stores.")],
+    teacher: Annotated[str, typer.Option(help="xtb for GFN2-xTB, or mmff for MMFF94.")],
+    out: Annotated[Path, typer.Option(help="The run's folder.")],
+    options: Given,
+    reading: Given,
+) -> None:
+    """Make a force field for some structures, from frames that a teacher labels in rounds."""
+    started = time.monotonic()  # Before the imports, which count against --minutes too.
+    from molbatch.learning.learn import learn_since
+
+    learn_since(started, sources, teacher, out, LearnOptions(**options), reading)
 
 
 @app.command()

@@ -16,6 +16,7 @@ from molbatch.data.labelling.teachers import Teacher, describe_teacher, open_tea
 from molbatch.data.opening import Data
 from molbatch.devices import choose_device
 from molbatch.errors import MolbatchError, MolbatchWarning
+from molbatch.keys import POSITIONS
 from molbatch.learning.report import HEADING, LearningFolder, Report, format_round
 from molbatch.learning.rounds import Learner, count_first_labels, plan_rounds
 from molbatch.learning.settings import MINUTES, TEMPERATURE, LearnOptions
@@ -167,7 +168,8 @@ def _begin_report(
     temperature = TEMPERATURE if options.temperature is None else options.temperature
     return Report(
         teacher=describe_teacher(teacher),
-        source=Dataset(starts).fingerprint(),
+        # Another version of RDKit would embed the same SMILES differently.
+        source=Dataset(starts.without([POSITIONS] * ("smiles" in starts))).fingerprint(),
         minutes=minutes or (None if labels else MINUTES),
         labels=labels,
         temperature=check_positive("temperature", temperature),

@@ -15,9 +15,9 @@ from molbatch.errors import MolbatchWarning
 from molbatch.keys import MOMENTA, POSITIONS
 from molbatch.learning.starts import cover_kinds, rattle, strain, twist
 from molbatch.nn import Potential
-from molbatch.nn.uncertainty import UNCERTAINTY
 from molbatch.ragged import Batch, join
 from molbatch.simulation.dynamics import dynamics
+from molbatch.simulation.integrators import KINETIC_TEMPERATURE
 from molbatch.simulation.ranking import INTACT
 from molbatch.simulation.surface import FAILED, true_indices
 from molbatch.simulation.systems import masses_of
@@ -27,8 +27,8 @@ _ATOMS_ON_CPU, _ATOMS_ON_GPU, _FEWEST_WALKERS, _MOST_WALKERS = 400, 8000, 4, 256
 _STEPS_BETWEEN_FRAMES, _FRAMES_A_LIFE = 25, 24
 # Walkers run at these shares of the temperature, so that its rare events are common in training.
 _COLDEST, _HOTTEST = 0.5, 1.5
-# In eV/Å. A walker with a larger expected error no longer goes where the teacher would.
-_LOST = 2.0
+# A walker at this many times the temperature has fallen into a hole in the model.
+_OVERHEATED = 4.0
 # In Å at 300 K. The first frames are rattled by up to this.
 _RATTLE = 0.06
 
@@ -39,7 +39,7 @@ class Candidates(NamedTuple):
     Attributes:
         pool: The frames to pick from.
         held_out: Those of other walkers, which ran at the temperature itself.
-        lost: How many walkers failed, broke a bond or became too uncertain.
+        lost: How many walkers failed, broke a bond or overheated.
         picoseconds: The time that all walkers together simulated.
     """
 
@@ -96,7 +96,7 @@ def explore(
     while not rounds or (
         time.monotonic() < deadline
         and sum(map(len, pool)) < frames
-        and rounds * len(is_held) < 10 * frames
+        and rounds * len(is_held) < 3 * frames
     ):
         with warnings.catch_warnings():  # Leaving what the model knows is the purpose.
             warnings.simplefilter("ignore", MolbatchWarning)
@@ -104,8 +104,8 @@ def explore(
                 model, walkers, _STEPS_BETWEEN_FRAMES, temperature=temperature * shares,
                 timestep=timestep, seed=int(rng.integers(2**62)),
             )  # fmt: skip
-        is_sound = ~ended.column(FAILED) & (ended.column(UNCERTAINTY) < _LOST)
-        is_sound &= ended.column_or(INTACT, is_sound)
+        is_sound = ended.column(KINETIC_TEMPERATURE) < _OVERHEATED * max(temperature, 300)
+        is_sound &= ~ended.column(FAILED) & ended.column_or(INTACT, is_sound)
         walkers = walkers.with_fields(ended.only([POSITIONS]).fields).without([MOMENTA])
         pool.append(walkers.take(true_indices(is_sound & ~is_held)))
         held_out.append(walkers.take(true_indices(is_sound & is_held)))

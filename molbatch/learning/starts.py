@@ -15,10 +15,12 @@ from torch import Tensor
 
 from molbatch.data.opening import Data, open_dataset
 from molbatch.errors import MolbatchWarning
+from molbatch.geometry.bonds import find_bonded_pairs
 from molbatch.geometry.components import label_components
 from molbatch.geometry.structures import is_periodic, periodic_axes
 from molbatch.io.formats.smiles import listed_smiles
 from molbatch.io.repair import require_complete
+from molbatch.io.valence import has_metal
 from molbatch.keys import (
     BOND_I,
     BOND_J,
@@ -27,12 +29,14 @@ from molbatch.keys import (
     GEOMETRY_KEYS,
     NAME,
     NUMBERS,
+    PAIR_I,
+    PAIR_J,
     POSITIONS,
     Key,
 )
 from molbatch.nn.preparation import require_atoms
 from molbatch.options import ReadKeywords, ReadOptions
-from molbatch.ragged import Batch, show_key
+from molbatch.ragged import Batch, offsets_of, show_key
 from molbatch.simulation.constraints import fixed_coordinates
 from molbatch.simulation.systems import electronic_states
 
@@ -64,7 +68,20 @@ def open_starts(source: Data, reading: ReadKeywords) -> Batch:
             MolbatchWarning,
             stacklevel=4,
         )
-    return starts
+    return starts if BOND_I in starts.fields else _add_bonds(starts)
+
+
+def _add_bonds(batch: Batch) -> Batch:
+    """List the bonds of molecules without metals, which can then be twisted and kept whole."""
+    elements = batch.column(NUMBERS).split(batch.counts().tolist())
+    is_covalent = ~is_periodic(batch) & ~torch.tensor([has_metal(z.tolist()) for z in elements])
+    if not is_covalent.any():
+        return batch
+    paired = find_bonded_pairs(batch)
+    i, j, owners = paired.column(PAIR_I), paired.column(PAIR_J), paired.batch_ids("pairs")
+    kept = (i < j) & is_covalent[owners]
+    offsets = {"bonds": offsets_of(owners[kept].bincount(minlength=batch.size))}
+    return batch.with_fields({BOND_I: i[kept], BOND_J: j[kept]}, offsets=offsets)
 
 
 def _is_float(batch: Batch, key: Key) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -31,6 +30,7 @@ from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.potential import Potential
 from molbatch.nn.preparation import require_atoms
 from molbatch.nn.targets import Kinds, parse_targets
+from molbatch.nn.uncertainty import estimate_uncertainty, has_uncertainty
 from molbatch.nn.wrapped import linked_model, wrap_module
 from molbatch.options import PredictOptions, ReadKeywords
 from molbatch.paths import PathLike, as_path, paths_in
@@ -104,8 +104,10 @@ def predict(
 
     Args:
         model: A model, any `nn.Module` or the path of a model. Several give their mean, and their
-            standard deviation as "predicted_energy_std" and so on. Or an ASE calculator, "xtb" or
-            "mmff", for which a failed calculation is skipped unless `on_error="raise"`.
+            standard deviation as "predicted_energy_std" and so on. A model with an uncertainty
+            adds "predicted_uncertainty" and ("atoms", "predicted_uncertainties"). Or an ASE
+            calculator, "xtb" or "mmff", whose failed calculations are skipped unless
+            `on_error="raise"`.
         data: Any layout or a `Dataset`, which give the same back; or `ase.Atoms` or a source as
             for `mb.read`, which give the lazy layout. It is left unchanged.
         forces: Whether to compute forces. By default, if the model has an energy.
@@ -254,7 +256,16 @@ def predict_chunks(
     skips: bool = False,
 ) -> Iterator[Batch]:
     """Yield each chunk with its predictions added, as `predict` does."""
-    compute = functools.partial(committee, forces=forces, stress=stress)
+    is_uncertain = has_uncertainty(committee.members)
+
+    def compute(batch: Batch) -> Batch:
+        result = committee(batch, forces, stress)
+        return (
+            result.update(estimate_uncertainty(committee.members, batch))
+            if is_uncertain
+            else result
+        )
+
     return add_results(committee, chunks, compute, prefix, max_atoms, skips)
 
 

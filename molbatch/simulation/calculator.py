@@ -24,15 +24,24 @@ from molbatch.nn.committee import SPREAD, Committee, Models
 from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.outputs import OF_CHARGES
 from molbatch.nn.terms import has_electrostatics
+from molbatch.nn.uncertainty import (
+    UNCERTAINTIES,
+    UNCERTAINTY,
+    estimate_uncertainty,
+    has_uncertainty,
+)
 from molbatch.ragged import Batch, equal, show_key
 from molbatch.threads import borrow_threads
+
+_OF_UNCERTAINTY = [UNCERTAINTY[-1], UNCERTAINTIES[-1]]
 
 
 class Calculator(calculator.Calculator):
     """This ASE calculator gives energies, forces, stress and a model's further targets.
 
     Several models give their mean, and their standard deviation as "energy_std", "forces_std"
-    and so on: ask with `calc.get_property("energy_std", atoms)`.
+    and so on: ask with `calc.get_property("energy_std", atoms)`. A model with an uncertainty gives
+    "uncertainty" and the atoms' "uncertainties" in the same way.
 
     The charge and multiplicity follow the same rule as in reading and `mb.predict`: the charge is
     `atoms.info["charge"]`, or else the rounded sum of the initial charges, and the multiplicity is
@@ -87,6 +96,8 @@ class Calculator(calculator.Calculator):
             names += [target.name for target in OF_CHARGES if target.name not in names]
         spreads = [name + SPREAD for name in names] if len(self._committee.members) > 1 else []
         self.implemented_properties = [*names, *spreads]
+        if has_uncertainty(self._committee.members):
+            self.implemented_properties += _OF_UNCERTAINTY
         if "energy" in names:
             self.implemented_properties.append("free_energy")
 
@@ -127,8 +138,12 @@ class Calculator(calculator.Calculator):
             raise MolbatchError("The calculator has no atoms yet. Set atoms.calc = calculator.")
         self._state = state_of_atoms(self.atoms)
         self._further = self._read_further(self.atoms) if self._reads_further else None
-        with borrow_threads(all(member._has_tape for member in self._committee.members)):
+        members = self._committee.members
+        with borrow_threads(all(member._has_tape for member in members)):
             [predicted] = self._budget.attempt(self._predict, self._to_batch(self.atoms))
+            # It would slow every step of dynamics by a third or more, so it waits until asked for.
+            if not {*properties}.isdisjoint(_OF_UNCERTAINTY) and has_uncertainty(members):
+                predicted.update(estimate_uncertainty(members, pack_molecules([self.atoms.copy()])))
         results: dict[str, float | np.ndarray] = {}
         for key in predicted.fields:
             if key in predicted.presence and not predicted.presence[key][0]:

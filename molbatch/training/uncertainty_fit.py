@@ -20,9 +20,9 @@ from molbatch.options import ReadKeywords
 from molbatch.ragged import Batch
 from molbatch.training.frames import frame_keys
 
-# The share of the features' mean variance that is added in every direction, so that S has an
-# inverse. Rank correlations were alike from 1e-3 to 1e-6.
-_RIDGE = 1e-5
+# S gains this share of one atom's variance in every direction, so that it has an inverse even for
+# an element with fewer atoms than features.
+_RIDGE = 0.1
 # An element's scale starts from the common one, as if this many of its atoms had shown that.
 _PRIOR_ATOMS = 20
 
@@ -68,11 +68,11 @@ def _fit_shape(model: Potential, training: Dataset) -> Leverage:
     means = sums[:, -1, :-1] / counts.clamp(min=1).unsqueeze(1)
     scatter = sums[:, :-1, :-1] - means.unsqueeze(2) * sums[:, -1:, :-1]
     variances, axes = torch.linalg.eigh(scatter)
-    ridge = (_RIDGE * variances.sum() / (width * counts.sum()) * counts).clamp(min=1e-12)
+    ridge = (_RIDGE * variances.sum() / (width * counts.sum())).clamp(min=1e-12)
     leverage = Leverage(model, width).to(model.device, model.dtype)
     leverage.counts.copy_(counts)
     leverage.means.copy_(means)
-    leverage.whitening.copy_(axes * (variances.abs() + ridge.unsqueeze(1)).rsqrt().unsqueeze(1))
+    leverage.whitening.copy_(axes * (variances.abs() + ridge).rsqrt().unsqueeze(1))
     return leverage
 
 

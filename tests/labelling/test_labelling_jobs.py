@@ -15,7 +15,6 @@ import torch
 from labelling_support import Springs, ThroughFiles, calls, exact_energies, frames
 
 import molbatch as mb
-from molbatch.data.labelling.frames import start_labelling
 from molbatch.data.labelling.journal import Journal
 
 TESTS = Path(__file__).parent.parent
@@ -125,14 +124,13 @@ def test_a_journal_of_version_1_is_read_and_a_newer_one_refused(folder):
         Journal(file, 3)
 
 
-def test_a_crash_costs_one_frame_and_the_pool_serves_further_batches(folder):
-    batch = mb.pack(mb.stack(frames(8, crash=[2], fail=[5])))
-    batch["energy"] = torch.ones(8)
-    with start_labelling(Springs(folder / "log"), workers=2) as label:
-        result = check_labels(mb.cat(list(label(batch))), 8, [2, 5])
-        assert "crashed" in result["error"][2]
-        assert sorted(calls("log")) == [0, 1, 2, 2, 3, 4, 5, 6, 7]
-        check_labels(mb.cat(list(label(result[:2]))), 2)
+def test_a_crash_costs_one_frame(folder):
+    with pytest.warns(mb.MolbatchWarning, match="2 of 8 calculations failed"):
+        result = mb.predict(
+            Springs(folder / "log"), frames(8, crash=[2], fail=[5]), workers=2, prefix=""
+        )
+    assert "crashed" in check_labels(result, 8, [2, 5])["error"][2]
+    assert sorted(calls("log")) == [0, 1, 2, 2, 3, 4, 5, 6, 7]
 
 
 def test_workers_have_one_thread_and_a_folder_each(folder, monkeypatch):

@@ -70,7 +70,9 @@ def test_predict_the_calculator_and_frames_agree(saved):
         atoms.calc = calculator
         atoms.get_forces()
         assert "uncertainty" not in calculator.results
-        assert calculator.get_property("uncertainty", atoms) == pytest.approx(largest[place], 1e-2)
+        assert calculator.get_property("uncertainty", atoms) == pytest.approx(
+            float(largest[place]), 1e-2
+        )
         assert calculator.get_property("uncertainties", atoms).shape == (len(atoms),)
 
 

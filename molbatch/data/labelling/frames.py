@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,11 +12,8 @@ from ase.calculators.calculator import BaseCalculator, InputError
 
 from molbatch.data.labelling.calculation import Outcome, label_shapes
 from molbatch.data.labelling.mmff import MMFF, TOPOLOGY, settle_topology
-from molbatch.data.labelling.pool import Run, start_pool
-from molbatch.data.labelling.teachers import Teacher, open_teacher
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.geometry.structures import find_real
-from molbatch.io.electronic_state import warn_of_unread_state
 from molbatch.io.rdkit import graph_to_mol
 from molbatch.io.records import BadRecord, Record, split_records
 from molbatch.io.repair import MARKS, describe_mark, has_mark
@@ -44,32 +39,6 @@ FREE_ENERGY: Key = ("free_energy",)
 LABEL_KEYS = (ENERGY, FORCES, STRESS, DIPOLE, FREE_ENERGY)
 _UNITS = {**UNITS, FREE_ENERGY: UNITS[ENERGY]}
 _INITIAL_CHARGES: Key = ("atoms", "initial_charges")
-_SECONDS_A_CHUNK = 1.0
-
-
-@contextmanager
-def start_labelling(
-    teacher: Teacher, workers: int = 1, scheduler: str | None = None
-) -> Iterator[Callable[[Batch], Iterator[Batch]]]:
-    """Keep workers alive, and yield a function that labels a batch with them.
-
-    The function yields the frames in order, about a second's work at a time, with all their fields
-    and the `LABEL_KEYS` that the teacher gives, in place of any that they had. A frame whose
-    calculation failed has absent labels, and the text field "error" says why.
-    """
-    calculator, warned = open_teacher(teacher), set[str]()
-
-    def label(batch: Batch) -> Iterator[Batch]:
-        batch, done = batch.without([*LABEL_KEYS, ERROR]), 0
-        warn_of_unread_state(batch)
-        for outcomes in _group_in_order(run, to_structures(batch, calculator)):
-            warn_once(outcomes, warned)
-            chunk = batch[done : done + len(outcomes)]
-            done += chunk.size
-            yield chunk.update(to_labels(chunk, outcomes))
-
-    with start_pool(calculator, workers, scheduler) as run:
-        yield label
 
 
 def to_structures(batch: Batch, calculator: BaseCalculator) -> Iterator[Atoms | str]:
@@ -161,19 +130,3 @@ def _to_atoms(record: Record) -> Atoms:
         is_whole = np.isfinite(value) and abs(value - round(value)) < 1e-3
         atoms.info[name] = round(value) if is_whole else value
     return atoms
-
-
-def _group_in_order(run: Run, structures: Iterable[Atoms | str]) -> Iterator[list[Outcome]]:
-    early: dict[int, Outcome] = {}
-    ready: list[Outcome] = []
-    done, since = 0, time.monotonic()
-    for number, outcome in run(enumerate(structures)):
-        early[number] = outcome
-        while done in early:
-            ready.append(early.pop(done))
-            done += 1
-        if ready and time.monotonic() - since > _SECONDS_A_CHUNK:
-            yield ready
-            ready, since = [], time.monotonic()
-    if ready:
-        yield ready
