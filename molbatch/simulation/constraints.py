@@ -25,11 +25,6 @@ def fixed_coordinates(batch: Batch) -> Tensor:
     return _read_mask(batch, FIXED, ()).unsqueeze(1) | _read_mask(batch, FIXED_AXES, (3,))
 
 
-def fixed_atoms(batch: Batch) -> Tensor:
-    """Return the [n] mask of the atoms that are held in place along all three axes."""
-    return fixed_coordinates(batch).all(1)
-
-
 def has_held_coordinates(batch: Batch) -> Tensor:
     """Return [B] whether each structure holds a distance, an angle or a dihedral."""
     holds = torch.zeros(batch.size, dtype=torch.bool, device=batch.device)
