@@ -27,7 +27,7 @@ from molbatch.paths import PathLike, as_path, sole_writer
 from molbatch.progress import Progress
 from molbatch.ragged import Batch
 from molbatch.training.building import find_model
-from molbatch.training.settings import TrainKeywords, TrainSettings, overlay, read_config, separate
+from molbatch.training.settings import RoundKeywords, TrainSettings, overlay, read_config, separate
 
 # The rounds decide these, or have no labels for them.
 _NOT_FOR_ROUNDS = ("minutes", "seed", "model", "test_size", "fidelity_key", "replay_size")
@@ -48,7 +48,7 @@ def learn(
     scheduler: str | None = LearnOptions.scheduler,
     resume: bool = False,
     overwrite: bool = False,
-    **settings: Unpack[TrainKeywords],  # type: ignore[misc]
+    **settings: Unpack[RoundKeywords],
 ) -> Potential:
     """Return a force field for some structures, trained in rounds on frames that a teacher labels.
 
@@ -102,7 +102,7 @@ def learn_since(
             folder.require_free(options.overwrite)
             report = asked
         if report.rounds:
-            own = type(model) if isinstance(options.model, Potential) else None
+            own = type(options.model) if isinstance(options.model, Potential) else None
             device = choose_device(cast(str | None, report.training.get("device")))
             model = load_model(folder.of_round(len(report.rounds)), own).to(device)
         with (

@@ -161,11 +161,12 @@ class Learner:
             found = explore(
                 self.model, starts, (old, tested), report.temperature, most, deadline, rng
             )
-            if not found.pool.size:  # The model is too poor to run at all.
-                found = found._replace(pool=distort(starts, FEWEST_LABELS, report.temperature, rng))
             if report.minutes:
                 wanted = min(wanted, max(found.pool.size / _FEWEST_CANDIDATES, FEWEST_LABELS))
             wanted = round(wanted)
+            if found.pool.size < wanted:  # The model loses its walkers at once.
+                more = distort(starts, wanted, report.temperature, rng)
+                found = found._replace(pool=join([found.pool, more]))
             order = picking.pick_frames(self.model, found.pool, wanted)
         report.sampled = {
             "candidates": found.pool.size,

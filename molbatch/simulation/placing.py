@@ -6,10 +6,10 @@ import math
 
 import numpy as np
 import torch
-from ase.data import covalent_radii
 
+from molbatch.geometry.bonds import BOND_MARGIN, find_bonded_pairs
 from molbatch.geometry.internal_coordinates import measure_chains
-from molbatch.geometry.neighbors import neighbors, pair_vectors
+from molbatch.geometry.neighbors import pair_vectors
 from molbatch.geometry.structures import is_periodic
 from molbatch.keys import (
     BOND_I,
@@ -24,9 +24,6 @@ from molbatch.keys import (
 )
 from molbatch.ragged import Batch
 from molbatch.simulation.held import TOLERANCE, Chains, as_array
-
-# Atoms are bonded within the sum of their covalent radii and this many Å. Others clash there.
-_BOND_MARGIN = 0.45
 
 # For each atom, its bonded atoms, each with the vector from that atom to the image that is meant.
 _Bonds = list[list[tuple[int, np.ndarray]]]
@@ -51,7 +48,7 @@ def place_fragments(batch: Batch, source: Batch) -> Batch:
     i, j, images = _close_pairs(geometry.with_fields({POSITIONS: torch.from_numpy(positions)}))
     old, new = (np.linalg.norm(x[j] - x[i] + images, axis=1) for x in (before, positions))
     ends = {(a, d) for a, *_, d in chains.atoms[chains.sizes < 4].tolist()}
-    ids, clashes = as_array(geometry.batch_ids()), new < old - _BOND_MARGIN
+    ids, clashes = as_array(geometry.batch_ids()), new < old - BOND_MARGIN
     for a, b in zip(i[clashes].tolist(), j[clashes].tolist(), strict=True):
         if ends.isdisjoint([(a, b), (b, a)]):
             positions[ids == ids[a]] = before[ids == ids[a]]
@@ -64,12 +61,9 @@ def _geometry_of(batch: Batch) -> Batch:
 
 def _close_pairs(geometry: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the [P] i and j of the pairs that are as close as a bond, and their [P, 3] images."""
-    radii = covalent_radii[as_array(geometry.column(NUMBERS))]
-    paired = neighbors(geometry, 2 * radii.max() + _BOND_MARGIN)
+    paired = find_bonded_pairs(geometry)
     i, j, positions = (as_array(paired.column(key)) for key in (PAIR_I, PAIR_J, POSITIONS))
-    vectors = as_array(pair_vectors(paired))
-    close = np.linalg.norm(vectors, axis=1) < radii[i] + radii[j] + _BOND_MARGIN
-    return i[close], j[close], (vectors - (positions[j] - positions[i]))[close]
+    return i, j, as_array(pair_vectors(paired)) - (positions[j] - positions[i])
 
 
 def find_bonds(batch: Batch, source: Batch) -> _Bonds:

@@ -199,8 +199,8 @@ class TrainSettings:
         return settings
 
 
-class TrainKeywords(ReadKeywords, total=False):
-    """What `mb.train` accepts for each setting, as a type checker sees it."""
+class RoundKeywords(ReadKeywords, total=False):
+    """These are the settings that `mb.learn` passes on to training, as a type checker sees them."""
 
     cutoff: float | None
     features: int | None
@@ -215,7 +215,6 @@ class TrainKeywords(ReadKeywords, total=False):
     reference_energies: References | Sequence[str] | None
     fidelity_key: str | None
     replay_size: float | None
-    minutes: float | None
     epochs: int | None
     steps: int | None
     patience: int | None
@@ -241,13 +240,19 @@ class TrainKeywords(ReadKeywords, total=False):
     averaging: float | None
     batch_size: int | None
     max_atoms: int | None
-    seed: int | None
     dtype: str | torch.dtype | None
     device: str | torch.device | None
     compile: bool | None
     checkpoint_minutes: float | None
     tensorboard: bool | None
     progress: bool | None
+
+
+class TrainKeywords(RoundKeywords, total=False):
+    """These are all the settings of `mb.train`, as a type checker sees them."""
+
+    minutes: float | None
+    seed: int | None
 
 
 _ALTERNATIVES = (("batch_size", "max_atoms"), ("references", "reference_energies"))

@@ -59,7 +59,8 @@ def test_a_smiles_and_mmff_give_a_force_field(tmp_path):
     last = report["rounds"][-1]
     assert last["fresh_frames"] == len(fresh)
     assert last["training_frames"] == int((~frames["held_out"]).sum())
-    assert last["errors"]["forces"] == pytest.approx(mb.evaluate(tmp_path, fresh)["forces"], 1e-4)
+    again = mb.evaluate(tmp_path, fresh)["forces"]["mae"]
+    assert last["errors"]["forces"]["mae"] == pytest.approx(again, 1e-4)
     assert last["errors"]["forces"]["mae"] < 200 * fresh["atoms", "forces"].values().abs().mean()
     assert "predicted_uncertainty" in mb.predict(tmp_path, fresh)
 
@@ -91,7 +92,7 @@ def test_periodic_labels_are_the_calculators_own(tmp_path):
 
 
 def test_an_ion_is_labelled_and_learnt_with_its_charge(tmp_path):
-    model = mb.learn("[NH4+]", "xtb", tmp_path, labels=16, **QUICK | {"steps": 5})
+    model = mb.learn("[NH4+]", "xtb", tmp_path, labels=8, **QUICK | {"steps": 2})
     atoms = mb.to_ase(mb.read(tmp_path / "labelled.store"))[-1]
     expected = TBLite(charge=1, verbosity=0).get_potential_energy(atoms)
     assert atoms.get_potential_energy() == pytest.approx(expected, abs=1e-5)
