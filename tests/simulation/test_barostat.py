@@ -1,6 +1,8 @@
 """Dynamics at constant pressure, against exact results and plain calls of the model."""
 
+import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,6 +132,22 @@ def test_a_run_goes_on_and_resumes_exactly_in_any_batch(tmp_path, name):
         relaxed = mb.relax(model, half, max_steps=1)
     assert not any(key in relaxed for key in ("volume", "pressure", "md_pressure"))
     assert_true_frames(model, frames_in(path))
+
+
+def test_a_kept_trajectory_resumes_as_the_unbroken_run_goes_on(tmp_path):
+    path = shutil.copy(Path(__file__).parent / "files/npt-v1.xyz", tmp_path)
+    x, options = packed([bulk("Cu")]), {"pressure": 0.1, "free_cell": True, "timestep": 4}
+    resumed = mb.dynamics(morse(), x, 6, trajectory=path, resume=True)
+    assert_same_state(resumed, npt(morse(), x, 6, **options))
+    assert frames_in(path)["step"].tolist() == [0, 3, 6]
+
+
+@pytest.mark.parametrize("layout", [mb.stack, mb.densify, mb.pad, mb.Dataset, mb.to_ase])
+def test_a_run_goes_on_from_any_layout(layout):
+    half = npt(morse(), crystals(), 2, free_cell=True)
+    expected = mb.dynamics(morse(), half, 2)
+    assert_same_state(mb.pack(mb.dynamics(morse(), layout(half), 2)), expected)
+    assert len(npt(morse(), half[:0], 2)) == 0
 
 
 @both_formats
