@@ -180,6 +180,8 @@ def _earlier_results(source: Batch) -> list[KeyLike]:
     matrix = [HESSIAN_MATRIX] if source.meta.square else []
     of_dynamics = [*all_state_fields().difference(GEOMETRY_KEYS), *Integrator.field_units]
     of_cells = _find_added(source, CELL_KEYS, FRAME_PREFIX)
+    if not of_cells and STRESS not in source:  # A calculator without stress gives no pressure.
+        of_cells = _find_added(source, CELL_KEYS[:2], FRAME_PREFIX)
     # A run gives a molecule no volume, so that is the user's.
     if of_cells and not (source.present(of_cells[0]) & ~is_periodic(source)).any():
         of_dynamics += of_cells

@@ -8,6 +8,7 @@ import pytest
 import torch
 from ase import units
 from ase.build import bulk, molecule
+from ase.calculators.emt import EMT
 from fields_support import make
 from simulation_support import dimer, mixed, morse, organics, packed, rattled
 from stand_in import stand_in
@@ -52,6 +53,17 @@ def test_volume_density_and_pressure_are_ases(tmp_path, name):
         found = [float(frame[key]) for key in OF_CELLS]
         assert found == pytest.approx([volume, grams / (volume * 1e-24), pressure])
     assert not any(key in quietly(morse(), last[[2]], 1) for key in OF_CELLS)
+
+
+def test_a_calculator_without_stress_gives_a_volume_and_no_pressure():
+    class Stressless(EMT):
+        implemented_properties = ("energy", "forces")
+
+    x = packed([bulk("Cu")])
+    last = quietly(Stressless(), quietly(Stressless(), x, 1), 1)
+    assert last["volume"].allclose(x["cell"].det()) and "pressure" not in last
+    with pytest.raises(mb.MolbatchError, match="no stress"):
+        mb.dynamics(Stressless(), x, 1, ensemble="npt")
 
 
 @both_formats
