@@ -9,7 +9,6 @@ molbatch's independent runs and over consecutive blocks of ASE's one run.
 
 import argparse
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +57,8 @@ def sample_ase(start: mb.Batch, steps: int, free_cell: bool) -> np.ndarray:
     atoms.set_momenta(given.get_momenta() - given.get_momenta().mean(0))
     atoms.calc = mb.Calculator(Morse().double())
     barostat = MTKNPT if free_cell else IsotropicMTKNPT
-    run = barostat(atoms, TIMESTEP * units.fs, KELVIN, PRESSURE, 50 * units.fs, 200 * units.fs)
+    # A quicker piston would swing in a dozen steps, and their error would widen the volumes by 10%.
+    run = barostat(atoms, TIMESTEP * units.fs, KELVIN, PRESSURE, 50 * units.fs, 500 * units.fs)
     run.run(2 * SETTLING)
     cells = []
     for _ in range(steps // (RUNS * EVERY) * RUNS):
@@ -75,6 +75,16 @@ def summarize(report: Report, name: str, cells: np.ndarray, free_cell: bool) -> 
         axes = cells / np.linalg.norm(cells, axis=-1, keepdims=True)
         tilts = np.degrees(np.arcsin((axes * np.roll(axes, 1, axis=-2)).sum(-1)))
         report_mean(report, f"{name}: variance of the angles", (tilts**2).mean(-1), "deg²")
+
+
+def report_compressibility(report: Report, start: mb.Batch, steps: int) -> None:
+    """Report -kT dV/dP, which is the variance of the volume in the true ensemble."""
+    model, volumes = Morse().double(), []
+    for pressure in (0.5 * PRESSURE, 1.5 * PRESSURE):
+        settled = mb.dynamics(model, start, SETTLING // 2, pressure=pressure)
+        volumes.append(np.linalg.det(sample_molbatch(settled, steps)))
+    variances = units.kB * KELVIN * (volumes[0] - volumes[1]) / PRESSURE
+    report_mean(report, "molbatch: variance from the compressibility", variances, "Å⁶")
 
 
 def report_mean(report: Report, name: str, samples: np.ndarray, unit: str) -> None:
@@ -94,14 +104,9 @@ def main() -> None:
         ensemble="npt", temperature=KELVIN, pressure=PRESSURE, free_cell=free_cell,
         timestep=TIMESTEP,
     )  # fmt: skip
-    samplers = {
-        "molbatch": lambda: sample_molbatch(start, steps),
-        "ASE": lambda: sample_ase(start, steps, free_cell),
-    }
-    for name, sample in samplers.items():
-        began = time.perf_counter()
-        summarize(report, name, sample(), free_cell)
-        report.figure(f"{name}: time", time.perf_counter() - began, "s")
+    summarize(report, "molbatch", sample_molbatch(start, steps), free_cell)
+    summarize(report, "ASE", sample_ase(start, steps, free_cell), free_cell)
+    report_compressibility(report, start, steps // 4)
 
 
 if __name__ == "__main__":
