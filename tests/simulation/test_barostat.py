@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from ase import Atoms, units
-from ase.build import bulk
+from ase.build import bulk, molecule
 from ase.constraints import FixAtoms, FixCartesian
 from fields_support import make
 from simulation_support import mixed, morse, packed, rattled
@@ -165,13 +165,23 @@ def test_a_trajectory_may_change_its_ensemble(tmp_path, name):
         mb.dynamics(model, both, 1)
 
 
-@pytest.mark.parametrize("build", [morse, lambda: schnet(electrostatics=True)])
-def test_pairs_and_prepared_inputs_follow_the_cell(tmp_path, build):
-    model, path = build(), tmp_path / "run.store"
-    x = packed([rattled(bulk("Cu", a=4.4, cubic=True), 0)])
-    last = npt(model, x, 14, pressure=0.3, timestep=2, trajectory=path, every=1)
+def test_the_pairs_follow_a_cell_that_shrinks(tmp_path):
+    x, path = packed([rattled(bulk("Cu", a=4.4, cubic=True), 0)]), tmp_path / "run.store"
+    last = npt(morse(), x, 14, pressure=0.3, timestep=2, trajectory=path, every=1)
     assert last["volume"] < 0.7 * 4.4**3
-    assert_true_frames(model, frames_in(path))
+    assert_true_frames(morse(), frames_in(path))
+
+
+def test_the_sum_of_charges_follows_a_cell_that_grows_within_one_skin(tmp_path):
+    model = make(
+        mb.nn.SchNet, elements=[1, 8], cutoff=3.0, features=4, layers=1, electrostatics=True
+    ).double()
+    # At 4.23 Å the sum gains a wave along each axis.
+    water, path = molecule("H2O", cell=[4.2] * 3, pbc=True), tmp_path / "run.store"
+    last = npt(model, water, 8, pressure=-0.2, timestep=1, trajectory=path, every=1)
+    assert 4.25 < last["cell"][0, 0] < 4.5
+    frames = frames_in(path)
+    torch.testing.assert_close(frames[FORCES], model(frames)[FORCES], atol=1e-12, rtol=0)
 
 
 @pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
