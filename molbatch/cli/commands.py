@@ -9,7 +9,6 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -164,14 +163,16 @@ def md(
     batch = _read_and_report(source, reading)
     if batch.size == 0:
         raise MolbatchError(f"{source} has no structures to start from.")
-    with suppress(KeyError, ValueError):  # What is not a number names a field.
-        options["temperature"] = float(options["temperature"])
     last = dynamics(committee.members, batch, trajectory=destination, progress=True, **options)
     failed = int(last["failed"].sum())
     print(
         f"Wrote {last.size:,} runs up to {float(last['time'].max()) / 1000:g} ps to {destination}: "
         f"{last.size - failed:,} finished and {failed:,} failed."
     )
+    if "uncertain" in last:
+        print(
+            f"{int(last['uncertain'].sum()):,} of those finished early, as too uncertain."
+        )
     if "intact" in last:
         judged = last.present("intact") & ~last["failed"]
         intact = int((last["intact"] & judged).sum())

@@ -52,7 +52,7 @@ def openmm(
         import openmm as mm
         from openmm.app import Topology
     except ImportError:
-        raise MolbatchError("This needs OpenMM: pip install 'molbatch[openmm]'.") from None
+        raise MolbatchError("This needs OpenMM: pip install 'openmm>=8.6'.") from None
     from molbatch.engines import openmm_terms
 
     if not hasattr(getattr(mm, "PythonForce", None), "setParticles"):

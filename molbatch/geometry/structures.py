@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError, StructureError
-from molbatch.keys import DATASET_INDEX, FILLER, NAME, PBC
+from molbatch.keys import CELL, DATASET_INDEX, FILLER, NAME, PBC
 from molbatch.ragged import Batch
 
 
@@ -27,6 +27,12 @@ def periodic_axes(batch: Batch) -> Tensor:
 def is_periodic(batch: Batch) -> Tensor:
     """Return [B] whether each structure has a periodic axis."""
     return periodic_axes(batch).any(1)
+
+
+def cell_volumes(batch: Batch) -> Tensor:
+    """Return the [B] volumes of the cells in Å³."""
+    a, b, c = batch.column(CELL).unbind(1)
+    return (torch.linalg.cross(a, b) * c).sum(1).abs()
 
 
 def find_real(batch: Batch) -> Tensor | None:

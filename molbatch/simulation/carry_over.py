@@ -20,6 +20,7 @@ from molbatch.keys import (
     ENERGY,
     FORCES,
     GEOMETRY_KEYS,
+    HELD_LEVELS,
     PAIR_KEYS,
     POSITIONS,
     STRESS,
@@ -85,6 +86,7 @@ def drop_stale_fields(
     doubtful = {key for key in floats if not _INDEPENDENT_OF_GEOMETRY.fullmatch(key[-1])}
     # Here integers and flags may follow from the geometry too, as in a contact map.
     doubtful |= {key for key in kept.fields if key[0] == TRIPLETS or kept.meta.is_square(key[0])}
+    doubtful -= {key for key in doubtful if key[0] in HELD_LEVELS.values()}
     doubtful -= {*stale, *settings, *required, POSITIONS, CELL}
     _warn_of_fields(
         [key for key in kept.fields if key in doubtful],

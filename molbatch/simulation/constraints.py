@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.geometry.structures import is_periodic, periodic_axes, structure_error
+from molbatch.geometry.structures import cell_volumes, is_periodic, periodic_axes, structure_error
 from molbatch.keys import CELL, FIXED, FIXED_AXES, HELD_LEVELS, POSITIONS, Key
 from molbatch.ragged import Batch, offsets_of
 from molbatch.simulation.optimizers import ROWS, X
-from molbatch.simulation.surface import Prediction, max_norm
+from molbatch.simulation.surface import COLLAPSED_VOLUME, Prediction, max_norm
 
-# In Å³ an atom; diamond has 5.7. A cell that shrinks below it would soon fill memory with pairs.
-_LEAST_VOLUME = 1.0
 # A slab's or a wire's volume is mostly vacuum, so it is measured against the first one instead.
 _LEAST_FRACTION = 0.1
 
@@ -36,18 +34,6 @@ def has_held_coordinates(batch: Batch) -> Tensor:
                 f"{level!r} must be a level. Use mb.stack(..., levels=[{level!r}])."
             )
     return holds
-
-
-def refuse_held_coordinates(batch: Batch) -> None:
-    """Raise an error if a structure holds a distance, angle or dihedral, which dynamics cannot."""
-    if (holds := has_held_coordinates(batch)).any():
-        levels = " and ".join(repr(level) for level in HELD_LEVELS.values() if level in batch)
-        raise structure_error(
-            batch,
-            int(holds.nonzero()[0]),
-            "holds a distance, an angle or a dihedral, which dynamics cannot. Remove the "
-            f"constraint, which is in {levels}, or use ASE's dynamics with mb.Calculator.",
-        )
 
 
 def _read_mask(batch: Batch, key: Key, shape: tuple[int, ...]) -> Tensor:
@@ -119,7 +105,7 @@ class FreeCell(FixedCell):
 
     def __init__(self, inputs: Batch, pressure: float) -> None:
         self.pressure = pressure
-        flat = is_periodic(inputs) & (_volumes(inputs) < 1e-9)
+        flat = is_periodic(inputs) & (cell_volumes(inputs) < 1e-9)
         if flat.any():
             raise structure_error(
                 inputs,
@@ -152,14 +138,14 @@ class FreeCell(FixedCell):
     def is_usable(self, batch: Batch) -> Tensor:
         return torch.where(
             periodic_axes(batch).all(1),
-            _volumes(batch) > _LEAST_VOLUME * batch.counts(),
+            cell_volumes(batch) > COLLAPSED_VOLUME * batch.counts(),
             torch.linalg.det(self.deformation(batch)) > _LEAST_FRACTION,
         )
 
     def objective(self, batch: Batch, prediction: Prediction) -> Objective:
         deformation, span = self.deformation(batch), batch.column("span")
         periodic = is_periodic(batch)
-        volume = torch.where(periodic, _volumes(batch), 0)
+        volume = torch.where(periodic, cell_volumes(batch), 0)
         stress = torch.where(periodic.view(-1, 1, 1), prediction.stress, 0)
         virial = span @ (stress + self.pressure * span) @ span * volume.view(-1, 1, 1)
         on_strain = torch.linalg.solve_ex(deformation, virial).result
@@ -188,7 +174,3 @@ class FreeCell(FixedCell):
 def _strain_rows(batch: Batch) -> Tensor:
     """Return the [B, 3] rows of each structure's strain, which are its last."""
     return batch.offsets[ROWS][1:, None] + torch.arange(-3, 0, device=batch.device)
-
-
-def _volumes(batch: Batch) -> Tensor:
-    return torch.linalg.det(batch.column(CELL)).abs()

@@ -17,7 +17,8 @@ from molbatch.keys import CELL, DATASET_INDEX, FIXED_AXES, MASSES, MOMENTA, POSI
 from molbatch.options import DynamicsOptions, spell_option
 from molbatch.ragged import Batch
 from molbatch.ragged.columns import along_rows
-from molbatch.simulation.constraints import fixed_coordinates, refuse_held_coordinates
+from molbatch.simulation.carry_over import warn_of_structures
+from molbatch.simulation.constraints import fixed_coordinates, has_held_coordinates
 from molbatch.simulation.integrators import REPLICA, SEED, STEP, Integrator, draw_momenta
 from molbatch.simulation.stepping import LAST_STEP
 from molbatch.simulation.surface import FAILED, true_indices
@@ -30,7 +31,12 @@ PerStructure: TypeAlias = float | Sequence[float] | np.ndarray | Tensor | str
 
 def begin_runs(start: Batch, inputs: Batch, steps: int) -> Batch:
     """Add to the model's inputs what identifies each run, its masses and its fixed coordinates."""
-    refuse_held_coordinates(start)
+    warn_of_structures(
+        has_held_coordinates(start),
+        "hold a distance, an angle or a dihedral, which dynamics does not obey. For that, use "
+        "ASE's dynamics with mb.Calculator.",
+        4,
+    )
     index = inputs.column(DATASET_INDEX)
     zeros = torch.zeros_like(index)
     new = {REPLICA: index, STEP: zeros, SEED: zeros + DynamicsOptions.seed, FAILED: zeros.bool()}

@@ -16,7 +16,7 @@ from ase import units
 from torch import Tensor
 
 from molbatch.errors import MolbatchError
-from molbatch.geometry.structures import periodic_axes, structure_error
+from molbatch.geometry.structures import cell_volumes, periodic_axes, structure_error
 from molbatch.keys import (
     CELL,
     DATASET_INDEX,
@@ -36,9 +36,8 @@ from molbatch.simulation.observables import (
     KINETIC_ENERGY,
     KINETIC_TEMPERATURE,
     add_observables,
-    cell_volumes,
 )
-from molbatch.simulation.surface import FAILED, max_norm, true_indices
+from molbatch.simulation.surface import COLLAPSED_VOLUME, FAILED, max_norm, true_indices
 
 # Trajectories store these names.
 REPLICA, STEP, TIME = ("replica",), ("step",), ("time",)
@@ -51,8 +50,8 @@ BAROSTAT_TIME, STRAIN_RATE = ("md_barostat_time",), ("md_strain_rate",)
 LONGEST_MOVE = 1.0
 # So has a cell that is strained this much in one step.
 _LARGEST_STRAIN = 0.1
-# In Å³ an atom; diamond has 5.7 and water 10. Only a pressure above 0 can bring a gas back.
-_COLLAPSED_VOLUME, _BOILED_VOLUME = 1.0, 1e4
+# In Å³ an atom; water has 10. Only a pressure above 0 can bring a gas back.
+_BOILED_VOLUME = 1e4
 # In eV. A piston's mass is set for 300 K, so that it neither vanishes nor jumps with the bath's.
 _PISTON_ENERGY = 300 * units.kB
 
@@ -301,7 +300,7 @@ class LangevinPiston(Langevin):
         return (
             super().is_calm(carried, moved)
             & (strain.abs().amax((1, 2)) < _LARGEST_STRAIN)
-            & (volume > _COLLAPSED_VOLUME)
+            & (volume > COLLAPSED_VOLUME)
             & ((volume < _BOILED_VOLUME) | (state.column(PRESSURE) > 0))
         )
 

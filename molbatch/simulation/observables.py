@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import torch
 from ase import units
-from torch import Tensor
 
-from molbatch.geometry.structures import is_periodic
+from molbatch.geometry.structures import cell_volumes, is_periodic
 from molbatch.keys import CELL, FIXED_AXES, MASSES, MOMENTA, STRESS, Key
 from molbatch.ragged import Batch, sum_by_molecule
 from molbatch.simulation.surface import FAILED
@@ -45,9 +44,3 @@ def add_observables(frames: Batch, state: Batch) -> Batch:
     pressure = torch.where(state.column(FAILED), torch.nan, pressure)
     fields = dict(zip(CELL_UNITS, (volume, density, pressure), strict=True))
     return frames.with_fields(fields, presence={key: fields[key].isfinite() for key in fields})
-
-
-def cell_volumes(batch: Batch) -> Tensor:
-    """Return the [B] volumes of the cells in Å³."""
-    a, b, c = batch.column(CELL).unbind(1)
-    return (torch.linalg.cross(a, b) * c).sum(1).abs()

@@ -35,6 +35,7 @@ from molbatch.progress import Progress
 from molbatch.ragged import Batch, KeyLike, Molecules, SameLayout, as_key, join, offsets_of
 from molbatch.simulation.carry_over import build_result, drop_stale_fields, warn_of_structures
 from molbatch.simulation.constraints import FixedCell, FreeCell, fixed_coordinates
+from molbatch.simulation.further_outputs import add_further_outputs
 from molbatch.simulation.held import HELD, Hold, add_held
 from molbatch.simulation.holding import Holding, approach_targets
 from molbatch.simulation.local_surface import LocalSurface
@@ -191,6 +192,7 @@ def relax(
             inputs, variables = approach_targets(inputs, source, settle), Holding(variables)
         states = minimize(inputs, variables, max_steps, bar.advance)
     surface.check_ends(inputs, states)
+    states = add_further_outputs(surface, inputs, states)
     result = add_intact(build_result(kept, states, {MAX_FORCE: "eV/Å"}))
     if groups is not None:
         result = add_ranks(result, groups)

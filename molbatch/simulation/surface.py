@@ -41,6 +41,8 @@ from molbatch.ragged import Batch, as_keys, max_by_molecule
 
 FAILED: Key = ("failed",)
 MAX_FORCE: Key = ("max_force",)
+# In Å³ an atom; diamond has 5.7. A cell that shrinks below it would soon fill memory with pairs.
+COLLAPSED_VOLUME = 1.0
 
 # What `compile=True` made lasts as long as the user's model, so that a further call reuses it.
 _COMPILED: WeakKeyDictionary[Potential, Compute] = WeakKeyDictionary()

@@ -112,4 +112,4 @@ try:
 except mb.MolbatchError as error:
     print(error)
 """
-    assert "molbatch[openmm]" in subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert "pip install" in subprocess.check_output([sys.executable, "-c", code], text=True)

@@ -266,7 +266,7 @@ def test_what_a_calculator_cannot_do_is_a_clear_error(tmp_path, monkeypatch):
         with pytest.raises(mb.MolbatchError, match=message):
             call()
     monkeypatch.setitem(sys.modules, "tblite.ase", None)
-    with pytest.raises(mb.MolbatchError, match=r"molbatch\[xtb\]"):
+    with pytest.raises(mb.MolbatchError, match="pip install tblite"):
         mb.predict("xtb", water)
 
 

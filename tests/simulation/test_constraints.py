@@ -199,7 +199,6 @@ def test_no_call_passes_over_a_constraint_in_silence():
         with pytest.warns(mb.MolbatchWarning, match="FixCom is left out"):
             call(atoms)
     atoms.set_constraint(FixBondLengths([(0, 1)]))
-    with pytest.raises(mb.MolbatchError, match="Structure 1 holds a distance"):
-        calls[2]([dimer(), atoms])
-    with pytest.warns(mb.MolbatchWarning, match="at 1.* hold a distance"):
-        calls[3]([dimer(), atoms])
+    for call in calls[2:]:
+        with pytest.warns(mb.MolbatchWarning, match="at 1.* hold a distance"):
+            call([dimer(), atoms])

@@ -68,10 +68,10 @@ def test_coordinates_that_are_fixed_along_some_axes_stay_as_in_ase(tmp_path, nam
         mb.dynamics(model, x, 31, trajectory=path, resume=True)
 
 
-def test_a_held_distance_is_refused():
+def test_a_held_distance_draws_a_warning():
     atoms = dimer()
     atoms.set_constraint(FixBondLengths([(0, 1)]))
-    with pytest.raises(mb.MolbatchError, match="Structure 1 holds a distance"):
+    with pytest.warns(mb.MolbatchWarning, match=r"at 1\) hold a distance.* does not obey"):
         mb.dynamics(morse(), [dimer(), atoms], 1)
 
 

@@ -66,8 +66,8 @@ def open_teacher(teacher: object) -> BaseCalculator:
         from tblite.ase import TBLite  # It is optional.
     except ImportError as error:
         raise MolbatchError(
-            f"'xtb' needs tblite, which cannot be imported ({error}). Install the extra: "
-            "pip install 'molbatch[xtb]'."
+            f"'xtb' needs tblite, which cannot be imported ({error}). Install the extra xtb, or: "
+            "pip install tblite"
         ) from error
     return TBLite(method="GFN2-xTB", verbosity=0)
 
