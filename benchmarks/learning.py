@@ -143,7 +143,7 @@ def learn_once(smiles: str, out: Path, **options: object) -> mb.nn.Potential:
     return mb.load_model(out)
 
 
-def pick_at_random(model: object, pool: mb.Batch, count: int) -> torch.Tensor:
+def pick_at_random(model: object, pool: mb.Batch, ordinary: object, count: int) -> torch.Tensor:
     return torch.randperm(pool.size, generator=torch.Generator().manual_seed(pool.size))[:count]
 
 

@@ -170,9 +170,7 @@ def md(
         f"{last.size - failed:,} finished and {failed:,} failed."
     )
     if "uncertain" in last:
-        print(
-            f"{int(last['uncertain'].sum()):,} of those finished early, as too uncertain."
-        )
+        print(f"{int(last['uncertain'].sum()):,} of those finished early, as too uncertain.")
     if "intact" in last:
         judged = last.present("intact") & ~last["failed"]
         intact = int((last["intact"] & judged).sum())

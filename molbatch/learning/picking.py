@@ -1,6 +1,13 @@
-"""Picks the frames to label: those that are uncertain, and unlike each other."""
+"""Picks the frames whose labels would most lower the uncertainty of ordinary frames.
+
+The frames of the largest uncertainty are rare conformers, whose labels teach little about the
+others: a model did worse on them than on random frames. This greedy design, which is I-optimal for
+a linear last layer, favours frames that are uncertain in the ways in which many frames are.
+"""
 
 from __future__ import annotations
+
+import math
 
 import torch
 from torch import Tensor
@@ -12,47 +19,57 @@ from molbatch.nn.memory_budget import MemoryBudget
 from molbatch.nn.uncertainty import find_features, find_species
 from molbatch.ragged import Batch
 
+# With more frames to pick than this, several are picked at once.
+_MOST_TURNS = 64
 
-def pick_frames(model: Potential, pool: Batch, count: int) -> Tensor:
-    """Return the places of up to `count` frames of a pool, the most useful first."""
+
+def pick_frames(model: Potential, pool: Batch, is_ordinary: Tensor, count: int) -> Tensor:
+    """Return the places of up to `count` frames of a pool, the most useful first.
+
+    The [B] mask `is_ordinary` marks the frames that are like those on which the model will be used.
+    """
     leverage = leverage_of(model)
     assert leverage is not None
-    if not pool.size:
-        return torch.zeros(0, dtype=torch.long)
     with share_cores([model]):
         parts = MemoryBudget([model]).run(lambda part: find_features(model, part), pool)
         features, species = torch.cat([found for _, found in parts]), find_species(model, pool)
-    points = leverage.whiten(features, species)
-    return pick_farthest(points.cpu(), species.cpu(), pool.batch_ids(), min(count, pool.size))
+    points = leverage.whiten(features, species).cpu()
+    return pick_greedily(
+        points, species.cpu(), pool.batch_ids(), is_ordinary, min(count, pool.size)
+    )
 
 
-def pick_farthest(points: Tensor, species: Tensor, frames: Tensor, count: int) -> Tensor:
-    """Return `count` frames in turn, each the one whose atoms are furthest from all known.
+def pick_greedily(
+    points: Tensor, species: Tensor, frames: Tensor, is_ordinary: Tensor, count: int
+) -> Tensor:
+    """Return `count` frames in turn, each the one whose atoms gain most for the ordinary atoms.
 
-    The origin stands for the training atoms, and an atom that is picked joins them.
+    A label at z lowers the leverage |t|² of an atom of its element by (t·z)² / (1 + |z|²), and so
+    its root by that over 2|t|. Picked atoms count as training atoms, so their like gains less.
 
     Args:
         points: [n, F] features, whose squared length is the atom's leverage.
-        species: [n] elements. Atoms are compared within an element.
-        frames: [n] the frame of each atom, in ascending order.
+        species: [n] elements.
+        frames: [n] the frame of each atom.
+        is_ordinary: [B] the frames whose uncertainty is to fall.
     """
-    counts = frames.bincount()
-    bounds = [0, *counts.cumsum(0).tolist()]
-    order = species.argsort(stable=True)
-    sizes, owners = species.bincount().tolist(), frames[order]
-    squares = points.square().sum(1)
-    novelty = squares[order]
-    by_element = list(
-        zip(*(rows.split(sizes) for rows in (points[order], squares[order], novelty)), strict=True)
-    )
-    picked, taken = [], torch.zeros_like(counts, dtype=points.dtype)
-    for _ in range(count):
-        picked.append(int((taken.index_add(0, owners, novelty) / counts).argmax()))
-        taken[picked[-1]] = -torch.inf
-        own = slice(bounds[picked[-1]], bounds[picked[-1] + 1])
-        for element in species[own].unique().tolist():
-            new = points[own][species[own] == element]
-            others, lengths, nearest = by_element[element]
-            apart = torch.addmm(new.square().sum(1, keepdim=True), new, others.T, alpha=-2)
-            torch.minimum(nearest, apart.amin(0) + lengths, out=nearest)
-    return torch.tensor(picked, dtype=torch.long)
+    elements = [species == element for element in species.unique()]
+    clouds, owners = ([rows[own] for own in elements] for rows in (points, frames))
+    counts, picked = frames.bincount(), frames[:0]
+    while len(picked) < count:
+        gains = points.new_zeros(len(counts)).index_fill(0, picked, -torch.inf)
+        for cloud, owner in zip(clouds, owners, strict=True):
+            squares = cloud.square().sum(1)
+            targets = (cloud / squares.clamp(min=1e-20).pow(0.25).unsqueeze(1))[is_ordinary[owner]]
+            gains.index_add_(
+                0, owner, (cloud @ (targets.T @ targets) * cloud).sum(1) / (1 + squares)
+            )
+        new = (
+            (gains / counts).topk(min(math.ceil(count / _MOST_TURNS), count - len(picked))).indices
+        )
+        picked = torch.cat([picked, new])
+        for place, owner in enumerate(owners):
+            added = clouds[place][torch.isin(owner, new)].double()
+            root = torch.linalg.cholesky(torch.eye(added.shape[1]) + added.T @ added)
+            clouds[place] = clouds[place] @ root.inverse().T.to(points.dtype)
+    return picked

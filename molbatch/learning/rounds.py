@@ -53,8 +53,9 @@ _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.125, 100
 # The most of a round's time that goes into each. Training gets the rest.
 _SAMPLING_SHARE, _LABELLING_SHARE = 0.17, 0.5
 # There are at least the first and at most the second many candidates for each label.
-_FEWEST_CANDIDATES, _MOST_CANDIDATES = 4, 20
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 4, 16
 _MOST_POOLED_ATOMS = 400_000
+_WALKERS, _WALKERS_KEPT = "walkers.store", 64
 # Without a time limit, a round trains for so many steps a unit of its weight.
 _STEPS_A_WEIGHT = 500
 _LAST_TRAINING_SHARE = 0.35
@@ -124,15 +125,15 @@ class Learner:
     def _count_labels(self) -> int:
         return len(Dataset(self.folder.labelled)) if is_store(self.folder.labelled) else 0
 
-    def _select(self, held_out: bool, rounds: range) -> Dataset:
-        """Return the frames of some rounds that have their labels."""
+    def _select(self, held_out: bool) -> Dataset:
+        """Return the held-out frames or the training frames, of those that have their labels."""
         data = Dataset(self.folder.labelled)
-        is_wanted = (data[HELD_OUT] == held_out) & data.present(FORCES)
-        return data[is_wanted & torch.isin(data[ROUND], torch.tensor(rounds, dtype=torch.long))]
+        return data[(data[HELD_OUT] == held_out) & data.present(FORCES)]
 
-    def _latest(self, held_out: bool, before: int) -> Dataset:
-        """Return the frames of the last round that has any, of those before one."""
-        frames = self._select(held_out, range(before))
+    def _find_held_out(self, before: int) -> Dataset:
+        """Return the held-out frames of the last round that has any, of those before one."""
+        frames = self._select(held_out=True)
+        frames = frames[frames[ROUND] < before]
         return frames[frames[ROUND] == frames[ROUND].max()] if len(frames) else frames
 
     def _choose_frames(self, number: int, seconds: float) -> Batch:
@@ -148,26 +149,26 @@ class Learner:
             wanted = min(wanted, _FIRST_ATOMS * starts.size / starts.rows())
             wanted = int(min(max(wanted, count_first_labels(self.starts)), left))
             pool, held = (distort(starts, wanted, report.temperature, rng) for _ in range(2))
-            found, order = Candidates(pool, held), torch.arange(wanted)
+            order = torch.arange(wanted)
+            found = Candidates(pool, order >= 0, held)
         elif wanted < 2:
             return starts[:0]
         else:
             assert isinstance(self.model, Potential)
             self.progress.start(f"Round {number}: sampling", None)
-            parents = (self._latest(part, number) for part in (False, True))
-            old, tested = (_gather(x).only(starts.fields) for x in parents)
+            parents = self._read_walkers(number)
             most = min(_MOST_CANDIDATES * wanted, _MOST_POOLED_ATOMS * starts.size / starts.rows())
             deadline = time.monotonic() + _SAMPLING_SHARE * seconds
-            found = explore(
-                self.model, starts, (old, tested), report.temperature, most, deadline, rng
-            )
+            found = explore(self.model, starts, parents, report.temperature, most, deadline, rng)
+            self._write_walkers(number, found)
             if report.minutes:
                 wanted = min(wanted, max(found.pool.size / _FEWEST_CANDIDATES, FEWEST_LABELS))
             wanted = round(wanted)
             if found.pool.size < wanted:  # The model loses its walkers at once.
                 more = distort(starts, wanted, report.temperature, rng)
-                found = found._replace(pool=join([found.pool, more]))
-            order = picking.pick_frames(self.model, found.pool, wanted)
+                pool = join([found.pool, more])
+                found = found._replace(pool=pool, is_ordinary=pool.counts() > 0)
+            order = picking.pick_frames(self.model, found.pool, found.is_ordinary, wanted)
         report.sampled = {
             "candidates": found.pool.size,
             "picoseconds": found.picoseconds,
@@ -177,9 +178,23 @@ class Learner:
         chosen = found.pool.take(order[: wanted - tests])
         fresh = found.held_out.take(torch.from_numpy(rng.permutation(found.held_out.size)[:tests]))
         turns = torch.cat([(torch.arange(n) + 0.5) / n for n in (chosen.size, fresh.size)])
-        marks = {HELD_OUT: torch.arange(len(turns)) >= chosen.size}
-        marks[ROUND] = torch.full((len(turns),), number)
-        return join([chosen, fresh]).with_fields({**marks}).take(turns.argsort(stable=True))
+        frames = _mark_held_out(chosen, fresh).take(turns.argsort(stable=True))
+        return frames.with_fields({ROUND: torch.full((frames.size,), number)})
+
+    def _write_walkers(self, number: int, found: Candidates) -> None:
+        """Keep the last frames of a round's dynamics. The picked ones would lead far astray."""
+        ends = [frames[-_WALKERS_KEPT:] for frames in (found.pool, found.held_out)]
+        if (frames := _mark_held_out(*ends)).size:
+            write_store(self.folder.of_round(number) / _WALKERS, [frames], overwrite=True)
+
+    def _read_walkers(self, before: int) -> tuple[Batch, Batch]:
+        """Return where the walkers of the pool and the held-out ones were last."""
+        paths = (self.folder.of_round(number) / _WALKERS for number in reversed(range(before)))
+        if (path := next(filter(is_store, paths), None)) is None:
+            return self.starts[:0], self.starts[:0]
+        frames = _gather(Dataset(path))
+        is_held, frames = frames.column(HELD_OUT), frames.without([HELD_OUT])
+        return frames[~is_held], frames[is_held]
 
     def _label_frames(self, picked: Batch, path: Path, number: int, deadline: float) -> None:
         """Add a round's labels to the store, or as many as there is time for.
@@ -213,15 +228,15 @@ class Learner:
         write_store(store, [frames.update(labels)], append=is_store(store))
 
     def _train_and_judge(self, run: RunFolder, number: int, end: float) -> Round:
-        everything, training = Dataset(self.folder.labelled), self._select(False, range(number + 1))
-        fresh = self._latest(True, number + 1)
+        everything, training = Dataset(self.folder.labelled), self._select(held_out=False)
+        fresh = self._find_held_out(number + 1)
         if number == 1:
             self._require_labels(everything, training, fresh)
         self.progress.start(f"Round {number}: training", None)
         self.model = model = self._train(run, training, end)
         trained_at = time.monotonic()
         # The fresh frames must not set the scale on which they judge the uncertainty.
-        earlier = self._latest(True, int(fresh[ROUND][0]))
+        earlier = self._find_held_out(int(fresh[ROUND][0]))
         model.fit_uncertainty(training, earlier if len(earlier) else fresh)
         model.save(run.model)
         model.save(self.folder.model)
@@ -293,6 +308,11 @@ class Learner:
         survey = Survey(frames, ENERGY_AND_DERIVATIVES)
         sizes = add_default_size(choose_architecture(asked, frames), asked, survey, count_threads())
         return {"features": sizes.features, "layers": sizes.layers}
+
+
+def _mark_held_out(others: Batch, held_out: Batch) -> Batch:
+    frames = join([others, held_out])
+    return frames.with_fields({HELD_OUT: torch.arange(frames.size) >= others.size})
 
 
 def _gather(data: Dataset) -> Batch:

@@ -26,7 +26,7 @@ from molbatch.simulation.systems import masses_of
 _ATOMS_ON_CPU, _ATOMS_ON_GPU, _FEWEST_WALKERS, _MOST_WALKERS = 400, 8000, 4, 256
 _STEPS_BETWEEN_FRAMES, _FRAMES_A_LIFE = 25, 24
 # Walkers run at these shares of the temperature, so that its rare events are common in training.
-_COLDEST, _HOTTEST = 0.5, 1.5
+_COLDEST, _HOTTEST, _HOTTEST_ORDINARY = 0.5, 1.5, 1.1
 # A walker at this many times the temperature has fallen into a hole in the model.
 _OVERHEATED = 4.0
 # In Å at 300 K. The first frames are rattled by up to this.
@@ -38,12 +38,14 @@ class Candidates(NamedTuple):
 
     Attributes:
         pool: The frames to pick from.
+        is_ordinary: [B] for the pool, whether a frame's walker was not much too hot.
         held_out: Those of other walkers, which ran at the temperature itself.
         lost: How many walkers failed, broke a bond or overheated.
         picoseconds: The time that all walkers together simulated.
     """
 
     pool: Batch
+    is_ordinary: Tensor
     held_out: Batch
     lost: int = 0
     picoseconds: float = 0.0
@@ -72,8 +74,8 @@ def explore(
 
     Args:
         starts: The user's structures, of which half of the new walkers are variations.
-        parents: The labelled frames from which the other half go on: training frames for the
-            pool's walkers, and held-out frames for the held-out ones.
+        parents: Earlier frames of the pool and of the held-out walkers, from which the other half
+            of each go on.
     """
     room = _ATOMS_ON_CPU if model.device.type == "cpu" else _ATOMS_ON_GPU
     count = min(room * starts.size // starts.rows(), _MOST_WALKERS, frames / 8)
@@ -92,6 +94,7 @@ def explore(
 
     walkers = renew(starts[:0], torch.ones_like(is_held))
     pool, held_out, lost, rounds = [starts[:0]], [starts[:0]], 0, 0
+    is_ordinary = []
     # A model that loses every walker must not keep the run here for ever.
     while not rounds or (
         time.monotonic() < deadline
@@ -108,12 +111,13 @@ def explore(
         is_sound &= ~ended.column(FAILED) & ended.column_or(INTACT, is_sound)
         walkers = walkers.with_fields(ended.only([POSITIONS]).fields).without([MOMENTA])
         pool.append(walkers.take(true_indices(is_sound & ~is_held)))
+        is_ordinary.append(shares[is_sound & ~is_held] < _HOTTEST_ORDINARY)
         held_out.append(walkers.take(true_indices(is_sound & is_held)))
         is_old = torch.from_numpy(rng.random(len(is_held)) < 1 / _FRAMES_A_LIFE)
         walkers = renew(walkers.with_fields(ended.only([MOMENTA]).fields), is_old | ~is_sound)
         lost, rounds = lost + int((~is_sound).sum()), rounds + 1
     picoseconds = rounds * len(is_held) * _STEPS_BETWEEN_FRAMES * timestep / 1000
-    return Candidates(join(pool), join(held_out), lost, picoseconds)
+    return Candidates(join(pool), torch.cat(is_ordinary), join(held_out), lost, picoseconds)
 
 
 def _draw_walkers(starts: Batch, parents: Batch, count: int, rng: np.random.Generator) -> Batch:

@@ -5,7 +5,7 @@ from rdkit import Chem
 from rdkit.Chem import rdMolTransforms
 
 import molbatch as mb
-from molbatch.learning.picking import pick_farthest
+from molbatch.learning.picking import pick_greedily
 from molbatch.learning.sampling import distort
 from molbatch.learning.starts import open_starts, strain, twist
 
@@ -48,24 +48,28 @@ def test_the_first_frames_have_every_element_and_charge():
     assert {*first["charge"].tolist()} == {0, 1}
 
 
-def test_picking_matches_brute_force():
-    generator = torch.Generator().manual_seed(0)
-    frames = torch.arange(30).repeat_interleave(torch.randint(1, 6, (30,), generator=generator))
-    points = torch.randn(len(frames), 3, generator=generator, dtype=torch.float64)
-    species, expected = 2 * torch.randint(2, frames.shape, generator=generator), []
+def test_picking_matches_a_linear_model_that_is_fitted_anew_for_each_candidate():
+    rng = np.random.default_rng(0)
+    frames = np.arange(20).repeat(rng.integers(1, 6, 20))
+    points, species = rng.normal(size=(len(frames), 3)), 2 * rng.integers(2, size=len(frames))
+    is_ordinary, expected = rng.random(20) < 0.5, []
 
-    def novelty(atom):
-        known = points[torch.isin(frames, torch.tensor(expected)) & (species == species[atom])]
-        return (torch.cat([known, torch.zeros(1, 3)]) - points[atom]).square().sum(1).min()
-
-    for _ in range(30):
-        left = [frame for frame in range(30) if frame not in expected]
-        expected.append(
-            max(left, key=lambda f: np.mean([novelty(a) for a in np.flatnonzero(frames == f)]))
+    def gain(atom):
+        own = species == species[atom]
+        known, targets = points[own & np.isin(frames, expected)], points[own & is_ordinary[frames]]
+        before, after = (
+            (targets @ np.linalg.inv(np.eye(3) + rows.T @ rows) * targets).sum(1)
+            for rows in (known, np.vstack([known, points[atom]]))
         )
-    assert pick_farthest(points, species, frames, 30).tolist() == expected
+        return ((before - after) / np.sqrt(before)).sum()
+
+    for _ in range(20):
+        left = [frame for frame in range(20) if frame not in expected]
+        expected.append(max(left, key=lambda f: np.mean([*map(gain, np.flatnonzero(frames == f))])))
+    given = map(torch.from_numpy, (points, species, frames, is_ordinary))
+    assert pick_greedily(*given, 20).tolist() == expected
 
 
 def test_a_copy_of_an_uncertain_frame_comes_after_a_less_uncertain_one():
-    points = torch.tensor([[9.0, 0], [9.0, 0.1], [0, 1.0], [0.01, 0]])
-    assert pick_farthest(points, torch.zeros(4).long(), torch.arange(4), 2).tolist() == [1, 2]
+    points, places = torch.tensor([[9.0, 0], [8.0, 0.1], [0, 3.0], [0.01, 0]]), torch.arange(4)
+    assert pick_greedily(points, places * 0, places, places >= 0, 2).tolist() == [0, 2]
