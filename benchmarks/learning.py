@@ -66,15 +66,14 @@ def snapshot(atoms: Atoms) -> Atoms:
     return frame
 
 
-def run_reference_dynamics(smiles: str, seed: int) -> list[Atoms]:
-    """Return 100 frames, 25 fs apart, of Langevin dynamics at 500 K after 0.3 ps."""
+def run_reference_dynamics(smiles: str, seed: int, kelvin: float, frames: int) -> list[Atoms]:
+    """Return frames, 25 fs apart, of Langevin dynamics from one conformer, after 0.25 ps."""
     atoms, rng = with_xtb(embed(smiles, 1000 + seed)), np.random.default_rng(seed)
-    thermalize_momenta(atoms, 500, rng=rng)
-    md = Langevin(
-        atoms, units.fs, temperature_K=500, friction=0.02 / units.fs, rng=rng, fixcm=False
-    )
-    md.run(300)
-    return [snapshot(atoms) for _ in range(100) if md.run(25)]
+    thermalize_momenta(atoms, kelvin, rng=rng)
+    friction = 0.02 / units.fs
+    md = Langevin(atoms, units.fs, temperature_K=kelvin, friction=friction, rng=rng, fixcm=False)
+    md.run(250)
+    return [snapshot(atoms) for _ in range(frames) if md.run(25)]
 
 
 def run_reference_scan(smiles: str, torsion: tuple[int, ...]) -> list[Atoms]:
@@ -103,6 +102,7 @@ def judge_forces(model: mb.nn.Potential, frames: list[Atoms]) -> dict[str, float
     return {
         "force MAE": float(errors.abs().mean()),
         "force RMSE": float(errors.square().mean().sqrt()),
+        "99th percentile": float(lengths.quantile(0.99)),
         "energy MAE": 1000
         * float((predicted["predicted_energy"] - predicted["energy"]).abs().mean()),
         "rank, atoms": stats.spearmanr(expected, lengths).statistic,
@@ -165,9 +165,15 @@ def main() -> None:
     warnings.simplefilter("ignore", mb.MolbatchWarning)
     (smiles, torsion), folder = MOLECULES[given.molecule], given.results / given.molecule
     folder.mkdir(parents=True, exist_ok=True)
+    first = 100 * given.reference_seed
     frames = keep(
-        folder / f"dynamics-{given.reference_seed}.xyz",
-        lambda: run_reference_dynamics(smiles, given.reference_seed),
+        folder / f"500K-{first}.xyz", lambda: run_reference_dynamics(smiles, first, 500, 120)
+    )
+    wider = "picking" in given.parts and keep(
+        folder / f"600K-{first}.xyz",
+        lambda: [
+            x for k in range(1, 7) for x in run_reference_dynamics(smiles, first + k, 600, 25)
+        ],
     )
     scan = keep(folder / "scan.xyz", lambda: run_reference_scan(smiles, torsion))
     print("Forces are in meV/Å, energies in meV, and the torsion in kcal/mol.")
@@ -177,7 +183,8 @@ def main() -> None:
             with swap if how == "random" else nullcontext():
                 out = folder / f"{how}-{given.labels}-{seed}"
                 model = learn_once(smiles, out, labels=given.labels, seed=seed, progress=False)
-            show(out.name, judge_forces(model, frames) | judge_torsion(model, scan, torsion))
+            show(f"{out.name}, 500 K", judge_forces(model, frames))
+            show(f"{out.name}, six conformers at 600 K", judge_forces(model, wider))
         if not {"forces", "torsion", "stability"} & {*given.parts}:
             continue
         started, out = time.monotonic(), folder / f"minutes-{given.minutes:g}-{seed}"

@@ -34,6 +34,9 @@ def pick_frames(model: Potential, pool: Batch, is_ordinary: Tensor, count: int) 
         parts = MemoryBudget([model]).run(lambda part: find_features(model, part), pool)
         features, species = torch.cat([found for _, found in parts]), find_species(model, pool)
     points = leverage.whiten(features, species).cpu()
+    # A network learns an atom's surroundings from far fewer labels than a linear layer would. At
+    # this scale one label halves a typical leverage, however many came before.
+    points /= points.norm(dim=1).median().clamp(min=1e-10)
     return pick_greedily(
         points, species.cpu(), pool.batch_ids(), is_ordinary, min(count, pool.size)
     )

@@ -46,7 +46,7 @@ HELD_OUT: Key = ("held_out",)
 
 # Each round's weight in the time, and in a budget of labels. Early rounds are short, since they
 # only have to steer the next.
-_PLAN = ((1.0, 0.5), (1.5, 1.0), (2.0, 1.0), (2.5, 1.0), (3.0, 1.0), (12.0, 1.0))
+_PLAN = ((1.0, 2.0), (1.5, 2.0), (2.0, 3.0), (2.5, 4.0), (3.0, 5.0), (12.0, 5.0))
 FEWEST_LABELS = 8  # In a round.
 _FIRST_ATOMS = 2000
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.125, 100
@@ -183,7 +183,8 @@ class Learner:
 
     def _write_walkers(self, number: int, found: Candidates) -> None:
         """Keep the last frames of a round's dynamics. The picked ones would lead far astray."""
-        ends = [frames[-_WALKERS_KEPT:] for frames in (found.pool, found.held_out)]
+        sound = found.pool[found.is_ordinary], found.held_out
+        ends = [frames[-_WALKERS_KEPT:] for frames in sound]
         if (frames := _mark_held_out(*ends)).size:
             write_store(self.folder.of_round(number) / _WALKERS, [frames], overwrite=True)
 

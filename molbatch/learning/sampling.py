@@ -12,7 +12,10 @@ import torch
 from torch import Tensor
 
 from molbatch.errors import MolbatchWarning
-from molbatch.keys import MOMENTA, POSITIONS
+from molbatch.geometry.bonds import find_bonded_pairs
+from molbatch.geometry.structures import is_periodic
+from molbatch.io.valence import has_metal
+from molbatch.keys import BOND_I, BOND_J, MOMENTA, NUMBERS, PAIR_I, PAIR_J, POSITIONS
 from molbatch.learning.starts import cover_kinds, rattle, strain, twist
 from molbatch.nn import Potential
 from molbatch.ragged import Batch, join
@@ -29,8 +32,10 @@ _STEPS_BETWEEN_FRAMES, _FRAMES_A_LIFE = 25, 24
 _COLDEST, _HOTTEST, _HOTTEST_ORDINARY = 0.5, 1.5, 1.1
 # A walker at this many times the temperature has fallen into a hole in the model.
 _OVERHEATED = 4.0
+# In Å beyond the covalent radii. The strongest hydrogen bonds are longer.
+_NEW_BOND = 0.2
 # In Å at 300 K. The first frames are rattled by up to this.
-_RATTLE = 0.06
+_RATTLE = 0.045
 
 
 class Candidates(NamedTuple):
@@ -38,9 +43,9 @@ class Candidates(NamedTuple):
 
     Attributes:
         pool: The frames to pick from.
-        is_ordinary: [B] for the pool, whether a frame's walker was not much too hot.
+        is_ordinary: [B] for the pool, whether a frame's walker was sound and not much too hot.
         held_out: Those of other walkers, which ran at the temperature itself.
-        lost: How many walkers failed, broke a bond or overheated.
+        lost: How many walkers failed, overheated, or broke or formed a bond.
         picoseconds: The time that all walkers together simulated.
     """
 
@@ -107,17 +112,36 @@ def explore(
                 model, walkers, _STEPS_BETWEEN_FRAMES, temperature=temperature * shares,
                 timestep=timestep, seed=int(rng.integers(2**62)),
             )  # fmt: skip
-        is_sound = ended.column(KINETIC_TEMPERATURE) < _OVERHEATED * max(temperature, 300)
-        is_sound &= ~ended.column(FAILED) & ended.column_or(INTACT, is_sound)
+        is_calm = ended.column(KINETIC_TEMPERATURE) < _OVERHEATED * max(temperature, 300)
+        is_calm &= ~ended.column(FAILED)
+        is_sound = is_calm & ended.column_or(INTACT, is_calm) & ~_has_new_bond(ended)
         walkers = walkers.with_fields(ended.only([POSITIONS]).fields).without([MOMENTA])
-        pool.append(walkers.take(true_indices(is_sound & ~is_held)))
-        is_ordinary.append(shares[is_sound & ~is_held] < _HOTTEST_ORDINARY)
+        # The frame in which a bond breaks or forms stays, since its label would close that way.
+        pool.append(walkers.take(true_indices(is_calm & ~is_held)))
+        is_ordinary.append((is_sound & (shares < _HOTTEST_ORDINARY))[is_calm & ~is_held])
         held_out.append(walkers.take(true_indices(is_sound & is_held)))
         is_old = torch.from_numpy(rng.random(len(is_held)) < 1 / _FRAMES_A_LIFE)
         walkers = renew(walkers.with_fields(ended.only([MOMENTA]).fields), is_old | ~is_sound)
         lost, rounds = lost + int((~is_sound).sum()), rounds + 1
     picoseconds = rounds * len(is_held) * _STEPS_BETWEEN_FRAMES * timestep / 1000
     return Candidates(join(pool), torch.cat(is_ordinary), join(held_out), lost, picoseconds)
+
+
+def _has_new_bond(batch: Batch) -> Tensor:
+    """Return [B] whether a molecule that lists its bonds has another one, between non-metals."""
+    found = torch.zeros(batch.size, dtype=torch.bool)
+    if BOND_I not in batch.fields:
+        return found
+    paired, atoms = find_bonded_pairs(batch, _NEW_BOND), batch.rows()
+    i, j, first, second = (
+        *map(paired.column, (PAIR_I, PAIR_J)),
+        *map(batch.column, (BOND_I, BOND_J)),
+    )
+    listed = first.minimum(second).long() * atoms + first.maximum(second)
+    is_metal = torch.tensor([has_metal([number]) for number in batch.column(NUMBERS).tolist()])
+    is_new = (i < j) & ~torch.isin(i * atoms + j, listed) & ~is_metal[i] & ~is_metal[j]
+    found[paired.batch_ids("pairs")[is_new]] = True
+    return found & (batch.counts("bonds") > 0) & ~is_periodic(batch)
 
 
 def _draw_walkers(starts: Batch, parents: Batch, count: int, rng: np.random.Generator) -> Batch:
