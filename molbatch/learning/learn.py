@@ -101,6 +101,11 @@ def learn_since(
         else:
             folder.require_free(options.overwrite)
             report = asked
+        if not report.rounds and report.model != asked.model:
+            raise MolbatchError(
+                f"The run in {folder.path} has yet to finish its first round, so give it the model "
+                f"that it began with again: {report.model or 'none'}."
+            )
         if report.rounds:
             own = type(options.model) if isinstance(options.model, Potential) else None
             device = choose_device(cast(str | None, report.training.get("device")))
@@ -116,8 +121,12 @@ def learn_since(
                 folder, report, starts, teacher, run, model, started - report.seconds, progress
             )
             progress.say("\n".join([HEADING, *map(format_round, report.rounds)]))
-            while report.pending:
-                progress.say(format_round(learner.run_round()))
+            try:
+                while report.pending:
+                    progress.say(format_round(learner.run_round()))
+            except (KeyboardInterrupt, SystemExit):
+                progress.say("Stopped, with all labels kept. Continue with --resume.")
+                raise
             progress.say(f"\nThe model is in {folder.model}, and the labels in {folder.labelled}.")
     _warn_of_outcome(folder, report)
     assert isinstance(learner.model, Potential)
@@ -175,6 +184,7 @@ def _begin_report(
         temperature=check_positive("temperature", temperature),
         seed=0 if options.seed is None else check_whole("seed", options.seed, 0, below=2**62),
         training=training,
+        model=type(model).__name__ if isinstance(model, Potential) else model,
         fine_tunes=isinstance(model, Potential) and model.is_calibrated,
         pending=plan_rounds(labels, minutes),
     )

@@ -44,6 +44,7 @@ class Report:
         teacher: From `describe_teacher`.
         source: The fingerprint of the starting structures.
         training: The settings that the user gave for each round's training.
+        model: The architecture or class of the model that the user gave, if any.
         fine_tunes: Whether the run began with a trained model.
         seconds: The wall time so far, over all resumes.
         pending: For each round to come, its weight in the time and in the budget of labels.
@@ -58,6 +59,7 @@ class Report:
     temperature: float
     seed: int
     training: dict[str, object]
+    model: str | None
     fine_tunes: bool
     pending: list[list[float]]
     seconds: float = 0.0

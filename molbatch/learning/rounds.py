@@ -27,6 +27,7 @@ from molbatch.learning.report import LearningFolder, Report, Round
 from molbatch.learning.sampling import Candidates, distort, explore
 from molbatch.learning.starts import cover_kinds, list_kinds
 from molbatch.nn import Potential, predict
+from molbatch.nn.leverage import set_leverage
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES
 from molbatch.nn.uncertainty import UNCERTAINTIES, estimate_uncertainty
 from molbatch.progress import Progress
@@ -52,13 +53,15 @@ _FIRST_ATOMS = 2000
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.125, 100
 # The most of a round's time that goes into each. Training gets the rest.
 _SAMPLING_SHARE, _LABELLING_SHARE = 0.17, 0.5
-# There are at least the first and at most the second many candidates for each label.
-_FEWEST_CANDIDATES, _MOST_CANDIDATES = 4, 16
+# There are so many candidates for each label. A quick teacher gets the fewest, since more labels
+# gain more than better picks.
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 1.5, 16
 _MOST_POOLED_ATOMS = 400_000
 _WALKERS, _WALKERS_KEPT = "walkers.store", 64
 # Without a time limit, a round trains for so many steps a unit of its weight.
 _STEPS_A_WEIGHT = 500
 _LAST_TRAINING_SHARE = 0.35
+_SHORTEST_ROUND = 2.0  # In seconds.
 
 
 def plan_rounds(labels: int | None, minutes: float | None) -> list[list[float]]:
@@ -109,7 +112,9 @@ class Learner:
                 self._save()
         line = self._train_and_judge(run, number, end)
         report.rounds.append(line)
-        report.pending, report.sampled = report.pending[1:], {}
+        # A round of a few steps at a high learning rate would only spoil the model.
+        has_time = self._seconds_left() > _SHORTEST_ROUND
+        report.pending, report.sampled = report.pending[1:] if has_time else [], {}
         self._save()
         shutil.rmtree(picked, ignore_errors=True)
         journal.unlink(missing_ok=True)
@@ -279,8 +284,9 @@ class Learner:
         """Go on training the model, with a learning rate that rises and falls to zero again."""
         report, started = self.report, time.monotonic()
         sources = {"data": frames}
+        if (own := self.model if isinstance(self.model, Potential) else None) is not None:
+            set_leverage(own, None)
         if run.checkpoint.exists():
-            own = self.model if isinstance(self.model, Potential) else None
             model = train_since(started, sources, run.path, None, True, False, {"model": own})
             assert model.run_summary is not None
             self.origin -= model.run_summary["seconds"] - (time.monotonic() - started)

@@ -27,7 +27,7 @@ from molbatch.simulation.systems import masses_of
 
 # With fewer atoms at once, a CPU spends most of a step outside the model.
 _ATOMS_ON_CPU, _ATOMS_ON_GPU, _FEWEST_WALKERS, _MOST_WALKERS = 400, 8000, 4, 256
-_STEPS_BETWEEN_FRAMES, _FRAMES_A_LIFE = 25, 24
+_STEPS_BETWEEN_FRAMES, _FRAMES_A_LIFE = 20, 30
 # Walkers run at these shares of the temperature, so that its rare events are common in training.
 _COLDEST, _HOTTEST, _HOTTEST_ORDINARY = 0.5, 1.5, 1.1
 # A walker at this many times the temperature has fallen into a hole in the model.

@@ -220,8 +220,7 @@ def _require_references(model: Potential, batch: Batch, sources: Tensor, unfitte
 def find_sources(model: Potential, batch: Batch) -> Tensor:
     """Return the [B] place of each structure's source of labels in `model.fidelities`."""
     if model.fidelity is not None or len(model.fidelities) < 2:
-        place = 0 if model.fidelity is None else model.fidelities.index(model.fidelity)
-        return torch.full((batch.size,), place, device=batch.device)
+        return torch.full((batch.size,), model._source_index(None), device=batch.device)
     key, real = (str(model.fidelity_key),), find_real(batch)
     names = batch.fields[key].tolist() if key in batch.fields else [None] * batch.size
     held, known = batch.present(key), {name: k for k, name in enumerate(model.fidelities)}

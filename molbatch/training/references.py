@@ -101,13 +101,10 @@ def refit_shifts(model: Potential, parts: Parts) -> None:
         if not part.holds(ENERGY):
             continue
         sample, errors = _sample(part, part.holders(ENERGY), _PREDICTED_FRAMES), []
-        keys = [*frame_keys(model, part.frames), *part.label_keys(ENERGY_TARGET)]
-        for batch in numbered_chunks(sample, keys, _ATOMS_A_PREDICTION):
-            predicted = predict_targets(model, batch.to(model.device), [ENERGY_TARGET])
-            left = ENERGY_TARGET.rows(batch) - ENERGY_TARGET.rows(predicted).cpu()
-            errors += ENERGY_TARGET.intensive(left, batch)[:, 0].tolist()
+        for batch, left, fitted in _find_errors(model, ENERGY_TARGET, part, sample):
+            errors += ENERGY_TARGET.intensive(left, batch)[fitted, 0].tolist()
         shift = model.scaling.of_source(model._source_index(fidelity))[1][index]
-        model.calibrate(shift=float(shift) + statistics.median(errors), fidelity=fidelity)
+        model.calibrate(shift=float(shift) + statistics.median(errors or [0]), fidelity=fidelity)
 
 
 def measure_spread(model: Potential, target: Target, part: Survey, power: float = 0.0) -> float:
@@ -281,13 +278,10 @@ def _fit_errors(
     Frames in a state that the model has yet to learn count for new elements only. Those with a
     new element do not count for the shift, which the old elements share.
     """
-    everything, keys = ElementFit(), [*frame_keys(model, part.frames), *part.label_keys(target)]
+    everything = ElementFit()
     unlearnt = [] if by_element or target.name in new.targets else sorted(new.elements)
     familiar = ElementFit() if new.states or unlearnt else everything
-    for batch in numbered_chunks(part.frames, keys, _ATOMS_A_PREDICTION):
-        predicted = predict_targets(model, batch.to(model.device), [target])
-        errors = target.rows(batch) - target.rows(predicted).cpu()
-        fitted = part.is_fitted(target, batch)
+    for batch, errors, fitted in _find_errors(model, target, part, part.frames):
         everything.add_frames(target, batch, errors, fitted)
         if familiar is not everything:
             is_new = torch.isin(batch.column(NUMBERS), torch.tensor(unlearnt))
@@ -302,6 +296,20 @@ def _fit_errors(
         places = [model.elements.index(number) for number in sorted(new.elements)]
         first[places] = first.new_tensor(everything.solve(sorted(new.elements)))
     return (first + first.new_tensor(familiar.solve(model.elements, first))).tolist()
+
+
+def _find_errors(
+    model: Potential, target: Target, part: Survey, frames: Dataset
+) -> Iterator[tuple[Batch, Tensor, Tensor]]:
+    """Yield some frames of a part at a time, with their rows' errors and whether each is fitted."""
+    keys = [*frame_keys(model, part.frames), *part.label_keys(target)]
+    for batch in numbered_chunks(frames, keys, _ATOMS_A_PREDICTION):
+        predicted = predict_targets(model, batch.to(model.device), [target])
+        yield (
+            batch,
+            target.rows(batch) - target.rows(predicted).cpu(),
+            part.is_fitted(target, batch),
+        )
 
 
 def _measure_scale(model: Potential, target: Target, part: Survey) -> float:

@@ -1,6 +1,8 @@
 import json
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from typer.testing import CliRunner
 
 import molbatch as mb
 from molbatch.cli import app
-from molbatch.learning import rounds
+from molbatch.learning import learn as learning, rounds, sampling
 
 QUICK = {"steps": 30, "features": 8, "cutoff": 3.5, "progress": False}
 KEPT = Path(__file__).parent / "run-v1"
@@ -112,17 +114,37 @@ def test_a_resumed_run_computes_no_label_twice(tmp_path, calls, monkeypatch, sto
         assert torch.allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.parametrize("number", [1, 2])
 def test_a_run_that_stopped_after_training_neither_labels_nor_trains_again(
-    tmp_path, calls, monkeypatch
+    tmp_path, calls, monkeypatch, number
 ):
+    answers = iter([(None, 1.0)] * (number - 1))
     with monkeypatch.context() as patch:
-        patch.setattr(rounds, "judge_uncertainty", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            mb.learn(copper(), Watched(), tmp_path, labels=32, **QUICK)
-    first = mb.load_model(tmp_path)
+        patch.setattr(rounds, "judge_uncertainty", lambda *_: next(answers))
+        with pytest.raises(StopIteration):
+            mb.learn(copper(), Watched(), tmp_path, labels=24, **QUICK)
+    stopped = mb.load_model(tmp_path)
     mb.learn(copper(), Watched(), tmp_path, resume=True, progress=False)
-    assert len(calls) == len(set(calls)) == 32
-    assert torch.equal(mb.load_model(tmp_path / "rounds/1").sender, first.sender)
+    assert len(calls) == len(set(calls)) == 24
+    assert torch.equal(mb.load_model(tmp_path / f"rounds/{number}").sender, stopped.sender)
+
+
+def test_a_trained_model_goes_on_and_gains_a_target(tmp_path):
+    small = {"steps": 3, "progress": False, "targets": {"dipole": "dipole"}}
+    model = mb.learn("O", "xtb", tmp_path, labels=8, model=KEPT, **small)
+    assert {*model.elements} == {1, 8, 29}
+    assert "learning_rate = 0.001\n" in (tmp_path / "rounds/2/settings.toml").read_text()
+    assert "dipole" in model.run_summary["rounds"][-1]["errors"]
+
+
+def test_a_time_limit_cuts_the_labelling_short(tmp_path, calls, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 5.0 * len(calls))  # A calculation takes 5 s.
+    for module in (rounds, sampling, learning):
+        monkeypatch.setattr(module, "time", clock)
+    train = rounds.train_since
+    monkeypatch.setattr(rounds, "train_since", lambda _, *a, **k: train(time.monotonic(), *a, **k))
+    report = mb.learn(copper(), Watched(), tmp_path, minutes=2, **QUICK).run_summary
+    assert 8 < report["rounds"][-1]["labels"] == len(calls) <= 120 / 5
 
 
 def test_a_stored_run_of_version_1_goes_on_to_a_higher_limit(tmp_path):
