@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from ase import Atoms, units
 
 from molbatch.checks import check_finite, check_whole
 from molbatch.data.sources import pack_molecules
-from molbatch.errors import MolbatchError
+from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.nn.committee import Committee, Models
 from molbatch.simulation.calculator import Calculator
 from molbatch.simulation.surface import Surface
@@ -91,6 +92,14 @@ def openmm(
     # Inside OpenMM, the same refusal would come only with the first step.
     Surface(members, None).select_inputs(pack_molecules([structure]))
     structure.calc = Calculator(members)
+    knows_hydrogen = any(1 in getattr(member, "elements", ()) for member in members)
+    if knows_hydrogen and 6 in structure.numbers and 1 not in structure.numbers:
+        warnings.warn(
+            "The model's atoms include carbon and no hydrogen. If the topology lacks its "
+            "hydrogens, the results are wrong: add them first, as with Modeller.addHydrogens.",
+            MolbatchWarning,
+            stacklevel=2,
+        )
 
     mixed = openmm_terms.remove_terms(system, topology, inside)
     if box is not None:

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import openmm as mm
 from openmm.app import Topology
-from openmm.unit import Quantity, elementary_charge
+from openmm.unit import Quantity, angstrom, elementary_charge
 
 from molbatch.errors import MolbatchError
 
@@ -51,7 +51,9 @@ def build_bare_system(topology: Topology) -> mm.System:
 
 def find_box(system: mm.System, topology: Topology) -> Sequence[Quantity] | None:
     """Return the periodic box, if any. A force field decides, and without one the topology."""
-    box = topology.getPeriodicBoxVectors()
+    box, sizes = topology.getPeriodicBoxVectors(), topology.getUnitCellDimensions()
+    if box is not None and max(sizes.value_in_unit(angstrom)) < 1.001:
+        box = None  # A PDB file's placeholder for a structure that has no cell.
     if box is not None and not any(isinstance(f, _NONBONDED) for f in system.getForces()):
         return box
     is_periodic = system.usesPeriodicBoundaryConditions()

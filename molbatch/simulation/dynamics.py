@@ -27,6 +27,7 @@ from molbatch.simulation.carry_over import (
     warn_of_structures,
     warn_of_taken_names,
 )
+from molbatch.simulation.further_outputs import with_prefix
 from molbatch.simulation.initial_state import (
     PerStructure,
     apply_settings,
@@ -50,7 +51,7 @@ from molbatch.simulation.integrators import (
     TIMESTEP,
     find_integrator,
 )
-from molbatch.simulation.observables import CELL_UNITS
+from molbatch.simulation.observables import CELL_UNITS, FRAME_PREFIX
 from molbatch.simulation.ranking import INTACT, add_intact, warn_of_broken_bonds
 from molbatch.simulation.runs import Runs
 from molbatch.simulation.surface import FAILED, Prediction, Surface, max_norm
@@ -209,8 +210,7 @@ def dynamics(
         added: list[Key] = [REPLICA, STEP, TIME, FAILED, INTACT, *watch.fields]
         if integrator.moves_cells:
             _warn_of_moving_cells(surface, state)
-            # A volume from the input would pass for that of a cell which has changed since.
-            added += [key for key in CELL_KEYS if key not in (*named, *surface.required)]
+        added += _find_replaced(integrator.moves_cells, last, [*named, *surface.required])
         kept = drop_stale_fields(source.without([MOMENTA]), surface, added, named)
         warn_of_taken_names(kept)
         warn_of_structures(
@@ -299,13 +299,30 @@ def _look_at(
     runs.stop(uncertain, UNCERTAIN)
 
 
+def _find_replaced(moves_cells: bool, last: Batch | None, spared: list[Key]) -> list[Key]:
+    """Return which of a user's own volume, density and pressure give way to the run's.
+
+    In NPT they would pass for those of a cell which has changed since. A trajectory that goes on
+    from its `last` frames does as it began, so that a name means one thing in all its frames.
+    """
+    if last is not None:
+        moves_cells = PRESSURE in last.fields
+        spared = [key for key in CELL_KEYS if with_prefix(key, FRAME_PREFIX) in last.fields]
+    return [key for key in CELL_KEYS if moves_cells and key not in spared]
+
+
 def _warn_of_moving_cells(surface: Surface, state: Batch) -> None:
-    """Name a model that never saw a stress, and fixed atoms, which cannot stay where they are."""
+    """Name a model that never saw a stress, fixed atoms, and a pressure that looks like bars."""
     for member in surface.committee.members if state.size else ():
         surface.committee.lookout.check_moving_cell(member)
     warn_of_structures(
         sum_by_molecule(state, state.column(FIXED_AXES).any(1).long()) > 0,
         "have fixed atoms, which keep their fractional coordinates and so move with the cell.",
+        stacklevel=4,
+    )
+    warn_of_structures(
+        state.column(PRESSURE) >= 1,
+        "are at 160 GPa or more. The pressure is in eV/Å³, in which 1 bar is 6.24e-7.",
         stacklevel=4,
     )
 

@@ -145,6 +145,8 @@ def read_setting(
     if isinstance(given, str) and given not in source:
         with suppress(ValueError):
             given = float(given)
+        if isinstance(given, str) and given[:1].isdigit():
+            raise MolbatchError(f"Give the {name} as a plain number of {unit}, not {given!r}.")
     found = source.column(given) if isinstance(given, str) else given
     try:
         values = torch.as_tensor(found, dtype=torch.float64).detach().expand(source.size)

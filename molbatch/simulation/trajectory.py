@@ -25,6 +25,7 @@ from molbatch.paths import TEMPORARY_PREFIX, PathLike, WriteError, sole_writer
 from molbatch.ragged import Batch, join
 from molbatch.simulation.constraints import fixed_coordinates
 from molbatch.simulation.integrators import REPLICA, SEED, STEP, Integrator, all_state_fields
+from molbatch.simulation.observables import CELL_UNITS
 from molbatch.simulation.systems import electronic_states, masses_of
 from molbatch.simulation.watch import MAX_UNCERTAINTY
 from molbatch.store import is_store, write_store
@@ -147,7 +148,7 @@ def _scan_frames(frames_at: Path, path: Path, start: Batch) -> Batch:
                 f"{path} is not a trajectory from molbatch's dynamics, so there is no run to "
                 "resume. Choose another name."
             )
-        settings = [*DEFAULT_STATE, MAX_UNCERTAINTY, *all_state_fields()]
+        settings = [*DEFAULT_STATE, MAX_UNCERTAINTY, *CELL_UNITS, *all_state_fields()]
         chunk = chunk.only(["atoms", CELL, PBC, ENERGY, *settings])
         # The xyz reader takes a whole number beyond 2⁵³ for a name.
         seeds = torch.tensor([int(seed) for seed in chunk.fields[SEED].tolist()], dtype=torch.long)

@@ -207,3 +207,23 @@ def test_bad_input_is_refused_at_once():
     ]:
         with pytest.raises(mb.MolbatchError, match=message):
             mb.engines.openmm(*arguments, **options)
+
+
+def test_the_placeholder_of_a_pdb_file_is_no_box():
+    atoms, model = isolated(water()[:6]), walled()
+    topology = topology_of(atoms)
+    topology.setUnitCellDimensions(mm.Vec3(1, 1, 1) * unit.angstrom)
+    system = mb.engines.openmm(model, topology)
+    assert not system.usesPeriodicBoundaryConditions()
+    assert_same(measure(start(system, atoms.positions)), *predict(atoms, model))
+
+
+@pytest.mark.filterwarnings("error::molbatch.MolbatchWarning")
+def test_carbon_without_hydrogen_is_pointed_out_unless_the_model_knows_none():
+    topology = app.Topology()
+    residue = topology.addResidue("UNL", topology.addChain())
+    for element in app.element.carbon, app.element.oxygen:
+        topology.addAtom(element.symbol, element, residue)
+    with pytest.warns(mb.MolbatchWarning, match="carbon and no hydrogen"):
+        mb.engines.openmm(walled(elements=(1, 6, 8)), topology)
+    mb.engines.openmm(walled(elements=(6, 8)), topology)

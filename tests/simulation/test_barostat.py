@@ -197,6 +197,7 @@ def test_a_gpu_and_a_compiled_model_take_the_same_steps(monkeypatch):
     assert len(graphs) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.* are at 160 GPa")
 def test_a_cell_that_collapses_or_explodes_fails_alone():
     x = packed([Atoms("Ar", cell=[length] * 3, pbc=True) for length in (1.2, 10, 10, 21, 40)])
     model, options = IdealGas().double(), {"barostat_time": 200, "timestep": 2}

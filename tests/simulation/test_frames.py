@@ -105,6 +105,36 @@ def test_npt_replaces_them_with_a_notice_unless_they_set_up_the_run():
     assert last["pressure"] == last["md_pressure"] == 0.5 != last["frame_pressure"]
 
 
+@pytest.mark.filterwarnings("ignore::molbatch.MolbatchWarning")
+@both_formats
+@pytest.mark.parametrize(
+    ("begun", "resumed", "own"),
+    [
+        ({"ensemble": "npt", "pressure": "pressure"}, {}, ["pressure"]),
+        ({"ensemble": "npt"}, {"pressure": "pressure"}, []),
+        ({"ensemble": "npt"}, {"ensemble": "nve"}, []),
+        ({}, {"ensemble": "npt"}, ["volume", "pressure"]),
+    ],
+)
+def test_a_name_means_one_thing_throughout_a_trajectory(tmp_path, name, begun, resumed, own):
+    x, path = packed([bulk("Cu")]), tmp_path / name
+    x["volume"], x["pressure"] = [1.0], [0.5]
+    for steps, options in enumerate([begun, resumed, {}, {}], 1):
+        mb.dynamics(morse(), x, steps, trajectory=path, resume=True, **options)
+    frames = frames_in(path)
+    for key in ("volume", "pressure"):
+        assert (frames[key] == x[key]).tolist() == [key in own] * 5
+        assert (f"frame_{key}" in frames) == (key in own)
+
+
+def test_a_pressure_that_looks_like_bars_is_pointed_out():
+    x = packed([bulk("Cu")] * 2)
+    with pytest.warns(mb.MolbatchWarning, match=r"\(at 1\) are at 160 GPa"):
+        mb.dynamics(morse(), x, 0, ensemble="npt", pressure=[0.5, 1])
+    with pytest.raises(mb.MolbatchError, match="plain number of eV/Å³, not '1bar'"):
+        mb.dynamics(morse(), x, 0, ensemble="npt", pressure="1bar")
+
+
 @both_formats
 @pytest.mark.parametrize(
     ("settings", "keys"),
