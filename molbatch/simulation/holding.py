@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from molbatch.keys import CELL, DATASET_INDEX, FIXED_AXES, POSITIONS
+from molbatch.geometry.structures import cell_volumes
+from molbatch.keys import DATASET_INDEX, FIXED_AXES, POSITIONS
 from molbatch.ragged import Batch
 from molbatch.simulation.constraints import FixedCell, FreeCell, Objective
 from molbatch.simulation.held import HELD, TARGET, Chains, as_array, check_reachable, on_atoms
@@ -57,7 +58,7 @@ class Holding(FixedCell):
         prediction = prediction._replace(forces=torch.from_numpy(forces).to(batch.device))
         if isinstance(self.free, FreeCell):
             virials = torch.from_numpy(chains.links(positions).mT @ pulls).to(batch.device)
-            volumes = torch.linalg.det(batch.column(CELL)).abs().view(-1, 1, 1)
+            volumes = cell_volumes(batch).view(-1, 1, 1)
             ids = batch.batch_ids(HELD)
             stress = prediction.stress.index_add(0, ids, virials / volumes[ids])
             prediction = prediction._replace(stress=stress)
