@@ -21,7 +21,9 @@ from molbatch.learning.report import HEADING, LearningFolder, Report, format_rou
 from molbatch.learning.rounds import Learner, count_first_labels, plan_rounds
 from molbatch.learning.settings import MINUTES, TEMPERATURE, LearnOptions
 from molbatch.learning.starts import open_starts
+from molbatch.learning.teaching import Teaching
 from molbatch.nn import Potential, load_model
+from molbatch.nn.architectures import ARCHITECTURES
 from molbatch.options import ReadKeywords
 from molbatch.paths import PathLike, as_path, sole_writer
 from molbatch.progress import Progress
@@ -91,21 +93,19 @@ def learn_since(
     stored = {} if options.config is None else read_config(as_path(options.config, "config"))
     training, reading = separate(overlay(stored, settings))
     checked, training = _check_training(training)
-    folder, starts = LearningFolder(out), open_starts(source, cast(ReadKeywords, reading))
+    folder = LearningFolder(out)
+    starts = open_starts(source, cast(ReadKeywords, reading), folder.path)
     teacher, model = open_teacher(teacher), _find_first_model(options.model)
     asked = _begin_report(options, teacher, starts, training, model)
     folder.require_free(overwrite=True)
     with sole_writer(folder.report):
+        report, proven = asked, {}
         if options.resume:
-            report = _resume_report(folder, asked, options)
+            old = folder.read_report()
+            _require_same_run(folder, old, asked)
+            report, proven = _extend_report(old, asked, options), old.training if old.rounds else {}
         else:
             folder.require_free(options.overwrite)
-            report = asked
-        if not report.rounds and report.model != asked.model:
-            raise MolbatchError(
-                f"The run in {folder.path} has yet to finish its first round, so give it the model "
-                f"that it began with again: {report.model or 'none'}."
-            )
         if report.rounds:
             own = type(options.model) if isinstance(options.model, Potential) else None
             device = choose_device(cast(str | None, report.training.get("device")))
@@ -117,9 +117,8 @@ def learn_since(
             if not options.resume:
                 folder.clear()
             folder.write_report(report)
-            learner = Learner(
-                folder, report, starts, teacher, run, model, started - report.seconds, progress
-            )
+            teaching, origin = Teaching(teacher, run, progress), started - report.seconds
+            learner = Learner(folder, report, starts, teaching, model, origin, progress, proven)
             progress.say("\n".join([HEADING, *map(format_round, report.rounds)]))
             try:
                 while report.pending:
@@ -190,9 +189,7 @@ def _begin_report(
     )
 
 
-def _resume_report(folder: LearningFolder, asked: Report, options: LearnOptions) -> Report:
-    """Return the run's report with any options that are given again, and rounds for new limits."""
-    old = folder.read_report()
+def _require_same_run(folder: LearningFolder, old: Report, asked: Report) -> None:
     if asked.teacher != old.teacher:
         raise MolbatchError(
             f"The run in {folder.path} has the teacher {old.teacher}, not {asked.teacher}. Their "
@@ -203,17 +200,36 @@ def _resume_report(folder: LearningFolder, asked: Report, options: LearnOptions)
             f"The run in {folder.path} began with other structures. Resume it with those, or give "
             "its model to a new run as model= (--model)."
         )
+    is_saved = old.rounds and (old.model or "moments").lower() in ARCHITECTURES
+    if asked.model != old.model and (asked.model or not is_saved):
+        raise MolbatchError(
+            f"The run in {folder.path} began with {old.model or 'the default model'}. "
+            + (
+                "Give that as model= (--model) again."
+                if old.model
+                else "Leave out model (--model)."
+            )
+        )
+
+
+def _extend_report(old: Report, asked: Report, options: LearnOptions) -> Report:
+    """Return the run's report with any options that are given again, and rounds for new limits."""
     names = ("minutes", "labels", "temperature", "seed")
     given = {name: getattr(asked, name) for name in names if getattr(options, name) is not None}
     new = dataclasses.replace(old, **given, training=old.training | asked.training)
-    has_more = (new.minutes or 0) > (old.minutes or 0) or (new.labels or 0) > (old.labels or 0)
-    if has_more and not new.pending:
-        if new.minutes and new.seconds > 0.9 * 60 * new.minutes:
-            raise MolbatchError(
-                f"The run in {folder.path} has taken {new.seconds / 60:.1f} minutes, and its limit "
-                f"of {new.minutes:g} is for all of it. Give more minutes to go on."
-            )
-        new.pending = plan_rounds(None, None)[-3:]
+    if new == old:
+        return new
+    used = old.rounds[-1]["labels"] if old.rounds else 0
+    has_time = new.minutes is None or old.seconds < 0.9 * 60 * new.minutes
+    has_labels = new.labels is None or used < new.labels
+    is_raised = (new.minutes, new.labels) != (old.minutes, old.labels)
+    if not (has_time and has_labels if is_raised else old.pending):
+        raise MolbatchError(
+            f"The run has used {old.seconds / 60:.1f} minutes and {used:,} labels, and the limits "
+            f"are for all of it: minutes={new.minutes} and labels={new.labels}. To go on, raise "
+            "each one that is reached."
+        )
+    new.pending = new.pending or plan_rounds(None, None)[-3:]
     return new
 
 

@@ -7,18 +7,13 @@ import shutil
 import time
 import warnings
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 import torch
-from ase.calculators.calculator import BaseCalculator
 from scipy import stats
 
 from molbatch.data.dataset import Dataset
-from molbatch.data.labelling.frames import ERROR, to_labels, to_structures, warn_once
-from molbatch.data.labelling.journal import Journal
-from molbatch.data.labelling.pool import Run
 from molbatch.data.opening import open_molecules
 from molbatch.errors import MolbatchError, MolbatchWarning
 from molbatch.keys import FORCES, Key
@@ -26,6 +21,7 @@ from molbatch.learning import picking
 from molbatch.learning.report import LearningFolder, Report, Round
 from molbatch.learning.sampling import Candidates, distort, explore
 from molbatch.learning.starts import cover_kinds, list_kinds
+from molbatch.learning.teaching import Teaching, teacher_error
 from molbatch.nn import Potential, predict
 from molbatch.nn.leverage import set_leverage
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES
@@ -80,19 +76,19 @@ class Learner:
     """A learner takes a run through its rounds.
 
     Attributes:
-        run: From `start_pool`, for the teacher.
         model: The model so far, or what the user named to start from.
         origin: The `time.monotonic()` at which the run would have begun, had it never stopped.
+        proven: The settings with which a round has trained.
     """
 
     folder: LearningFolder
     report: Report
     starts: Batch
-    teacher: BaseCalculator
-    run: Run
+    teaching: Teaching
     model: Potential | str | None
     origin: float
     progress: Progress
+    proven: dict[str, object]
     _seconds_a_frame: float = 0.0
 
     def run_round(self) -> Round:
@@ -202,44 +198,45 @@ class Learner:
         is_held, frames = frames.column(HELD_OUT), frames.without([HELD_OUT])
         return frames[~is_held], frames[is_held]
 
-    def _label_frames(self, picked: Batch, path: Path, number: int, deadline: float) -> None:
-        """Add a round's labels to the store, or as many as there is time for.
-
-        Each goes to the journal at `path` when it is known, so that a kill loses none.
-        """
-        store, started, warned = self.folder.labelled, time.monotonic(), set[str]()
+    def _label_frames(self, picked: Batch, journal: Path, number: int, deadline: float) -> None:
+        """Add a round's labels to the store, or as many as there is time for."""
+        store = self.folder.labelled
         if is_store(store) and (Dataset(store)[ROUND] == number).any():
             return
-        needed = count_first_labels(self.starts) if number == 1 else 1
         self.progress.start(f"Round {number}: labelling", picked.size)
-        with open(path, "a+b") as file:
-            journal = Journal(file, picked.size)
-            if journal.job is None:
-                journal.start({"round": number})
-            done = [place for place in range(picked.size) if place in journal]
-            before, tasks = len(done), enumerate(to_structures(picked, self.teacher))
-            tasks_in_time = takewhile(
-                lambda task: task[0] < needed or time.monotonic() < deadline, tasks
-            )
-            for place, outcome in self.run(
-                task for task in tasks_in_time if task[0] not in journal
-            ):
-                journal[place] = outcome
-                done.append(place)
-                warn_once([outcome], warned)
-                self.report.seconds_a_label = (time.monotonic() - started) / (len(done) - before)
-                self.progress.update(len(done))
-            frames = picked.take(torch.tensor(sorted(done)))
-            labels = to_labels(frames, [journal[place] for place in sorted(done)])
-        write_store(store, [frames.update(labels)], append=is_store(store))
+        needed = count_first_labels(self.starts) if number == 1 else 1
+        frames = self.teaching.label(picked, journal, needed, deadline)
+        self.report.seconds_a_label = self.teaching.seconds_a_label or self.report.seconds_a_label
+        if number == 1 and not self._can_begin_with(frames[frames.present(FORCES)]):
+            raise teacher_error(frames)
+        write_store(store, [frames], append=is_store(store))
+
+    def _can_begin_with(self, frames: Batch) -> bool:
+        """Return whether some are held out, and the others have every element and state."""
+        is_held = frames.column(HELD_OUT)
+        seen, wanted = (set().union(*list_kinds(x)) for x in (frames[~is_held], self.starts))
+        return bool(is_held.any()) and wanted <= seen
 
     def _train_and_judge(self, run: RunFolder, number: int, end: float) -> Round:
         everything, training = Dataset(self.folder.labelled), self._select(held_out=False)
         fresh = self._find_held_out(number + 1)
-        if number == 1:
-            self._require_labels(everything, training, fresh)
         self.progress.start(f"Round {number}: training", None)
-        self.model = model = self._train(run, training, end)
+        with warnings.catch_warnings():
+            # All labels are one teacher's, however far apart their energies lie.
+            warnings.filterwarnings("ignore", "Frames of the same formulas fall into two groups")
+            try:
+                self.model = model = self._train(run, training, end)
+            except MolbatchError as error:
+                if self.report.training == self.proven:
+                    raise
+                # A resumed run keeps its settings, and so could never be rid of a wrong one.
+                self.report.training = self.proven
+                self._save()
+                raise MolbatchError(
+                    f"{error} The run has kept its labels, and dropped the settings that were last "
+                    "given. Resume it with the right ones."
+                ) from error
+        self.proven = self.report.training
         trained_at = time.monotonic()
         # The fresh frames must not set the scale on which they judge the uncertainty.
         earlier = self._find_held_out(int(fresh[ROUND][0]))
@@ -249,6 +246,7 @@ class Learner:
 
         with warnings.catch_warnings():  # The errors say how unfamiliar these frames are.
             warnings.simplefilter("ignore", MolbatchWarning)
+            warnings.simplefilter("ignore", stats.ConstantInputWarning)  # A diatomic has one.
             errors = evaluate(model, fresh, device=model.device).errors
             rank, ratio = judge_uncertainty(model, _gather(fresh))
         self._seconds_a_frame = (time.monotonic() - trained_at) / len(training)
@@ -268,18 +266,6 @@ class Learner:
             error_by_uncertainty=ratio if len(earlier) else None,
         )
 
-    def _require_labels(self, everything: Dataset, training: Dataset, fresh: Dataset) -> None:
-        """Refuse to go on if the teacher has failed on all frames of some element or state."""
-        seen = list_kinds(_gather(training))
-        if len(fresh) and set().union(*list_kinds(self.starts)) <= set().union(*seen):
-            return
-        failed = everything[~everything.present(FORCES)]
-        raise MolbatchError(
-            f"The teacher failed on {len(failed)} of the first {len(everything)} frames, which "
-            f"leaves too few to learn every element and charge from: {failed[ERROR][0]} Correct "
-            "the teacher or the structures, and start again with overwrite=True (--overwrite)."
-        )
-
     def _train(self, run: RunFolder, frames: Dataset, end: float) -> Potential:
         """Go on training the model, with a learning rate that rises and falls to zero again."""
         report, started = self.report, time.monotonic()
@@ -291,7 +277,13 @@ class Learner:
             assert model.run_summary is not None
             self.origin -= model.run_summary["seconds"] - (time.monotonic() - started)
             return model
-        given = {"seed": report.seed + len(report.rounds), "validation_size": 0, "progress": False}
+        # A label that is far from the others was picked for just that.
+        given = {
+            "outliers": "keep",
+            "seed": report.seed + len(report.rounds),
+            "validation_size": 0,
+            "progress": False,
+        }
         settings: dict[str, object] = {**given, **report.training, "model": self.model}
         if report.minutes:
             closing = self._seconds_a_frame * len(frames)  # For the uncertainty and the errors.

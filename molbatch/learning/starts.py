@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from typing import cast
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from molbatch.data.opening import Data, open_dataset
 from molbatch.errors import MolbatchWarning
 from molbatch.geometry.bonds import find_bonded_pairs
 from molbatch.geometry.components import label_components
-from molbatch.geometry.structures import is_periodic, periodic_axes
+from molbatch.geometry.structures import is_periodic, periodic_axes, structure_error
 from molbatch.io.formats.smiles import listed_smiles
 from molbatch.io.repair import require_complete
 from molbatch.io.valence import has_metal
@@ -36,7 +36,9 @@ from molbatch.keys import (
 )
 from molbatch.nn.preparation import require_atoms
 from molbatch.options import ReadKeywords, ReadOptions
+from molbatch.paths import PathLike
 from molbatch.ragged import Batch, offsets_of, show_key
+from molbatch.simulation.carry_over import warn_of_structures
 from molbatch.simulation.constraints import fixed_coordinates
 from molbatch.simulation.systems import electronic_states
 
@@ -47,15 +49,23 @@ _STRAIN = 0.025
 _DOUBLE_BOND = 0.9
 # A turn may bring two atoms no closer than their covalent radii and this many Å.
 _CLASH = 0.9
+_SINGLE: Key = ("bonds", "single")
+_SHORTEST_CELL = 5.0  # In Å, which is the default cutoff.
 _OF_ATOMS = re.compile(r"masses|(initial|formal)_.*")
 
 
-def open_starts(source: Data, reading: ReadKeywords) -> Batch:
-    """Return the structures with just the fields that say what they are, and no labels."""
-    if listed_smiles(source, ReadOptions(format="smiles")) and not reading.get("format"):
-        names = [source] if isinstance(source, str) else cast(list[str], source)
-        if not any(map(os.path.exists, names)):
-            reading = {"conformers": CONFORMERS, **reading, "format": "smiles"}
+def open_starts(source: Data, reading: ReadKeywords, out: PathLike = "") -> Batch:
+    """Return the structures with just the fields that say what they are, and no labels.
+
+    Text is SMILES unless it names a file or a folder other than the run's own, `out`.
+    """
+    names = list(source) if isinstance(source, list | tuple) else [source]
+    # SMILES are read without the space, and it keeps them from naming that folder.
+    names = [f"{x} " if isinstance(x, str) and Path(x) == Path(out) else x for x in names]
+    if (smiles := listed_smiles(names, ReadOptions(format="smiles"))) and not any(
+        map(os.path.exists, smiles)
+    ):
+        source, reading = smiles, {"conformers": CONFORMERS, "format": "smiles", **reading}
     data = open_dataset(source, **reading)
     batch = data.gather(torch.arange(len(data))).detach().to("cpu", torch.float64)
     require_atoms(batch.fields)
@@ -68,7 +78,35 @@ def open_starts(source: Data, reading: ReadKeywords) -> Batch:
             MolbatchWarning,
             stacklevel=4,
         )
-    return starts if BOND_I in starts.fields else _add_bonds(starts)
+    _check_sizes(starts)
+    return _mark_single_bonds(starts if BOND_I in starts.fields else _add_bonds(starts))
+
+
+def _check_sizes(starts: Batch) -> None:
+    """Refuse lone atoms and name small cells, on which any model would seem far too good."""
+    advice = "Repeat a crystal's cell, as with ASE's atoms.repeat(2)."
+    if (is_lone := starts.counts() < 2).any():
+        fault = f"has under two atoms, and so no forces to learn from. Leave it out. {advice}"
+        raise structure_error(starts, int(is_lone.nonzero()[0]), fault)
+    if CELL in starts.fields:
+        is_short = (starts.column(CELL).norm(dim=2) < _SHORTEST_CELL) & periodic_axes(starts)
+        warn_of_structures(
+            is_short.any(1),
+            f"repeat within {_SHORTEST_CELL:g} Å, so near atoms move together. The model will be "
+            f"worse on larger cells than its report says. {advice}",
+            5,
+        )
+
+
+def _mark_single_bonds(batch: Batch) -> Batch:
+    """Say once which bonds are single, since the lengths in a hot frame would mislead."""
+    if BOND_I not in batch.fields:
+        return batch
+    radii = torch.as_tensor(covalent_radii)[batch.column(NUMBERS).long()]
+    i, j, positions = map(batch.column, (BOND_I, BOND_J, POSITIONS))
+    is_long = (positions[j] - positions[i]).norm(dim=1) > _DOUBLE_BOND * (radii[i] + radii[j])
+    orders = batch.column_or(("bonds", "order"), is_long.double())
+    return batch.with_fields({_SINGLE: orders == 1})
 
 
 def _add_bonds(batch: Batch) -> Batch:
@@ -141,18 +179,23 @@ def twist(batch: Batch, rng: np.random.Generator) -> Batch:
     for place in (~is_periodic(batch)).nonzero().flatten().tolist():
         own = slice(atoms[place], atoms[place + 1])
         if not fixed[own].any():
-            own_bonds = bonds[:, rows[place] : rows[place + 1]] - atoms[place]
-            _twist_molecule(positions[own], radii[own], own_bonds, rng)
+            listed = slice(rows[place], rows[place + 1])
+            own_bonds, single = bonds[:, listed] - atoms[place], batch.column(_SINGLE)[listed]
+            _twist_molecule(positions[own], radii[own], own_bonds, single.numpy(), rng)
     return batch.with_fields({POSITIONS: torch.from_numpy(positions)})
 
 
 def _twist_molecule(
-    positions: np.ndarray, radii: np.ndarray, bonds: np.ndarray, rng: np.random.Generator
+    positions: np.ndarray,
+    radii: np.ndarray,
+    bonds: np.ndarray,
+    single: np.ndarray,
+    rng: np.random.Generator,
 ) -> None:
     """Turn about half of a molecule's [2, b] bonds in place, of those that are free to turn."""
     degrees = np.bincount(bonds.ravel(), minlength=len(radii))
     lengths = np.linalg.norm(positions[bonds[1]] - positions[bonds[0]], axis=1)
-    single = (degrees[bonds] > 1).all(0) & (lengths > _DOUBLE_BOND * radii[bonds].sum(0))
+    single = (degrees[bonds] > 1).all(0) & single
     for bond in rng.permutation(np.flatnonzero(single & (rng.random(len(single)) < 0.5))):
         i, j = bonds[:, bond]
         parts = label_components(np.delete(bonds, bond, 1), len(radii))[2]

@@ -25,6 +25,8 @@ from molbatch.training.frames import frame_keys
 _RIDGE = 0.1
 # An element's scale starts from the common one, as if this many of its atoms had shown that.
 _PRIOR_ATOMS = 20
+# In eV/Å. So small an error is that of a force which symmetry makes zero.
+_ROUNDING = 1e-7
 
 
 def fit_uncertainty(model: Potential, seen: Data, held_out: Data, reading: ReadKeywords) -> None:
@@ -84,7 +86,7 @@ def _calibrate(model: Potential, leverage: Leverage, validation: Dataset) -> Non
         errors = (predicted - part.column(FORCES)).norm(dim=1).to(features.device, torch.float64)
         rows.append(torch.stack([errors, leverage(features, species), species], 1))
     table = torch.cat(rows)
-    errors, roots, species = table[table.isfinite().all(1) & (table[:, 0] > 0)].T
+    errors, roots, species = table[table.isfinite().all(1) & (table[:, 0] > _ROUNDING)].T
     if not len(errors):
         raise MolbatchError(
             "No validation atom has both a force error and an element that the training frames "

@@ -16,9 +16,10 @@ from typer.testing import CliRunner
 
 import molbatch as mb
 from molbatch.cli import app
-from molbatch.learning import learn as learning, rounds, sampling
+from molbatch.learning import learn as learning, rounds, sampling, teaching
 
 QUICK = {"steps": 30, "features": 8, "cutoff": 3.5, "progress": False}
+pytestmark = pytest.mark.filterwarnings("ignore:.*repeat within")
 KEPT = Path(__file__).parent / "run-v1"
 
 
@@ -63,7 +64,7 @@ def test_a_smiles_and_mmff_give_a_force_field(tmp_path):
     assert last["training_frames"] == int((~frames["held_out"]).sum())
     again = mb.evaluate(tmp_path, fresh)["forces"]["mae"]
     assert last["errors"]["forces"]["mae"] == pytest.approx(again, 1e-4)
-    assert last["errors"]["forces"]["mae"] < 200 * fresh["atoms", "forces"].values().abs().mean()
+    assert last["errors"]["forces"]["mae"] < 200 * fresh["atoms", "forces"].abs().mean()
     assert "predicted_uncertainty" in mb.predict(tmp_path, fresh)
 
 
@@ -83,7 +84,8 @@ def test_held_out_frames_are_never_trained_on(tmp_path, monkeypatch):
 def test_periodic_labels_are_the_calculators_own(tmp_path):
     atoms = copper()
     atoms.set_constraint(FixAtoms([0]))
-    mb.learn(atoms, EMT(), tmp_path, labels=24, **QUICK)
+    with pytest.warns(mb.MolbatchWarning, match="repeat within 5 Å"):
+        mb.learn(atoms, EMT(), tmp_path, labels=24, **QUICK)
     frames = mb.to_ase(mb.read(tmp_path / "labelled.store"))
     assert np.std([frame.get_volume() for frame in frames]) > 1
     for frame in frames:
@@ -139,7 +141,7 @@ def test_a_trained_model_goes_on_and_gains_a_target(tmp_path):
 
 def test_a_time_limit_cuts_the_labelling_short(tmp_path, calls, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 5.0 * len(calls))  # A calculation takes 5 s.
-    for module in (rounds, sampling, learning):
+    for module in (rounds, sampling, teaching, learning):
         monkeypatch.setattr(module, "time", clock)
     train = rounds.train_since
     monkeypatch.setattr(rounds, "train_since", lambda _, *a, **k: train(time.monotonic(), *a, **k))
@@ -167,11 +169,28 @@ def test_failed_calculations_are_listed_and_the_rest_are_learnt(tmp_path, calls,
     assert "no convergence" in frames[14]["error"]
 
 
-def test_a_teacher_that_always_fails_stops_the_run_early(tmp_path, calls, monkeypatch):
-    monkeypatch.setattr(Watched, "fails", lambda call: True)
-    with pytest.raises(mb.MolbatchError, match=r"failed on .* no convergence"):
-        mb.learn(copper(), Watched(), tmp_path, labels=200, **QUICK)
-    assert len(calls) < 20
+@pytest.mark.parametrize("last_good", [0, 3, 20])
+def test_an_outage_stops_the_run_and_costs_none_of_the_budget(
+    tmp_path, calls, monkeypatch, last_good
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(Watched, "fails", lambda call: call > last_good)
+        with pytest.raises(mb.MolbatchError, match=r"failed on .* no convergence"):
+            mb.learn(copper(), Watched(), tmp_path, labels=40, **QUICK)
+    assert len(calls) == last_good + 8
+    del calls[last_good:]
+    report = mb.learn(copper(), Watched(), tmp_path, resume=True, progress=False).run_summary
+    assert report["rounds"][-1]["failed"] == 0
+    assert len(calls) == len(set(calls)) == 40
+
+
+def test_a_wrong_setting_does_not_stick_and_a_folder_may_have_the_smiles_name(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(mb.MolbatchError, match=r"dipole.*dropped the settings"):
+        mb.learn("O", "mmff", "O", labels=8, targets={"dipole": "dipole"}, **QUICK)
+    assert list(mb.learn("O", "mmff", "O", resume=True, **QUICK).targets) == ["energy"]
 
 
 def test_a_run_is_neither_replaced_nor_mixed_with_another_by_accident(tmp_path):
@@ -180,12 +199,17 @@ def test_a_run_is_neither_replaced_nor_mixed_with_another_by_accident(tmp_path):
     for source, teacher, options, message in [
         (copper(), EMT(), {}, "holds a run already"),
         (copper(), "xtb", {"resume": True}, "labels must not mix"),
-        (bulk("Al"), EMT(), {"resume": True}, "other structures"),
+        (bulk("Al", cubic=True), EMT(), {"resume": True}, "other structures"),
         (copper(), "dft", {"overwrite": True}, "A teacher is"),
         (copper(), EMT(), {"overwrite": True, "labels": 3}, "labels must be"),
         (copper(), EMT(), {"overwrite": True, "minutes": 0}, "minutes must be"),
         (copper(), EMT(), {"overwrite": True, "featurs": 3}, "Did you mean"),
         (copper(), EMT(), {"overwrite": True, "model": "mpnn"}, "with forces"),
+        (copper(), EMT(), {"resume": True, "temperature": 900}, "raise each one"),
+        (copper(), EMT(), {"resume": True, "minutes": 5}, "raise each one"),
+        (copper(), EMT(), {"resume": True, "labels": 12}, "raise each one"),
+        (copper(), EMT(), {"resume": True, "model": "painn"}, "began with the default"),
+        (bulk("Cu"), EMT(), {"overwrite": True}, "no forces to learn from"),
         ("C1CC", "mmff", {"overwrite": True}, "C1CC"),
     ]:
         with pytest.raises(mb.MolbatchError, match=message):

@@ -29,6 +29,12 @@ def test_twisting_turns_single_bonds_and_keeps_all_else():
     assert np.histogram(dihedrals(1, 2, 3, 4), 6, (-180, 180))[0].min() > 0
 
 
+def test_a_stretched_double_bond_is_not_turned():
+    starts = open_starts("C=C", {"conformers": 1})[[0] * 20]
+    starts["atoms", "positions"] = positions = 1.1 * starts["atoms", "positions"]
+    assert torch.equal(twist(starts, np.random.default_rng(0))["atoms", "positions"], positions)
+
+
 def test_only_bulk_cells_are_strained_and_atoms_follow_them():
     slab = fcc111("Cu", (1, 1, 2), vacuum=5.0)
     slab.info.clear()
