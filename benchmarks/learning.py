@@ -38,10 +38,11 @@ RESULTS = Path(__file__).parent / "results" / "learning"
 # Each has a SMILES, and the atoms of a torsion in it.
 MOLECULES = {
     "paracetamol": ("CC(=O)Nc1ccc(O)cc1", (1, 3, 4, 5)),
-    "aspirin": ("CC(=O)Oc1ccccc1C(=O)O", (8, 9, 10, 11)),
     "methionine": ("CSCC[C@H](N)C(=O)O", (0, 1, 2, 3)),
     "ibuprofen": ("CC(C)Cc1ccc(cc1)[C@H](C)C(=O)O", (1, 3, 4, 5)),
 }
+# Acetic acid, benzene, pentane and methionine, for one model. It serves only to compare picking.
+MIXTURE = ["CC(=O)O", "c1ccccc1", "CCCCC", MOLECULES["methionine"][0]]
 ANGLES = range(0, 181, 15)
 KCAL = units.kcal / units.mol
 
@@ -124,17 +125,20 @@ def judge_torsion(
     return {"barrier": theirs.max(), "largest torsion error": abs(ours - theirs).max()}
 
 
-def judge_stability(model: mb.nn.Potential, smiles: str, timestep: float) -> dict[str, float]:
-    """Return how many of 16 runs of 20 ps at 600 K have all their bonds in every 100 fs."""
-    state = mb.pack(mb.read(smiles, format="smiles", conformers=16, embed_seed=1000))
-    whole = torch.ones(16, dtype=torch.bool)
-    for _ in range(200):
-        state = mb.dynamics(model, state, round(100 / timestep), temperature=600, timestep=timestep)
+def judge_stability(
+    model: mb.nn.Potential, smiles: list[str], kelvin: float, picoseconds: int, timestep: float
+) -> dict[str, float]:
+    """Return how many of 16 runs have all their bonds at the end of every 100 fs."""
+    starts = mb.read(smiles, format="smiles", conformers=16 // len(smiles), embed_seed=1000)
+    state, whole = mb.pack(starts), torch.ones(16, dtype=torch.bool)
+    for _ in range(10 * picoseconds):
+        steps = round(100 / timestep)
+        state = mb.dynamics(model, state, steps, temperature=kelvin, timestep=timestep)
         whole &= state["intact"] & ~state["failed"]
     return {"whole runs": int(whole.sum())}
 
 
-def learn_once(smiles: str, out: Path, **options: object) -> mb.nn.Potential:
+def learn_once(smiles: list[str], out: Path, **options: object) -> mb.nn.Potential:
     if (
         not (out / "report.json").exists()
         or json.loads((out / "report.json").read_bytes())["pending"]
@@ -151,51 +155,59 @@ def show(title: str, figures: dict[str, float]) -> None:
     print(f"{title}: " + ", ".join(f"{name} {x:.3g}" for name, x in figures.items()), flush=True)
 
 
+def compare_picking(smiles: list[str], folder: Path, labels: int, seeds: list[int]) -> None:
+    def run_conformers() -> list[Atoms]:
+        runs = [(one, seed) for one in smiles for seed in range(1, max(6 // len(smiles), 2) + 1)]
+        return [frame for run in runs for frame in run_reference_dynamics(*run, 600, 25)]
+
+    tests = {"conformers at 600 K": keep(folder / "600K.xyz", run_conformers)}
+    if len(smiles) == 1:
+        tests["500 K"] = keep_trajectory(smiles[0], folder)
+    for seed in seeds:
+        for how in ("picked", "random"):
+            swap = mock.patch("molbatch.learning.picking.pick_frames", pick_at_random)
+            with swap if how == "random" else nullcontext():
+                out = folder / f"{how}-{labels}-{seed}"
+                model = learn_once(smiles, out, labels=labels, seed=seed, progress=False)
+            for name, frames in tests.items():
+                show(f"{out.name}, {name}", judge_forces(model, frames))
+            show(f"{out.name}, 2 ps at 1,000 K", judge_stability(model, smiles, 1000, 2, 1.0))
+
+
+def keep_trajectory(smiles: str, folder: Path) -> list[Atoms]:
+    return keep(folder / "500K.xyz", lambda: run_reference_dynamics(smiles, 0, 500, 120))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--molecule", choices=MOLECULES, default="paracetamol")
+    parser.add_argument("--molecule", choices=[*MOLECULES, "mixture"], default="paracetamol")
     parser.add_argument("--parts", nargs="*", default=["forces", "torsion", "stability"])
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--labels", type=int, default=200)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--reference-seed", type=int, default=0, help="Another gives other frames.")
     parser.add_argument("--timestep", type=float, default=0.5, help="Of the stability runs, in fs.")
     parser.add_argument("--results", type=Path, default=RESULTS)
     given = parser.parse_args()
     warnings.simplefilter("ignore", mb.MolbatchWarning)
-    (smiles, torsion), folder = MOLECULES[given.molecule], given.results / given.molecule
+    folder = given.results / given.molecule
     folder.mkdir(parents=True, exist_ok=True)
-    first = 100 * given.reference_seed
-    frames = keep(
-        folder / f"500K-{first}.xyz", lambda: run_reference_dynamics(smiles, first, 500, 120)
-    )
-    wider = "picking" in given.parts and keep(
-        folder / f"600K-{first}.xyz",
-        lambda: [
-            x for k in range(1, 7) for x in run_reference_dynamics(smiles, first + k, 600, 25)
-        ],
-    )
-    scan = keep(folder / "scan.xyz", lambda: run_reference_scan(smiles, torsion))
     print("Forces are in meV/Å, energies in meV, and the torsion in kcal/mol.")
-    for seed in given.seeds:
-        for how in ("picked", "random") if "picking" in given.parts else ():
-            swap = mock.patch("molbatch.learning.picking.pick_frames", pick_at_random)
-            with swap if how == "random" else nullcontext():
-                out = folder / f"{how}-{given.labels}-{seed}"
-                model = learn_once(smiles, out, labels=given.labels, seed=seed, progress=False)
-            show(f"{out.name}, 500 K", judge_forces(model, frames))
-            show(f"{out.name}, six conformers at 600 K", judge_forces(model, wider))
-        if not {"forces", "torsion", "stability"} & {*given.parts}:
-            continue
+    if given.molecule == "mixture":
+        return compare_picking(MIXTURE, folder, given.labels, given.seeds)
+    smiles, torsion = MOLECULES[given.molecule]
+    if "picking" in given.parts:
+        compare_picking([smiles], folder, given.labels, given.seeds)
+    for seed in given.seeds if {*given.parts} - {"picking"} else ():
         started, out = time.monotonic(), folder / f"minutes-{given.minutes:g}-{seed}"
-        model = learn_once(smiles, out, minutes=given.minutes, seed=seed)
+        model = learn_once([smiles], out, minutes=given.minutes, seed=seed)
         print(f"{out.name} took {time.monotonic() - started:.0f} s.")
         if "forces" in given.parts:
-            show("500 K", judge_forces(model, frames))
+            show("500 K", judge_forces(model, keep_trajectory(smiles, folder)))
         if "torsion" in given.parts:
+            scan = keep(folder / "scan.xyz", lambda: run_reference_scan(smiles, torsion))
             show("Scan", judge_torsion(model, scan, torsion))
         if "stability" in given.parts:
-            show("600 K", judge_stability(model, smiles, given.timestep))
+            show("20 ps at 600 K", judge_stability(model, [smiles], 600, 20, given.timestep))
 
 
 if __name__ == "__main__":
