@@ -123,7 +123,9 @@ def flatten(value, name="result"):
         }
     elif isinstance(value, mb.Batch | TensorDictBase):
         batch = mb.pack(value)
-        keys = sorted(batch.keys(), key=str)
+        # Frames of periodic dynamics have gained these.
+        added = {"volume", "density", "pressure"} if "md_seed" in batch else set()
+        keys = sorted({*batch.keys()} - added, key=str)
         kind = "TensorDict" if isinstance(value, TensorDict) else type(value).__name__
         value = {"type": kind, "keys": repr(keys), "atoms": mb.counts(batch)}
         value |= {key: {"values": batch[key], "present": mb.present(batch, key)} for key in keys}

@@ -106,6 +106,8 @@ class Learner:
                 deadline = time.monotonic() + _LABELLING_SHARE * seconds
                 self._label_frames(_gather(Dataset(picked)), journal, number, deadline)
                 self._save()
+        # A slow teacher may have used up the round, but the next must sample with a trained model.
+        end = max(end, time.monotonic() + min(seconds / 3, self._seconds_left()))
         line = self._train_and_judge(run, number, end)
         report.rounds.append(line)
         # A round of a few steps at a high learning rate would only spoil the model.
