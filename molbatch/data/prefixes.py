@@ -18,7 +18,7 @@ def check_prefix(prefix: object) -> None:
         raise MolbatchError(f"The prefix must be text, such as {usual!r}, not {prefix!r}.")
 
 
-def add_prefix(key: Key, prefix: str) -> Key:
+def add_prefix(key: Key, prefix: str = PredictOptions.prefix) -> Key:
     """Return a key with the prefix before its last name."""
     return (*key[:-1], prefix + key[-1])
 

@@ -25,7 +25,6 @@ from molbatch.learning.teaching import Teaching, teacher_error
 from molbatch.nn import Potential, predict
 from molbatch.nn.leverage import set_leverage
 from molbatch.nn.targets import ENERGY_AND_DERIVATIVES
-from molbatch.nn.uncertainty import UNCERTAINTIES, estimate_uncertainty
 from molbatch.progress import Progress
 from molbatch.ragged import Batch, join
 from molbatch.store import is_store, write_store
@@ -324,6 +323,6 @@ def judge_uncertainty(model: Potential, frames: Batch) -> tuple[float | None, fl
     """Return the rank correlation of atoms' errors and uncertainties, and their means' ratio."""
     predicted = predict(model, frames, stress=False)
     errors = (predicted.column(("atoms", "predicted_forces")) - frames.column(FORCES)).norm(dim=1)
-    expected = estimate_uncertainty([model], frames).column(UNCERTAINTIES)
+    expected = predicted.column(("atoms", "predicted_uncertainties"))
     rank = float(stats.spearmanr(expected, errors).statistic)
     return None if math.isnan(rank) else rank, float(errors.mean() / expected.mean())

@@ -10,6 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from molbatch.data.prefixes import add_prefix
 from molbatch.errors import MolbatchWarning
 from molbatch.geometry.neighbors import find_attached
 from molbatch.geometry.structures import is_periodic
@@ -31,7 +32,6 @@ from molbatch.nn.uncertainty import UNCERTAINTIES, UNCERTAINTY
 from molbatch.options import PredictOptions
 from molbatch.ragged import Batch, KeyLike, show_key
 from molbatch.ragged.meta import MATRICES, keys_under
-from molbatch.simulation.further_outputs import with_prefix
 from molbatch.simulation.integrators import SEED, TIMESTEP, Integrator, all_state_fields
 from molbatch.simulation.observables import CELL_UNITS, FRAME_PREFIX
 from molbatch.simulation.surface import FAILED, MAX_FORCE, Surface
@@ -77,7 +77,7 @@ def drop_stale_fields(
         if isinstance(column, Tensor) and column.is_floating_point() and key not in required
     ]
     replaced = {key for key in surface.further_keys if key in floats}
-    replaced |= {with_prefix(k) for k in surface.further_keys if k in kept and k not in replaced}
+    replaced |= {add_prefix(k) for k in surface.further_keys if k in kept and k not in replaced}
     kept, floats = kept.without(replaced), [key for key in floats if key not in replaced]
     stale += [k for k in floats if k[-1] in targets or any(map(_DEPENDS_ON_GEOMETRY.search, k))]
     _warn_of_fields(
@@ -204,5 +204,5 @@ def _earlier_results(source: Batch) -> list[KeyLike]:
 
 def _find_added(source: Batch, keys: Iterable[Key], prefix: str) -> list[Key]:
     """Return the names under which a run added these fields, or none unless all are there."""
-    names = [with_prefix(k, prefix) if with_prefix(k, prefix) in source else k for k in keys]
+    names = [add_prefix(k, prefix) if add_prefix(k, prefix) in source else k for k in keys]
     return names if all(name in source.fields for name in names) else []

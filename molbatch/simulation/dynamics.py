@@ -13,6 +13,7 @@ from torch import Tensor
 from molbatch.checks import check_positive, check_whole
 from molbatch.data.dataset import Dataset
 from molbatch.data.opening import Data
+from molbatch.data.prefixes import add_prefix
 from molbatch.errors import MolbatchError
 from molbatch.keys import DATASET_INDEX, ENERGY, FIXED_AXES, FORCES, MOMENTA, Key
 from molbatch.nn.committee import Models, share_cores
@@ -27,7 +28,6 @@ from molbatch.simulation.carry_over import (
     warn_of_structures,
     warn_of_taken_names,
 )
-from molbatch.simulation.further_outputs import with_prefix
 from molbatch.simulation.initial_state import (
     PerStructure,
     apply_settings,
@@ -307,7 +307,7 @@ def _find_replaced(moves_cells: bool, last: Batch | None, spared: list[Key]) -> 
     """
     if last is not None:
         moves_cells = PRESSURE in last.fields
-        spared = [key for key in CELL_KEYS if with_prefix(key, FRAME_PREFIX) in last.fields]
+        spared = [key for key in CELL_KEYS if add_prefix(key, FRAME_PREFIX) in last.fields]
     return [key for key in CELL_KEYS if moves_cells and key not in spared]
 
 

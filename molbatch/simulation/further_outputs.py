@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import torch
 
-from molbatch.keys import CELL, DATASET_INDEX, POSITIONS, Key
+from molbatch.data.prefixes import add_with_prefix
+from molbatch.keys import CELL, DATASET_INDEX, POSITIONS
 from molbatch.nn.uncertainty import estimate_uncertainty
 from molbatch.options import PredictOptions
 from molbatch.ragged import Batch, join
@@ -44,17 +43,8 @@ def add_further_outputs(
         return found
 
     outputs = join([found for _, found in surface.budget.run(predict, moved)])
-    units = {with_prefix(key): unit for key, unit in outputs.meta.units.items()}
-    sound = sound.with_fields(
-        {with_prefix(key): column for key, column in outputs.fields.items()},
-        presence={with_prefix(key): outputs.present(key) for key in outputs.fields},
-        meta=replace(sound.meta, units={**sound.meta.units, **units}),
-    )
+    sound = add_with_prefix(sound, outputs, PredictOptions.prefix)
     if sound.size == states.size:
         return sound
     others = true_indices(failed)
     return join([sound, states.take(others)]).take(torch.cat([places, others]).argsort())
-
-
-def with_prefix(key: Key, prefix: str = PredictOptions.prefix) -> Key:
-    return (*key[:-1], prefix + key[-1])

@@ -5,11 +5,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from molbatch.data.prefixes import add_prefix
 from molbatch.errors import MolbatchError
 from molbatch.keys import DATASET_INDEX, Key
 from molbatch.nn.uncertainty import UNCERTAINTY
 from molbatch.ragged import Batch
-from molbatch.simulation.further_outputs import add_further_outputs, with_prefix
+from molbatch.simulation.further_outputs import add_further_outputs
 from molbatch.simulation.integrators import Integrator
 from molbatch.simulation.surface import FAILED, Surface
 
@@ -50,7 +51,7 @@ class Watch:
         if not self.fields:
             return frames
         limits = states.column(MAX_UNCERTAINTY)
-        is_within = frames.column_or(with_prefix(UNCERTAINTY), limits) <= limits
+        is_within = frames.column_or(add_prefix(UNCERTAINTY), limits) <= limits
         uncertain = states.column(UNCERTAIN) | ~(is_within | states.column(FAILED))
         return frames.with_fields({MAX_UNCERTAINTY: limits, UNCERTAIN: uncertain})
 
